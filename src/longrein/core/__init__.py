@@ -1,0 +1,1 @@
+"""The records, the protocols and the token tree. Imports nothing else of ours, and no torch."""

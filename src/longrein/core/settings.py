@@ -1,0 +1,52 @@
+"""The base of every config section, and the value types that sections share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    """A frozen config section that refuses unknown keys. The docstring under a field is its help."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+
+class Written(str):
+    """A config value that remembers the folder it was written in, since paths are relative to that."""
+
+    folder: Path
+
+
+def locate(value: str | Path) -> Path:
+    """The absolute path that a config value names."""
+    folder = value.folder if isinstance(value, Written) else Path.cwd()
+    return Path(os.path.abspath(folder / os.path.expanduser(value)))
+
+
+def _path(value: Any) -> Any:
+    return locate(value) if isinstance(value, str | Path) else value
+
+
+def _path_or_name(value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(locate(value))
+    if isinstance(value, str) and value and (value.startswith((".", "~")) or os.path.exists(locate(value))):
+        return str(locate(value))
+    return value
+
+
+def as_list(value: Any) -> Any:
+    """Lets one item stand for a list of one, and null for an empty one."""
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+LocalPath = Annotated[Path, BeforeValidator(_path)]
+PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
+"""An absolute path if the value names a file or folder; else a name, such as a hub's or a registry's."""
+Seconds = Annotated[float, Field(gt=0)]

@@ -1,0 +1,103 @@
+"""Tasks, and the Worlds in which they are played."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from longrein.core.sandbox import Runtime, Sandbox
+from longrein.core.settings import Settings
+
+Split = Literal["train", "val"]
+Verdict = Literal["graded", "skipped", "test_timeout", "test_out_of_memory", "no_result", "empty_patch", "bad_patch"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Plain data that an Environment extends with what it needs to open a World."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Broken:
+    """A task that cannot be read or prepared. It is reported by name, and the others run."""
+
+    id: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Tool:
+    """Something that an agent can do to its World."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    """A JSON schema."""
+    call: Callable[[Mapping[str, Any], float], Awaitable[str]]
+    """Takes arguments and a time limit. Bad arguments give a text that says so. Cancelling stops the work."""
+
+
+@dataclass(frozen=True)
+class Action:
+    """One step of a reference solution: a call of one of the World's tools."""
+
+    tool: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Grade:
+    reward: float
+    passed: bool
+    verdict: Verdict = "graded"
+    tests: Mapping[str, str] = field(default_factory=dict)
+    """The status of each test."""
+    log: str = ""
+
+
+class World(ABC):
+    """What one episode acts on. It is used once."""
+
+    opening: str
+    """The user's first message."""
+    instructions: str = ""
+    """Standing rules, for the system prompt."""
+    tools: Sequence[Tool] = ()
+    sandbox: Sandbox | None = None
+    timeout: float | None = None
+    """The task's own time limit for the agent."""
+
+    async def respond(self, text: str) -> str | None:
+        """The user's answer to the agent's reply, or None to end the conversation."""
+        return None
+
+    async def reference(self) -> Sequence[Action] | None:
+        """The reference solution, if there is one. Only a World in which no policy acts may be asked."""
+        return None
+
+    @abstractmethod
+    async def grade(self) -> Grade:
+        """Grade the World as it stands. A wrecked one scores 0; only what is not the policy's doing is a Fault."""
+
+
+TaskT = TypeVar("TaskT", bound=Task)
+
+
+class Environment(Settings, ABC, Generic[TaskT]):
+    """The `env` section. It holds settings and no state, so it can be sent to another machine."""
+
+    kind: str
+
+    @abstractmethod
+    def load(self, split: Split) -> Sequence[TaskT | Broken]:
+        """Read a split's tasks, quickly. Empty if it is not configured; InputError if its source is bad."""
+
+    async def prepare(self, task: TaskT, runtime: Runtime) -> None:
+        """Do the slow work that a task needs once, such as building its image. Raises Fault if it cannot run."""
+
+    @abstractmethod
+    def open(self, task: TaskT, runtime: Runtime) -> AbstractAsyncContextManager[World]:
+        """A fresh World. Raises Fault if it does not start."""

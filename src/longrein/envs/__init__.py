@@ -1,0 +1,1 @@
+"""Environments: where tasks come from and how they are graded."""

@@ -1,0 +1,1 @@
+"""Disposable roots in which model-written commands run."""
