@@ -1,13 +1,17 @@
 """What a sandbox can do. Nothing here assumes that it shares files with the host."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
-from longrein.core.settings import PathOrName, Settings
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, StringConstraints
+
+from longrein.core.settings import LocalPath, PathOrName, Seconds, Settings, as_list
 
 Network = Literal["none", "outbound"]
 
@@ -100,7 +104,11 @@ class Sandbox(Protocol):
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> Completed:
-        """Run a program in the working folder. A time-out or cancelling stops it; services that it started stay."""
+        """Run a program in the working folder, and return when it ends, whatever it has left in the background.
+
+        A time-out or cancelling stops it and its children; services that have detached themselves stay.
+        A program that is not found gives status 127, and one that a signal ended 128 plus the signal.
+        """
 
     def spawn(
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
@@ -134,13 +142,83 @@ class Runtime(Protocol):
         """A fresh sandbox. Leaving the context ends its processes and removes its files."""
 
 
+def _with_unit(value: Any) -> Any:
+    if isinstance(value, int | float) and value < 2**20:
+        raise ValueError(f"{value} bytes is too little; give a unit, as in 4GiB")
+    return value
+
+
+def _assignments(value: Any) -> Any:
+    return [f"{name}={text}" for name, text in value.items()] if isinstance(value, Mapping) else as_list(value)
+
+
+Size = Annotated[ByteSize, Field(ge=2**20), BeforeValidator(_with_unit)]
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*(=[^\x00]*)?$")]
+
+
+@dataclass(frozen=True)
+class Passed:
+    """What `sandbox.env` hands to every build and sandbox."""
+
+    env: Mapping[str, str]
+    files: Mapping[str, Path]
+    """The CA bundles that the variables name: the path inside, and the host's file."""
+
+
 class SandboxConfig(Settings, ABC):
     """The `sandbox` section: what all kinds share."""
 
     kind: str
+    network: Network = "none"
+    """The agent's network. `outbound` opens the internet, but not the host's loopback."""
+    test_network: Network | None = None
+    """The tests' network. By default `outbound`, since most test scripts download tools, and `network` on `host`."""
+    memory: Size = ByteSize(4 * 2**30)
+    """The memory of one sandbox."""
+    processes: PositiveInt = 2048
+    """The processes and threads of one sandbox."""
+    disk: Size = ByteSize(10 * 2**30)
+    """What one sandbox may write."""
     images: dict[str, PathOrName] = {}
     """Stand-ins for images: a name or glob, and what to use for it."""
+    env: Annotated[list[Variable], BeforeValidator(_assignments)] = []
+    """Variables for builds and sandboxes, such as proxy and CA settings: NAME passes ours on, NAME=value sets one."""
+    scratch: LocalPath | None = None
+    """Where running sandboxes keep their files. By default the system's folder for temporary files."""
+    build_timeout: Seconds | None = None
+    """The time to fetch or build one image. By default the task's own limit, or else 1800."""
+    start_timeout: Seconds = 120
+    """The time to start one sandbox."""
 
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[Runtime]:
         """Raises JobError, with the fix, if this kind cannot run on this machine."""
+
+    def stand_in(self, image: str) -> str:
+        """What `images` gives for an image, or else the image. A key without a tag matches every tag."""
+        untagged = image.partition("@")[0]
+        if ":" in untagged.rpartition("/")[2]:
+            untagged = untagged.rpartition(":")[0]
+        names = (image, f"{image}:latest") if image == untagged else (image, untagged)
+        exact = (self.images[name] for name in names if name in self.images)
+        # The starter asks for `host` by name, and a glob meant for a registry's images should not catch it.
+        globs = (to for glob, to in self.images.items() for name in names if image != HOST and fnmatchcase(name, glob))
+        return next(exact, None) or next(globs, image)
+
+    def network_for_tests(self, blueprint: Blueprint) -> Network:
+        return self.test_network or (self.network if blueprint.image == HOST else "outbound")
+
+    def time_to_build(self, blueprint: Blueprint) -> float:
+        return self.build_timeout or blueprint.build_timeout or 1800
+
+    def passed(self) -> Passed:
+        env, files = {}, {}
+        for entry in self.env:
+            name, given, value = entry.partition("=")
+            if not given and name not in os.environ:
+                continue
+            env[name] = value if given else os.environ[name]
+            if any(word in name for word in ("CERT", "CA_BUNDLE", "CAINFO")) and os.path.isfile(env[name]):
+                inside = f"/etc/longrein/{name}.pem"
+                files[inside], env[name] = Path(env[name]).resolve(), inside
+        return Passed(env, files)
