@@ -1,1 +1,45 @@
-"""Train the model behind any agent with reinforcement learning, and leave the agent as it is."""
+"""longrein trains the model behind any agent with reinforcement learning, and leaves the agent as it is.
+
+Each job takes a config file, by default the starter's, and `key=value` overrides, as its command does. It returns what
+the command prints with `--json`. Jobs import their parts when they are called, so importing longrein is instant.
+"""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from longrein.core.errors import InputError, JobError
+
+__all__ = ["InputError", "JobError", "check", "evaluate", "train"]
+
+
+def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Train, or resume the run in `out`."""
+    from longrein.jobs.train import train
+
+    return _run(train, config, overrides)
+
+
+def evaluate(config: str | Path | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Play the `val` tasks without learning."""
+    from longrein.jobs.evaluate import evaluate
+
+    return _run(evaluate, config, overrides)
+
+
+def check(config: str | Path | None = None, overrides: Sequence[str] = (), *, repeat: int = 1) -> dict[str, Any]:
+    """For each task, see that the reference solution passes and that doing nothing fails."""
+    from longrein.jobs.check import check
+
+    return _run(check, config, overrides, repeat=repeat)
+
+
+def _run(
+    job: Callable[..., Coroutine[Any, Any, Any]], config: str | Path | None, overrides: Sequence[str], **options: Any
+) -> dict[str, Any]:
+    from longrein.core.progress import Progress
+    from longrein.jobs.config import load_config
+    from longrein.jobs.running import run_job
+
+    return asdict(run_job(job(load_config(config, overrides), Progress(), **options)))

@@ -1,0 +1,1 @@
+"""Agents: each turns a user message into a reply, through the episode's endpoint."""

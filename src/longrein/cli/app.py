@@ -1,0 +1,28 @@
+"""The list of commands, and how their errors become messages and exit statuses."""
+
+import sys
+
+import typer
+
+from longrein.core.errors import Fault, InputError, JobError
+
+app = typer.Typer(
+    help="Train the model behind any agent with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _commands() -> None:
+    """Makes a group, however few the commands."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="longrein")
+    except (InputError, JobError, Fault, OSError) as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,93 @@
+"""Progress on standard error: live in a terminal, and plain lines in a log."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+
+from longrein.core.progress import Progress
+
+_QUIET_SECONDS = 15
+"""In a log, a count gets a line only this often."""
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a task or a model, without the characters that would drive a terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+@contextmanager
+def display() -> Iterator[Progress]:
+    """Show a job's progress and its log."""
+    shown = _Display(Console(stderr=True, markup=False, highlight=False, emoji=False))
+    logger = logging.getLogger("longrein")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(shown)
+    if shown.console.is_terminal:
+        shown.bars.start()
+    try:
+        yield shown
+    finally:
+        if shown.console.is_terminal:
+            shown.bars.stop()
+        logger.removeHandler(shown)
+
+
+class _Display(Progress, logging.Handler):
+    def __init__(self, console: Console) -> None:
+        logging.Handler.__init__(self, logging.INFO)
+        self.console = console
+        self.bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=16),
+            bars.MofNCompleteColumn(),
+            bars.TextColumn("{task.fields[note]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._rows: dict[str, bars.TaskID] = {}
+        self._last_line = time.monotonic()
+        self._latest: dict[str, float] = {}
+        self._seconds: list[float] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self._line(f"warning: {record.getMessage()}", "yellow")
+        else:
+            self._line(record.getMessage())
+
+    def count(self, activity: str, done: int, total: int) -> None:
+        self._draw(activity, done, total)
+        if not self.console.is_terminal and time.monotonic() - self._last_line > _QUIET_SECONDS:
+            self._line(f"{activity}: {done}/{total}")
+
+    def step(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
+        self._latest |= metrics
+        if "seconds" in metrics:
+            self._seconds.append(metrics["seconds"])
+        formats = {"reward": "reward {:.2f}", "val_reward": "held-out {:.2f}", "tokens_per_second": "{:.0f} tokens/s"}
+        parts = [text.format(self._latest[name]) for name, text in formats.items() if name in self._latest]
+        if recent := self._seconds[-10:]:
+            parts.append(f"{timedelta(seconds=round((steps - step) * sum(recent) / len(recent)))} left")
+        self._draw("step", step, steps, "  ".join(parts))
+        if "val_reward" in metrics:
+            self._line(f"step {step}/{steps}  held-out reward {metrics['val_reward']:.3f}")
+        elif not self.console.is_terminal:
+            self._line("  ".join([f"step {step}/{steps}", *parts]))
+
+    def _draw(self, activity: str, done: int, total: int, note: str = "") -> None:
+        if activity not in self._rows:
+            self._rows[activity] = self.bars.add_task(activity, note="")
+        self.bars.update(self._rows[activity], completed=done, total=total, note=note, visible=done < total)
+
+    def _line(self, text: str, style: str | None = None) -> None:
+        self._last_line = time.monotonic()
+        self.console.print(printable(text), style=style, soft_wrap=True)

@@ -1,0 +1,44 @@
+"""The arguments and the output that the commands share."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from longrein.jobs.config import Config
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [key=value ...]",
+        help="A config file, by default the starter's, and values that override it.",
+        show_default=False,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved config, and do nothing.")]
+
+
+def read_config(arguments: Sequence[str] | None, dry_run: bool = False, as_json: bool = False) -> "Config":
+    """The config that the arguments name. A dry run prints it and ends the command."""
+    import yaml
+
+    from longrein.jobs.config import load_config
+
+    overrides = list(arguments or ())
+    names_file = bool(overrides) and ("=" not in overrides[0] or os.path.isfile(overrides[0]))
+    config = load_config(overrides.pop(0) if names_file else None, overrides)
+    if dry_run:
+        data = config.model_dump(mode="json")
+        typer.echo(json.dumps(data) if as_json else yaml.safe_dump(data, sort_keys=False, allow_unicode=True).rstrip())
+        raise typer.Exit
+    return config
+
+
+def print_json(result: Any) -> None:
+    """Print a job's result, a dataclass, on one line."""
+    typer.echo(json.dumps(asdict(result), default=str))

@@ -1,0 +1,90 @@
+"""What an engine does: tokens in; tokens, logprobs and weight versions out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longrein.core.errors import Fault
+from longrein.core.settings import Settings
+from longrein.core.tokens import Tokens
+
+Device = Literal["auto", "cpu", "cuda", "mps", "npu"]
+Precision = Literal["auto", "bf16", "fp32"]
+
+_LEAST_LOGPROB = -1000.0
+"""No sampler draws a token this unlikely. Servers write such a number where they have none."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model on disk, and how to run it."""
+
+    folder: Path
+    vocabulary: int
+    """The ids that the tokenizer knows. An output layer may be wider, and the rest is padding."""
+    context: int
+    """The most tokens in a call, prompt and reply together."""
+    device: Device = "auto"
+    precision: Precision = "auto"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    stop_texts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A reply, with the token that ended it. Logprobs are at the sampling temperature, before top-p."""
+
+    ids: Tokens
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+    """For each token, the number of steps that its weights had taken."""
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.ids) == len(self.logprobs) == len(self.versions):
+            raise Fault(
+                f"the engine gave {len(self.ids)} ids, {len(self.logprobs)} logprobs and {len(self.versions)} versions"
+            )
+        impossible = self.logprobs[~((self.logprobs > _LEAST_LOGPROB) & (self.logprobs <= 0))]
+        if len(impossible):
+            raise Fault(f"the engine gave a sampled token the logprob {impossible[0]}")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A handle to the learner's weights. It holds until the learner's next step."""
+
+    version: int
+    tensors: Mapping[str, Any]
+
+
+class Engine(Protocol):
+    async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
+        """Cancelling stops the generation. Raises Fault if the engine is lost."""
+
+    async def update(self, weights: Weights) -> None:
+        """Sample from these weights from now on, also in replies under way."""
+
+
+class EngineConfig(Settings, ABC):
+    """The `engine` section."""
+
+    kind: str
+
+    @abstractmethod
+    def open(self, model: Model) -> AbstractAsyncContextManager[Engine]:
+        """Start an engine on the model's own weights, as version 0."""

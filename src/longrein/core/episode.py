@@ -1,0 +1,60 @@
+"""The record of what happened: Calls, joined with a grade into an Episode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from longrein.core.engine import Sample
+from longrein.core.tokens import Tokens
+from longrein.core.world import Grade, Split
+
+Outcome = Literal["done", "max_calls", "max_turns", "context_full", "timeout", "out_of_memory", "agent_error", "void"]
+
+Message = Mapping[str, Any]
+"""A chat message in the form that transformers' chat templates take."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One model call. Training reads its tokens; its messages are for people."""
+
+    prompt: Tokens
+    reply: Sample
+    temperature: float
+    messages: Sequence[Message] = ()
+    """The request's messages, then the reply."""
+    tools: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.concatenate([self.prompt, self.reply.ids])
+
+
+@dataclass(frozen=True)
+class Episode:
+    task: str
+    split: Split
+    step: int
+    outcome: Outcome
+    grade: Grade | None
+    """None if the episode is void, or was played by hand."""
+    calls: Sequence[Call]
+    detail: str = ""
+    """Why it is void, or what the agent said as it failed."""
+    seconds: float = 0.0
+    group: int = 0
+    """Its group's place among those of the step."""
+    sample: int = 0
+    """Its place in the group."""
+    trained: bool = False
+    """Whether it was given to the learner."""
+
+    @property
+    def reward(self) -> float | None:
+        return self.grade.reward if self.grade else None
+
+
+Group = Sequence[Episode]
+"""Episodes of one task, which are each other's baseline."""

@@ -1,0 +1,1 @@
+"""Engines: tokens in; tokens, logprobs and weight versions out."""

@@ -1,0 +1,25 @@
+"""An engine in the trainer's own process, on a stock transformers model."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from pydantic import ByteSize, PositiveInt
+
+from longrein.core.engine import Engine, EngineConfig, Model
+
+
+class Embedded(EngineConfig):
+    kind: str = "embedded"
+    max_batch: PositiveInt = 64
+    """Replies that are sampled together."""
+    cache: ByteSize = ByteSize(2 * 1024**3)
+    """Memory for cached keys and values. It is raised to hold one whole context."""
+
+    @asynccontextmanager
+    async def open(self, model: Model) -> AsyncIterator[Engine]:
+        from longrein.engines.embedded.scheduler import Scheduler  # reading a config must not import torch
+
+        scheduler = await asyncio.to_thread(Scheduler, model, self.max_batch, self.cache)
+        async with scheduler.running():
+            yield scheduler

@@ -1,0 +1,126 @@
+"""The starter: eight kinds of one-command file task, written as ordinary Harbor task folders."""
+
+import hashlib
+import random
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock
+
+from longrein.core.cache import cache_folder
+from longrein.core.world import Split
+
+_TASKS_OF_EACH_KIND = {"train": 40, "val": 16}
+_NAMES = {
+    "train": "notes report draft data todo plan index summary budget letter recipe photo config backup memo list "
+    "output result sample record table story guide answer orders users items prices names scores",
+    "val": "invoice agenda journal poem ticket survey minutes essay ledger roster menu diary outline receipt manual",
+}
+"""No name is in both, so `val` shows what carries over to file names that were never trained on."""
+_WORDS = "apple river stone cloud green tiger lemon piano north bread"
+_BYSTANDER = "README"
+"""Lies in every working folder and must stay, so that clearing the folder solves nothing."""
+
+_TASK_TOML = """\
+version = "1.0"
+
+[metadata]
+difficulty = "easy"
+tags = ["{kind}"]
+
+[agent]
+timeout_sec = 60
+
+[verifier]
+timeout_sec = 20
+
+[environment]
+docker_image = "host"
+workdir = "/app"
+"""
+
+_TEST = """\
+#!/bin/bash
+cd /app && [[ -f {bystander} && {condition} ]]
+echo $((! $?)) > /logs/verifier/reward.txt
+"""
+
+
+@dataclass(frozen=True)
+class _Exercise:
+    kind: str
+    instruction: str
+    solution: str
+    condition: str
+    """A bash test of the working folder, true when the task is done."""
+    files: dict[str, str] = field(default_factory=dict)
+
+
+def folder(split: Split) -> Path:
+    """The folder of a split's tasks, written to the cache on first use."""
+    version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
+    target = cache_folder("starter") / f"{split}-{version}"
+    with FileLock(f"{target}.lock"):
+        if not target.exists():
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                _write(Path(scratch, "tasks"), split)
+                Path(scratch, "tasks").rename(target)
+    return target
+
+
+def _write(root: Path, split: Split) -> None:
+    rng = random.Random(split)
+    for number in range(_TASKS_OF_EACH_KIND[split]):
+        for exercise in _exercises(rng, _NAMES[split].split()):
+            files = {
+                "task.toml": _TASK_TOML.format(kind=exercise.kind),
+                "instruction.md": f"{exercise.instruction}\n",
+                "solution/solve.sh": f"#!/bin/bash\n{exercise.solution}\n",
+                "tests/test.sh": _TEST.format(bystander=_BYSTANDER, condition=exercise.condition),
+                f"environment/{_BYSTANDER}": "Keep this file.\n",
+                **{f"environment/{name}": text for name, text in exercise.files.items()},
+            }
+            for name, text in files.items():
+                path = root / f"{split}-{number:02}-{exercise.kind}" / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, newline="\n")
+
+
+def _exercises(rng: random.Random, names: list[str]) -> Iterator[_Exercise]:
+    """One task of each kind."""
+
+    def pick() -> tuple[str, str, str]:
+        first, second = rng.sample(names, 2)
+        return f"{first}.txt", f"{second}.txt", rng.choice(_WORDS.split())
+
+    a, b, word = pick()
+    yield _Exercise("create", f"Create an empty file named {a}.", f"touch {a}", f"-f {a} && ! -s {a}")
+    a = rng.choice(names)
+    yield _Exercise("folder", f"Create a directory named {a}.", f"mkdir {a}", f"-d {a}")
+    a, b, word = pick()
+    yield _Exercise("delete", f"Delete the file {a}.", f"rm {a}", f"! -e {a} && -f {b}", {a: word, b: word})
+    a, b, word = pick()
+    moved = f"! -e {a} && {_holds(b, word)}"
+    yield _Exercise("rename", f"Rename the file {a} to {b}.", f"mv {a} {b}", moved, {a: word})
+    a, b, word = pick()
+    copied = f"{_holds(a, word)} && {_holds(b, word)}"
+    yield _Exercise("copy", f"Copy the file {a} to {b}.", f"cp {a} {b}", copied, {a: word})
+    a, b, word = pick()
+    yield _Exercise("write", f"Write the word {word} into the file {a}.", f"echo {word} > {a}", _holds(a, word))
+    a = f"{rng.choice(names)}.sh"
+    yield _Exercise("chmod", f"Make the file {a} executable.", f"chmod +x {a}", f"-f {a} && -x {a}", {a: "date\n"})
+    a, b, word = pick()
+    low, middle, high = sorted(rng.sample(_WORDS.split(), 3))
+    yield _Exercise(
+        "sort",
+        f"Sort the lines of {a} and save them to {b}.",
+        f"sort {a} > {b}",
+        _holds(b, rf"{low}\n{middle}\n{high}"),
+        {a: f"{middle}\n{high}\n{low}\n"},
+    )
+
+
+def _holds(name: str, text: str) -> str:
+    return f"-f {name} && $(<{name}) == $'{text}'"

@@ -1,0 +1,15 @@
+"""The `gateway` section."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from longrein.core.settings import Settings
+
+
+class GatewayConfig(Settings):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """0 takes a free one."""
+    public_url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
+    """The address that agents are given, where they reach the gateway through a proxy or from another machine."""

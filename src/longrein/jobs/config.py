@@ -1,0 +1,134 @@
+"""The whole config, and loading it."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import PrivateAttr, SerializeAsAny, ValidationError
+from pydantic_core import ErrorDetails
+
+from longrein.core.agent import Agent
+from longrein.core.engine import Device, EngineConfig, Precision
+from longrein.core.errors import InputError
+from longrein.core.sandbox import SandboxConfig
+from longrein.core.settings import LocalPath, PathOrName, Settings
+from longrein.core.world import Environment
+from longrein.gateway.config import GatewayConfig
+from longrein.jobs.config_file import ConfigFile, Key
+from longrein.jobs.kinds import KINDS, default_kind, find_kind, full_kind
+from longrein.learner.config import LearnerConfig
+from longrein.rollout.config import RolloutConfig, ValidationConfig
+from longrein.runs.config import CheckpointConfig
+
+STARTER = Path(__file__).with_name("starter.yaml")
+
+_SHORTEST_SECRET = 6
+
+
+class Config(Settings):
+    model: PathOrName | None = None
+    """A hub name, a model folder or a run folder."""
+    out: LocalPath
+    """The run folder. By default runs/<the config's name>."""
+    seed: int = 0
+    device: Device = "auto"
+    precision: Precision = "auto"
+    """What matrices are multiplied in. `auto` takes bf16 where the device is fast at it. Master weights are fp32."""
+    env: SerializeAsAny[Environment[Any]]
+    agent: SerializeAsAny[Agent]
+    sandbox: SerializeAsAny[SandboxConfig]
+    engine: SerializeAsAny[EngineConfig]
+    gateway: GatewayConfig = GatewayConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    learner: LearnerConfig = LearnerConfig()
+    validation: ValidationConfig = ValidationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def written(self) -> dict[str, Any]:
+        """Plain data that loads as this config again. What may be a secret stands as its variable's name."""
+        data = self.model_dump(mode="json")
+        return {key: value if key == "model" else self._conceal(value) for key, value in data.items()}
+
+    def _conceal(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._conceal(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._conceal(item) for item in value]
+        if isinstance(value, str):
+            value = value.replace("${", r"\${")
+            for name, secret in self._variables.items():
+                if len(secret) >= _SHORTEST_SECRET and not os.path.exists(secret):
+                    value = value.replace(secret, f"${{oc.env:{name}}}")
+        return value
+
+
+def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    """Read a config, by default the starter's, with `key=value` overrides. Raises InputError."""
+    file = ConfigFile(STARTER if path is None else Path(path), overrides)
+    data = {key: value for key, value in file.values().items() if value is not None or key not in Config.model_fields}
+    data.setdefault("out", Path("runs", file.path.stem))
+    _refuse_unknown_sections(file, data)
+    for section in KINDS:
+        data[section] = _build_section(file, section, data.get(section, {}))
+    config = _validate(file, Config, data, ())
+    assert isinstance(config, Config)
+    config._variables.update(file.variables())
+    return config
+
+
+def _refuse_unknown_sections(file: ConfigFile, data: dict[str, Any]) -> None:
+    """A misspelt section comes first, since it makes its keys seem missing."""
+    for key in data:
+        if key not in Config.model_fields:
+            raise file.error((key,), _unknown_key(Config, (key,)))
+
+
+def _build_section(file: ConfigFile, section: str, values: Any) -> Settings:
+    if not isinstance(values, dict):
+        raise file.error((section,), f"expected keys and values, such as `kind: {default_kind(section)}`")
+    kind = values.get("kind") or default_kind(section)
+    try:
+        if not isinstance(kind, str):
+            raise ValueError(f"expected a name, got {kind!r}")
+        cls = find_kind(section, kind)
+    except ValueError as error:
+        raise file.error((section, "kind"), str(error)) from None
+    if kind != file.own_kinds.get(section, default_kind(section)):
+        values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((section, k))}
+    return _validate(file, cls, {**values, "kind": full_kind(kind)}, (section,))
+
+
+def _validate(file: ConfigFile, cls: type[Settings], values: dict[str, Any], at: Key) -> Settings:
+    try:
+        return cls.model_validate(values)
+    except ValidationError as error:
+        problems = [file.error((*at, *problem["loc"]), _explain(cls, problem)) for problem in error.errors()]
+        raise InputError("\n".join(map(str, problems))) from None
+
+
+def _explain(cls: type[Settings], problem: ErrorDetails) -> str:
+    match problem["type"]:
+        case "extra_forbidden":
+            return _unknown_key(cls, problem["loc"])
+        case "missing":
+            return "must be given"
+        case "value_error":
+            return problem["msg"].removeprefix("Value error, ")
+        case "model_type":
+            return f"expected keys and values, got {problem['input']!r:.80}"
+        case _:
+            return f"{problem['msg'].removeprefix('Input ')}, got {problem['input']!r:.80}"
+
+
+def _unknown_key(cls: type[Settings], key: Key) -> str:
+    for part in key[:-1]:
+        if isinstance(part, str) and part in cls.model_fields:
+            annotation = cls.model_fields[part].annotation
+            inner = (annotation, *get_args(annotation))
+            cls = next((item for item in inner if isinstance(item, type) and issubclass(item, Settings)), cls)
+    nearest = difflib.get_close_matches(str(key[-1]), cls.model_fields, n=1)
+    return "unknown key; " + (f"did you mean {nearest[0]}?" if nearest else f"take {', '.join(cls.model_fields)}")

@@ -1,0 +1,40 @@
+"""Running a job from ordinary code."""
+
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run_job(job: Coroutine[Any, Any, T]) -> T:
+    """Run a job to its end. Ctrl-C and SIGTERM cancel it, so that it frees all it holds, and raise KeyboardInterrupt."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook has a loop of its own
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(run_job, job).result()
+    try:
+        return asyncio.run(_until_terminated(job))
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    except BaseExceptionGroup as group:
+        raise _first(group) from None
+
+
+async def _until_terminated(job: Coroutine[Any, Any, T]) -> T:
+    task = asyncio.current_task()
+    if task and sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    return await job
+
+
+def _first(error: BaseException) -> BaseException:
+    """A task group wraps the error that ended it; the others in it are its echoes."""
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

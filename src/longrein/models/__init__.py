@@ -1,0 +1,1 @@
+"""Stock transformers models, as the embedded engine and the learner both run them."""

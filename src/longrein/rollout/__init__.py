@@ -1,0 +1,1 @@
+"""Playing one episode, and scheduling many."""

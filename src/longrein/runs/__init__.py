@@ -1,0 +1,1 @@
+"""The run folder: config, episodes, metrics, log and checkpoints."""
