@@ -1,0 +1,236 @@
+"""A running sandbox, as the trainer sees it: requests to its keeper."""
+
+import asyncio
+import json
+import os
+import posixpath
+import socket
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
+from longrein.sandboxes.bubblewrap.pipes import Pipe, hand_over, reply
+from longrein.sandboxes.keeper import wire
+from longrein.sandboxes.outbound import outbound
+from longrein.sandboxes.output import Output
+from longrein.sandboxes.relay import relay
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What programs start with."""
+
+    workdir: str
+    user: str | None
+    env: Mapping[str, str]
+
+
+class BubblewrapSandbox:
+    def __init__(self, control: socket.socket, defaults: Defaults, test_network: Network) -> None:
+        self.workdir = defaults.workdir
+        self.out_of_memory = False
+        self._control, self._defaults, self._test_network = control, defaults, test_network
+        self._relays = AsyncExitStack()
+        self._outbound: AsyncExitStack | None = None
+        self._pid = 0
+        self._news = b""
+        self._started, self._ended = asyncio.Event(), asyncio.Event()
+        self._cause = "its keeper ended"
+        asyncio.get_running_loop().add_reader(control, self._hear)
+
+    async def start(self, launch: wire.Launch, network: Network) -> None:
+        await asyncio.get_running_loop().sock_sendall(self._control, wire.encode(launch))
+        await self._started.wait()
+        if not self._pid:
+            raise Fault(f"the sandbox did not start: {self._cause}")
+        await self._connect(network)
+
+    async def close(self) -> None:
+        try:
+            self._control.shutdown(socket.SHUT_WR)
+            await self._relays.aclose()
+            await self._connect("none")
+            with suppress(TimeoutError):  # A process that is stuck in the kernel must not hold up the run.
+                await asyncio.wait_for(self._ended.wait(), 60)
+        finally:
+            asyncio.get_running_loop().remove_reader(self._control)
+            self._ended.set()
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Completed:
+        both, stdout = Output(max_output), Output(max_output)
+        status = None
+        async with self._spawn(self._plan(argv, env, user, "apart")) as process:
+            streams = list(zip(process.outputs, [(both, stdout), (both,)], strict=True))
+            tasks = [asyncio.create_task(pipe.pour(outputs)) for pipe, outputs in streams]
+            tasks.append(asyncio.create_task(process.feed(stdin)))
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(timeout):
+                        status = await process.wait()
+            finally:
+                for task in tasks:
+                    task.cancel()
+            # A service may hold the pipes open, so take what is in them now and do not wait for their end.
+            for pipe, outputs in streams:
+                rest = pipe.read_now() or b""
+                for output in outputs:
+                    output.add(rest)
+        return Completed(status, both.text(), stdout.text())
+
+    @asynccontextmanager
+    async def spawn(
+        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
+    ) -> AsyncIterator["_Process"]:
+        env = {"TERM": "xterm", **(env or {})} if tty else env
+        async with self._spawn(self._plan(argv, env, user, "tty" if tty else "merged")) as process:
+            yield process
+
+    async def put(self, source: Path, target: str) -> None:
+        try:
+            opened = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise Fault(f"cannot read {source}: {error.strerror}") from error
+        try:
+            await self._ask("put", posixpath.join(self.workdir, target), opened)
+        finally:
+            os.close(opened)
+
+    async def get(self, path: str, *, max_bytes: int) -> bytes | None:
+        for descriptor in await self._ask("get", posixpath.join(self.workdir, path)):
+            with open(descriptor, "rb") as file, suppress(OSError):
+                if (size := os.fstat(descriptor).st_size) <= max_bytes:
+                    data = file.read(max_bytes + 1) if size < 2**20 else await asyncio.to_thread(file.read, size)
+                    return data if len(data) <= max_bytes else None
+        return None
+
+    async def expose(self, host: str, port: int) -> int:
+        (descriptor,) = await self._ask("listen", {})
+        listener = socket.socket(fileno=descriptor)
+        await self._relays.enter_async_context(relay(listener, host, port))
+        return int(listener.getsockname()[1])
+
+    async def begin_tests(self) -> None:
+        self.out_of_memory = False
+        if self._ended.is_set():
+            raise await self.lost()
+        await self._connect(self._test_network)
+
+    async def lost(self) -> SandboxLost:
+        await self._ended.wait()
+        return SandboxLost(f"the sandbox ended: {self._cause}")
+
+    async def _connect(self, network: Network) -> None:
+        if network == "outbound" and not self._outbound:
+            self._outbound = AsyncExitStack()
+            await self._outbound.enter_async_context(outbound(self._pid))
+        elif network == "none" and self._outbound:
+            connection, self._outbound = self._outbound, None
+            await connection.aclose()
+
+    def _hear(self) -> None:
+        """Take in what the keeper says unasked."""
+        try:
+            data = self._control.recv(4096)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        *lines, self._news = (self._news + data).split(b"\n")
+        news = {key: value for line in lines for key, value in json.loads(line).items()}
+        self._pid = news.get("pid", self._pid)
+        self.out_of_memory |= "out_of_memory" in news
+        self._started.set()
+        if "ended" in news or not data:
+            self._cause = news.get("ended", self._cause)
+            asyncio.get_running_loop().remove_reader(self._control)
+            self._ended.set()
+
+    def _plan(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None, streams: Any) -> wire.Spawn:
+        env = {**self._defaults.env, **(env or {})}
+        return wire.Spawn(argv=list(argv), env=env, user=user or self._defaults.user, streams=streams)
+
+    @asynccontextmanager
+    async def _request(self, action: str, request: object, *descriptors: int) -> AsyncIterator[socket.socket]:
+        try:
+            channel = await hand_over(self._control, action, descriptors)
+        except ConnectionError:
+            raise await self.lost() from None
+        with channel:
+            with suppress(ConnectionError):
+                await asyncio.get_running_loop().sock_sendall(channel, wire.encode(request))
+            yield channel
+
+    async def _ask(self, action: str, request: object, *descriptors: int) -> list[int]:
+        async with self._request(action, request, *descriptors) as channel:
+            answer, received = await reply(channel)
+        if answer is None:
+            raise await self.lost()
+        if "error" in answer:
+            # What ran inside has filled the disk or blocked the path. That must not earn a void episode.
+            raise SandboxLost(f"the sandbox refused to {action} {request}: {answer['error']}")
+        return received
+
+    @asynccontextmanager
+    async def _spawn(self, plan: wire.Spawn) -> AsyncIterator["_Process"]:
+        async with self._request("spawn", plan) as channel:
+            answer, descriptors = await reply(channel)
+            if answer is None:
+                raise await self.lost()
+            process = _Process(self, channel, descriptors, tty=plan["streams"] == "tty")
+            try:
+                yield process
+            finally:
+                await process.stop()
+
+
+class _Process:
+    def __init__(self, sandbox: BubblewrapSandbox, channel: socket.socket, pipes: list[int], *, tty: bool) -> None:
+        self._sandbox, self._channel, self._tty = sandbox, channel, tty
+        self._input, *self.outputs = map(Pipe, pipes)
+        self._end = asyncio.create_task(reply(channel))
+
+    async def write(self, data: bytes) -> None:
+        await self._input.write(data)
+
+    async def close_stdin(self) -> None:
+        if self._tty:
+            await self.write(b"\x04")
+        else:
+            self._input.close()
+
+    async def feed(self, data: bytes) -> None:
+        await self.write(data)
+        await self.close_stdin()
+
+    async def read(self) -> bytes:
+        return await self.outputs[0].read()
+
+    async def wait(self) -> int:
+        answer, _ = await asyncio.shield(self._end)
+        if answer is None:
+            raise await self._sandbox.lost()
+        return int(answer["status"])
+
+    async def stop(self) -> None:
+        try:
+            if not self._end.done():
+                self._channel.shutdown(socket.SHUT_WR)
+                await asyncio.wait([self._end], timeout=60)
+        finally:
+            self._end.cancel()
+            asyncio.get_running_loop().remove_reader(self._channel)
+            for pipe in (self._input, *self.outputs):
+                pipe.close()

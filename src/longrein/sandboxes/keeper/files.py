@@ -1,0 +1,61 @@
+"""Files going in and out. The keeper sees the sandbox's root as its own, so no link can lead out of it."""
+
+import os
+import stat
+from contextlib import suppress
+
+
+def copy_in(source: int, target: str) -> None:
+    """Copy the host's file, or the contents of its folder, which the trainer has opened for us."""
+    status = os.fstat(source)
+    if stat.S_ISREG(status.st_mode):
+        with open(_create(target), "wb") as copy:
+            while os.sendfile(copy.fileno(), source, None, 2**30):
+                pass
+            os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
+            os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        return
+    os.makedirs(target, exist_ok=True)
+    for entry in list(os.scandir(source)):
+        path = os.path.join(target, entry.name)
+        if entry.is_symlink():
+            _unlink(path)
+            os.symlink(os.readlink(entry.name, dir_fd=source), path)
+        elif entry.is_dir() or entry.is_file():
+            child = os.open(entry.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=source)
+            try:
+                fresh = entry.is_dir() and not os.path.isdir(path)
+                if fresh:
+                    _unlink(path)
+                copy_in(child, path)
+                if fresh:
+                    os.chmod(path, stat.S_IMODE(entry.stat().st_mode))
+            finally:
+                os.close(child)
+
+
+def write(path: str, text: str) -> None:
+    with open(_create(path), "wb") as file:
+        file.write(text.encode())
+
+
+def open_plain(path: str) -> int | None:
+    """A descriptor for reading a plain file. Opening anything else, such as a pipe, could block."""
+    with suppress(OSError, ValueError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _create(path: str) -> int:
+    """A new file in place of whatever is there, which may be a link or a pipe."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    _unlink(path)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+
+
+def _unlink(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)

@@ -1,0 +1,53 @@
+"""A sandbox's processes, as its own /proc shows them."""
+
+import os
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from longrein.sandboxes.keeper import linux
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+class Entry(NamedTuple):
+    pid: int
+    parent: int
+    threads: int
+    resident: int
+    """Bytes in memory, with shared pages counted in full."""
+
+
+def table() -> Iterator[Entry]:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        # The second field is the program's name in brackets, which may itself hold spaces and brackets.
+        if fields := _read(f"/proc/{name}/stat").rpartition(b")")[2].split():
+            yield Entry(int(name), int(fields[1]), int(fields[17]), int(fields[21]) * _PAGE)
+
+
+def own_memory(process: Entry) -> int:
+    """Its share of the memory that no file backs. Slow, but forks are not counted twice."""
+    lines = (line.split() for line in _read(f"/proc/{process.pid}/smaps_rollup").splitlines())
+    shares = [int(line[1]) * 1024 for line in lines if line[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
+    return sum(shares) if shares else process.resident
+
+
+def kill_tree(root: int) -> None:
+    """Kill a process and its descendants. They are frozen first, or one could be orphaned before it is found."""
+    tree: set[int] = set()
+    found = {root}
+    while found:
+        tree |= found
+        for pid in found:
+            linux.kill(f"/proc/{pid}", signal.SIGSTOP)
+        found = {process.pid for process in table() if process.parent in tree} - tree
+    for pid in tree:
+        linux.kill(f"/proc/{pid}", signal.SIGKILL)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096)
+    except OSError:
+        return b""

@@ -1,0 +1,185 @@
+"""The server that forks keepers, and a keeper's life."""
+
+import gc
+import json
+import os
+import resource
+import selectors
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from longrein.sandboxes.keeper import files, linux, wire
+from longrein.sandboxes.keeper.program import Program
+from longrein.sandboxes.keeper.watchdog import Exceeded, Watchdog
+
+
+def serve() -> None:
+    """Fork a keeper for each socket that arrives on standard input, until that closes."""
+    trainer = socket.socket(fileno=0)
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if os.geteuid() == 0:
+        with suppress(PermissionError):
+            os.setgroups([])
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()  # Or each keeper's first collection would copy all our pages.
+    while descriptors := wire.receive(trainer)[1]:
+        with socket.socket(fileno=descriptors[0]) as control, suppress(OSError):
+            if os.fork() == 0:
+                try:
+                    trainer.close()
+                    Keeper(control).keep()
+                finally:
+                    os._exit(0)
+    with suppress(ChildProcessError):
+        os.wait()  # With SIGCHLD ignored, this waits for all of them.
+
+
+class Keeper:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._events = selectors.PollSelector()
+        self._running: dict[socket.socket, Program] = {}
+        self._one_user = os.geteuid() != 0
+        self._host_proc = os.open("/proc", os.O_RDONLY)
+        self._bwrap: subprocess.Popen[bytes] | None = None
+        self._joined = False
+
+    def keep(self) -> None:
+        """Start the sandbox and serve it. The last message says why it ended, once nothing of it runs."""
+        try:
+            self._start(wire.receive(self._control)[0])
+            while True:
+                for key, _ in self._events.select(self._watchdog.next_look - time.monotonic()):
+                    key.data()
+                if time.monotonic() >= self._watchdog.next_look and self._watchdog.look():
+                    wire.send(self._control, {"out_of_memory": True})
+        except Exception as error:
+            cause = str(error) if isinstance(error, Exceeded | _Ended | OSError) else repr(error)
+        self._end()
+        wire.send(self._control, {"ended": cause})
+
+    def _start(self, launch: wire.Launch) -> None:
+        self._workdir = launch["workdir"]
+        self._watchdog = Watchdog(launch)
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # Should the machine run out of memory between two looks, the kernel takes a sandbox before the trainer.
+        with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
+            score.write(b"1000")
+
+        info, tell = os.pipe()
+        argv = [launch["argv"][0], "--info-fd", str(tell), *launch["argv"][1:]]
+        pipe = subprocess.PIPE
+        self._bwrap = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=[tell], env={}, bufsize=0)
+        os.close(tell)
+        assert self._bwrap.stdout and self._bwrap.stderr
+        if not self._bwrap.stdout.read(1):
+            raise _Ended(self._bwrap.stderr.read().decode(errors="replace").strip()[-1000:])
+        with open(info, "rb") as described:
+            pid = json.loads(described.read())["child-pid"]
+
+        linux.join(pid)
+        self._joined = True
+        in_memory = f"size={min(launch['disk'], launch['memory'])}"
+        for folder in ("/dev",) if launch["writes"] else ("/dev", "/"):
+            linux.remount(folder, linux.MS_NOSUID | linux.MS_NODEV, in_memory)
+        if not self._one_user:
+            # These are the host's own nodes: `chown -R` inside must not reach them. Devices still take writes.
+            for device in ("null", "zero", "full", "random", "urandom", "tty"):
+                linux.remount(f"/dev/{device}", linux.MS_BIND | linux.MS_NOSUID | linux.MS_RDONLY)
+        linux.drop_privileges()
+        os.chmod("/dev/shm", 0o1777)
+        os.makedirs(self._workdir, exist_ok=True)
+        for path, text in launch["files"].items():
+            files.write(path, text)
+
+        self._on(woken, partial(self._reap, woken))
+        self._on(self._control, self._answer)
+        wire.send(self._control, {"pid": pid})
+
+    def _end(self) -> None:
+        if self._joined:
+            linux.kill("/proc/1", signal.SIGKILL)  # The kernel then kills all the others.
+        elif self._bwrap:
+            self._bwrap.kill()
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+
+    def _on(self, readable: int | socket.socket, act: Callable[[], None]) -> None:
+        self._events.register(readable, selectors.EVENT_READ, act)
+
+    def _answer(self) -> None:
+        action, descriptors = wire.receive(self._control)
+        if action is None:
+            raise _Ended("it was closed")
+        channel = socket.socket(fileno=descriptors[0])
+        request: Any = wire.receive(channel)[0]
+        if action == "spawn" and request:
+            self._spawn(channel, request)
+            return
+        with channel, suppress(BrokenPipeError):
+            try:
+                if action == "put" and request:
+                    files.copy_in(descriptors[1], request)
+                    wire.send(channel, {})
+                elif action == "get" and request:
+                    descriptors += [file] if (file := files.open_plain(request)) is not None else []
+                    wire.send(channel, {}, descriptors[1:])
+                elif action == "listen":
+                    with socket.create_server(("127.0.0.1", 0)) as listener:
+                        wire.send(channel, {}, [listener.fileno()])
+            except OSError as error:
+                wire.send(channel, {"error": str(error)})
+        for descriptor in descriptors[1:]:
+            os.close(descriptor)
+
+    def _spawn(self, channel: socket.socket, spawn: wire.Spawn) -> None:
+        program = self._running[channel] = Program(spawn, self._workdir, one_user=self._one_user)
+        with suppress(BrokenPipeError):
+            wire.send(channel, {}, [program.input, *program.outputs])
+        os.close(program.input)
+        self._on(channel, partial(self._release, channel, program))
+        self._report()
+
+    def _release(self, channel: socket.socket, program: Program) -> None:
+        """The trainer is done with a program."""
+        self._events.unregister(channel)
+        program.stop(self._host_proc)
+        for output in program.outputs:
+            if program.tty:
+                os.close(output)
+            else:
+                self._on(output, partial(self._discard, output))
+
+    def _discard(self, output: int) -> None:
+        """A service may have inherited the pipe. Unread it would block the service, and closed it would kill it."""
+        with suppress(BlockingIOError):
+            if not os.read(output, 2**16):
+                self._events.unregister(output)
+                os.close(output)
+
+    def _reap(self, woken: int) -> None:
+        os.read(woken, 4096)
+        if self._bwrap and self._bwrap.poll() is not None:
+            raise _Ended("its first process ended")
+        self._report()
+
+    def _report(self) -> None:
+        for channel, program in list(self._running.items()):
+            if (status := program.status()) is not None:
+                del self._running[channel]
+                with suppress(BrokenPipeError):
+                    wire.send(channel, {"status": status})
+
+
+class _Ended(Exception):
+    pass

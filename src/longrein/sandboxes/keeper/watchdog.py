@@ -1,0 +1,71 @@
+"""Limits that need neither root nor cgroups. They are soft: a sandbox can pass one until the next look."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from longrein.sandboxes.keeper import linux, processes
+from longrein.sandboxes.keeper.wire import Launch
+
+INTERVAL = 0.2
+
+
+class Exceeded(Exception):
+    """The sandbox has passed a limit, and must end."""
+
+
+class Watchdog:
+    def __init__(self, launch: Launch) -> None:
+        """Call this before joining the sandbox, while the host's paths still hold."""
+        self._launch = launch
+        self._writes = os.open(launch["writes"], os.O_RDONLY) if launch["writes"] else None
+        self._image_size = self._written()
+        self.next_look = self._next_walk = time.monotonic() + INTERVAL
+
+    def look(self) -> bool:
+        """Enforce the limits, and say whether a process was killed for memory."""
+        table = []
+        threads = 0
+        for process in processes.table():
+            table.append(process)
+            threads += process.threads
+            if threads > self._launch["processes"]:
+                raise Exceeded(f"it ran more than {self._launch['processes']} processes (sandbox.processes)")
+        self._check_disk()
+        killed = self._check_memory(table)
+        self.next_look = time.monotonic() + INTERVAL
+        return killed
+
+    def _check_memory(self, table: list[processes.Entry]) -> bool:
+        if sum(process.resident for process in table) <= self._launch["memory"]:
+            return False
+        sizes = sorted((processes.own_memory(process), process.pid) for process in table if process.pid != 1)
+        excess = sum(size for size, _ in sizes) - self._launch["memory"]
+        killed = excess > 0
+        while excess > 0:
+            size, largest = sizes.pop()
+            linux.kill(f"/proc/{largest}", signal.SIGKILL)
+            excess -= size
+        return killed
+
+    def _check_disk(self) -> None:
+        began = time.monotonic()
+        if began < self._next_walk:
+            return
+        if self._written() - self._image_size > self._launch["disk"]:
+            raise Exceeded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
+        # However many files there are, counting them takes at most a fiftieth of the time.
+        self._next_walk = began + 50 * (time.monotonic() - began)
+
+    def _written(self) -> int:
+        if self._writes is None:
+            return 0
+        blocks = {}
+        with suppress(OSError):  # The sandbox is changing the tree as we walk it.
+            for _, folders, files, parent in os.fwalk(dir_fd=self._writes):
+                for name in folders + files:
+                    with suppress(OSError):
+                        status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+                        blocks[status.st_ino] = status.st_blocks
+        return 512 * sum(blocks.values())

@@ -1,0 +1,64 @@
+"""What the trainer and a keeper say to each other: lines of JSON, and file descriptors, over Unix sockets.
+
+Each request has a socket of its own, so replies need no ids, and closing the socket withdraws the request.
+"""
+
+import array
+import json
+import socket
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+
+class Launch(TypedDict):
+    """How to start a sandbox."""
+
+    argv: list[str]
+    """bwrap's command line. Its program prints a line when it runs, and lives until its input closes."""
+    files: dict[str, str]
+    """Small files to write first."""
+    workdir: str
+    memory: int
+    processes: int
+    disk: int
+    writes: str | None
+    """The host's folder that takes what the sandbox writes, or None if its root is in memory."""
+
+
+class Spawn(TypedDict):
+    """How to start a program in it."""
+
+    argv: list[str]
+    env: dict[str, str]
+    user: str | None
+    streams: Literal["apart", "merged", "tty"]
+
+
+def encode(message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
+    """Send a short message."""
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
+    channel.sendmsg([encode(message)], rights, socket.MSG_NOSIGNAL)
+
+
+def receive(channel: socket.socket) -> tuple[Any, list[int]]:
+    """One message and its descriptors; None once the other side has closed.
+
+    Messages are not framed: the kernel never joins one that has descriptors to the next, and only such a one is
+    followed by another before it is answered.
+    """
+    data, descriptors = b"", array.array("i")
+    while not data.endswith(b"\n"):
+        try:
+            piece, rights, _, _ = channel.recvmsg(2**16, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC)
+        except ConnectionResetError:
+            return None, []
+        if not piece:
+            return None, []
+        data += piece
+        for _, _, packed in rights:
+            descriptors.frombytes(packed)
+    return json.loads(data), list(descriptors)
