@@ -1,0 +1,2 @@
+#!/bin/bash
+mkdir backup && cp notes.txt backup

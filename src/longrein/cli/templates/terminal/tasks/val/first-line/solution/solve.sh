@@ -1,0 +1,2 @@
+#!/bin/bash
+head -n 1 cities.txt > first.txt

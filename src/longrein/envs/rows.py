@@ -1,0 +1,108 @@
+"""Lists of tasks, a row for each: Parquet, JSON Lines, JSON and CSV."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longrein.core.errors import InputError
+from longrein.envs.files import read_text
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """The file and the line, for messages."""
+    cells: dict[str, Any]
+    """By column. An empty cell is absent."""
+
+
+def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
+    """The rows of a list in which at least one of the columns `keys` tells the tasks apart."""
+    match path.suffix.lower():
+        case ".parquet" | ".pq":
+            records = _parquet(path)
+        case ".json" | ".jsonl" | ".ndjson":
+            records = _json(path)
+        case ".csv" | ".tsv":
+            records = _csv(path, keys)
+        case _:
+            raise InputError(f"{path}: a list of tasks is a .parquet, .jsonl, .json, .csv or .tsv file")
+    rows = []
+    for where, record in records:
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, {where}: expected an object with {' or '.join(keys)}, found {record!r:.40}")
+        cells = {_column(name): value for name, value in record.items() if value is not None and str(value).strip()}
+        if cells:
+            rows.append(Row(f"{path}, {where}", cells))
+    if not rows:
+        raise InputError(f"{path}: it lists no task")
+    if not any(key in row.cells for row in rows for key in keys):
+        raise InputError(f"{path}: no column is named {' or '.join(keys)}; there are {', '.join(rows[0].cells)}")
+    return rows
+
+
+def _column(name: str) -> str:
+    """Lets a spreadsheet's "Task Name" stand for task_name."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    # Slow to import, and most jobs have no use for it.
+    import pyarrow.parquet  # type: ignore[import-untyped]
+
+    try:
+        records = pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path}: not a readable Parquet file: {error}") from None
+    for number, record in enumerate(records, 1):
+        yield f"row {number}", record
+
+
+def _json(path: Path) -> Iterator[tuple[str, Any]]:
+    """One array, or one value after another: files of either kind go by either suffix."""
+    text = read_text(path)
+    decoder, value_start = json.JSONDecoder(), re.compile(r"\S")
+    line, counted, end = 1, 0, 0
+    while found := value_start.search(text, end):
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        if isinstance(value, list):
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _csv(path: Path, keys: Collection[str]) -> Iterator[tuple[str, Any]]:
+    text = read_text(path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    skipped, delimiter = _find_header(path, text, keys)
+    body = io.StringIO(text.split("\n", skipped)[-1])
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        header = next(reader)
+        for cells in reader:
+            line = skipped + reader.line_num
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(f"{path}, line {line}: more cells than columns; quote a cell that has {delimiter!r}")
+            if cells != header:
+                yield f"line {line}", dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {skipped + reader.line_num}: not valid CSV: {error}") from None
+
+
+def _find_header(path: Path, text: str, keys: Collection[str]) -> tuple[int, str]:
+    """The number of lines above the header, such as a title, and the delimiter."""
+    for number, line in enumerate(text.split("\n", 50)[:50]):
+        for delimiter in ",;\t|":
+            if any(_column(cell.strip().strip('"')) in keys for cell in line.split(delimiter)):
+                return number, delimiter
+    raise InputError(f"{path}: found no header with a column named {' or '.join(keys)}")

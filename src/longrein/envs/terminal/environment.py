@@ -1,0 +1,138 @@
+"""The `env` section of kind `terminal`."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, NonNegativeFloat
+
+from longrein.core.errors import InputError
+from longrein.core.sandbox import Runtime
+from longrein.core.settings import LocalPath, Seconds, as_list, locate
+from longrein.core.world import Broken, Environment, Split, World
+from longrein.envs.selection import Names, Selection
+from longrein.envs.terminal import starter
+from longrein.envs.terminal.grading import Reward, Scoring
+from longrein.envs.terminal.harbor import read_harbor
+from longrein.envs.terminal.sources import Listed, find_tasks
+from longrein.envs.terminal.task import TerminalTask
+from longrein.envs.terminal.tbench import read_tbench
+from longrein.envs.terminal.world import open_world
+
+log = logging.getLogger(__name__)
+
+_STARTER: dict[str, Split] = {"starter:train": "train", "starter:val": "val"}
+
+
+def _source(value: object) -> object:
+    if not isinstance(value, str | Path) or value in _STARTER:
+        return value
+    if not str(value).strip() or str(value).startswith(("starter:", "hf:")):
+        raise ValueError(f"expected a folder, a list of tasks in a file, or {' or '.join(_STARTER)}")
+    return str(locate(value))
+
+
+Sources = Annotated[tuple[Annotated[str, BeforeValidator(_source)], ...], BeforeValidator(as_list)]
+
+
+class Terminal(Environment[TerminalTask], Selection):
+    kind: str = "terminal"
+    train: Sources = ()
+    """The tasks to train on: a task folder, a folder of them, a Parquet, JSON(L) or CSV list, or several of these."""
+    val: Sources = ()
+    """The held-out tasks, in the same forms."""
+    root: LocalPath | None = None
+    """What the paths in a list are relative to. By default the list's own folder."""
+    difficulty: Names = ()
+    """Take only the tasks of these difficulties."""
+    tags: Names = ()
+    """Take only the tasks that have one of these tags."""
+    reward: Reward = "task"
+    """`task`: as the task's format scores it. `share`: the share of tests passed. `all_or_nothing`: 1 or 0."""
+    pass_bonus: NonNegativeFloat = 0
+    """Added to the reward when every test passes."""
+    test_timeout: Seconds | None = None
+    """The time for the tests. By default each task's own limit."""
+    host_variables: Names = ()
+    """The host's variables that task.toml and compose files may read. They see no others."""
+
+    def load(self, split: Split) -> Sequence[TerminalTask | Broken]:
+        sources = self.train if split == "train" else self.val
+        if not sources:
+            return []
+        try:
+            found = [entry for source in sources for entry in find_tasks(_path(source), self.root)]
+        except InputError as error:
+            raise InputError(f"env.{split}: {error}") from None
+        chosen = self.select({entry.id for entry in found}, split)
+        read = (self._read(entry) for entry in _once_each(found) if entry.id in chosen)
+        tasks = list(islice(filter(self._wanted, read), self.limit))
+        if not tasks:
+            log.warning("env.%s: the filters leave none of its %d tasks", split, len(found))
+        if split == "train":
+            _warn_of_canaries(tasks)
+        return tasks
+
+    async def prepare(self, task: TerminalTask, runtime: Runtime) -> None:
+        await runtime.prepare(task.blueprint)
+
+    def open(self, task: TerminalTask, runtime: Runtime) -> AbstractAsyncContextManager[World]:
+        return open_world(task, runtime, Scoring(self.reward, self.pass_bonus, self.test_timeout or task.tests.timeout))
+
+    def _read(self, entry: Listed | Broken) -> TerminalTask | Broken:
+        if isinstance(entry, Broken):
+            return entry
+        host = {name: os.environ[name] for name in self.host_variables if name in os.environ}
+        try:
+            if (entry.folder / "task.toml").exists():
+                task = read_harbor(entry.id, entry.folder, host)
+            elif (entry.folder / "task.yaml").exists():
+                task = read_tbench(entry.id, entry.folder, host)
+            else:
+                return Broken(entry.id, f"{entry.folder}: it has neither task.toml nor task.yaml")
+        except (InputError, OSError) as error:
+            return Broken(entry.id, str(error))
+        task = replace(task, instruction=entry.instruction or task.instruction)
+        return task if task.instruction else Broken(entry.id, f"{entry.folder}: its instruction is empty")
+
+    def _wanted(self, task: TerminalTask | Broken) -> bool:
+        return isinstance(task, Broken) or (_any(self.difficulty, [task.difficulty]) and _any(self.tags, task.tags))
+
+
+def _path(source: str) -> Path:
+    return starter.folder(_STARTER[source]) if source in _STARTER else Path(source)
+
+
+def _any(wanted: Sequence[str], present: Sequence[str]) -> bool:
+    return not wanted or not {name.lower() for name in wanted}.isdisjoint(name.lower() for name in present)
+
+
+def _once_each(entries: Sequence[Listed | Broken]) -> Iterator[Listed | Broken]:
+    """Records and reports know a task by its id alone, so two different tasks cannot share one."""
+    seen: dict[str, Listed] = {}
+    for entry in entries:
+        if isinstance(entry, Broken) or (first := seen.setdefault(entry.id, entry)) is entry:
+            yield entry
+        elif first == entry:
+            log.warning("task %s is listed more than once, and is taken once", entry.id)
+        else:
+            raise InputError(
+                f"two different tasks have the id {entry.id}: {first.folder} and {entry.folder}; "
+                "rename one, or give each its own task_name in a list"
+            )
+
+
+def _warn_of_canaries(tasks: Sequence[TerminalTask | Broken]) -> None:
+    if marked := [task.id for task in tasks if isinstance(task, TerminalTask) and task.canary]:
+        log.warning(
+            "env.train: %d of %d tasks carry a benchmark's canary, which asks that they never be trained on: %s. "
+            "Move them to env.val, or list them in env.exclude.",
+            len(marked),
+            len(tasks),
+            ", ".join(marked[:5]) + (", ..." if len(marked) > 5 else ""),
+        )

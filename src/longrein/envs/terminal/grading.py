@@ -1,0 +1,110 @@
+"""Running a task's tests on the sandbox as the agent has left it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import Completed, Sandbox, SandboxLost
+from longrein.core.world import Grade, Verdict
+from longrein.envs.terminal.results import PARSERS, parse_pytest, parse_reward, share_passed
+from longrein.envs.terminal.scripts import START_UP, command_line, put_script
+from longrein.envs.terminal.task import TESTS, TerminalTask
+from longrein.sandboxes.shell import Shell
+
+Reward = Literal["task", "share", "all_or_nothing"]
+
+_VERIFIER = "/logs/verifier"
+_REWARD_FILES = (f"{_VERIFIER}/reward.json", f"{_VERIFIER}/reward.txt")
+# pytest looks for its configuration in every folder above the tests, and through that it loads any code.
+_HOOKS = (
+    "/conftest.py /pytest.ini /.pytest.ini /pytest.toml /.pytest.toml /pyproject.toml /tox.ini /setup.cfg /setup.py"
+)
+_MAX_OUTPUT = 8_000_000
+_MAX_LOG = 100_000
+
+
+@dataclass(frozen=True)
+class Scoring:
+    reward: Reward
+    pass_bonus: float
+    timeout: float
+
+
+async def grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
+    try:
+        await sandbox.begin_tests()
+        return await _grade_or_blame(task, sandbox, shell, scoring)
+    except SandboxLost as error:
+        return _zero("test_out_of_memory" if sandbox.out_of_memory else "no_result", f"The sandbox ended: {error}")
+
+
+async def _grade_or_blame(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
+    """A step can fail because the runtime has, or because the agent has wrecked what the step needs."""
+    try:
+        return await _grade(task, sandbox, shell, scoring)
+    except Fault as error:
+        if not all(file.source.exists() for file in task.tests.script.files):
+            raise
+        await sandbox.run(["true"], timeout=30)  # A runtime that has failed raises again.
+        return _zero("no_result", f"The tests could not run: {error}")
+
+
+async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
+    wiped = await _wipe(sandbox, scoring.timeout)
+    if wiped.status != 0:
+        return _zero("no_result", f"{TESTS} and {_VERIFIER} could not be cleared: {wiped.output}")
+    await put_script(sandbox, task.tests.script)
+    done = await _run(task, sandbox, shell, scoring.timeout)
+    log = _shorten(done.output)
+    if done.status is None:
+        return _zero("test_timeout", f"{log}\nThe tests were stopped after {scoring.timeout:g} seconds.")
+
+    if task.tests.parser:
+        tests = PARSERS[task.tests.parser](done.output)
+        own = float(share_passed(tests) == 1) if tests else None
+        missing = f"The output holds no result that the {task.tests.parser} parser reads."
+    else:
+        tests, own = parse_pytest(done.output), await _read_reward(sandbox)
+        missing = f"The tests wrote no number to {' or '.join(_REWARD_FILES)}."
+    passed = own is not None and own >= 1
+    if not passed and sandbox.out_of_memory:
+        return _zero("test_out_of_memory", log)
+    if own is None:
+        return _zero("no_result", f"{log}\n{missing}")
+    # A script that writes 0 though all its pytest tests pass has checked something else as well.
+    share = share_passed(tests) if tests and not passed and share_passed(tests) < 1 else own
+    reward = {"task": own, "share": share, "all_or_nothing": float(passed)}[scoring.reward]
+    return Grade(reward + scoring.pass_bonus * passed, passed, tests=tests, log=log)
+
+
+async def _wipe(sandbox: Sandbox, timeout: float) -> Completed:
+    """Remove what the agent may have planted where the tests and their results go."""
+    hooks = "" if sandbox.workdir == "/" else _HOOKS  # There they may be the very work that the task asks for.
+    script = f"rm -rf {TESTS} {_VERIFIER} {hooks} && exec mkdir -p -m 777 {_VERIFIER}"
+    return await sandbox.run(["/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH; {script}"], user="root", timeout=timeout)
+
+
+async def _run(task: TerminalTask, sandbox: Sandbox, shell: Shell, timeout: float) -> Completed:
+    tests, script = task.tests, task.tests.script
+    if tests.same_shell:
+        return await shell.run(command_line(script), timeout=timeout, max_output=_MAX_OUTPUT)
+    argv = [*script.interpreter, script.path]
+    if task.interactive:
+        argv = ["bash", "-c", f'{START_UP}; exec "$@"', "bash", *argv]
+    return await sandbox.run(argv, env=script.env, user=tests.user, timeout=timeout, max_output=_MAX_OUTPUT)
+
+
+async def _read_reward(sandbox: Sandbox) -> float | None:
+    for path in _REWARD_FILES:
+        if (data := await sandbox.get(path, max_bytes=_MAX_LOG)) is not None:
+            return parse_reward(data)
+    return None
+
+
+def _shorten(output: str) -> str:
+    half = _MAX_LOG // 2
+    return output if len(output) <= _MAX_LOG else f"{output[:half]}\n[... cut ...]\n{output[-half:]}"
+
+
+def _zero(verdict: Verdict, log: str) -> Grade:
+    return Grade(0.0, False, verdict, log=log.lstrip("\n"))

@@ -1,0 +1,65 @@
+"""Reading what a task's tests found: from their output, or from a reward file."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from statistics import fmean
+
+Statuses = dict[str, str]
+"""The status of each test, by its name. Empty if the output holds no result."""
+
+_PASSING = ("passed", "skipped", "xfail")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_SUMMARY = re.compile(r"=+ short test summary info =+$(.*?)(?:^=+ .* in [\d.]+s|\Z)", re.MULTILINE | re.DOTALL)
+_RESULT = re.compile(r"^(PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS) (?:\[\d+\] )?(\S.*)$", re.MULTILINE)
+_NAME = re.compile(r"[^\s\[]*\[.*?\](?= - |$)|.*?(?= - |$)")  # A parameter in brackets may itself hold " - ".
+
+
+def share_passed(tests: Mapping[str, str]) -> float:
+    """As in Terminal-Bench, a skipped test and an expected failure count as passes."""
+    return fmean(status in _PASSING for status in tests.values())
+
+
+def parse_pytest(output: str) -> Statuses:
+    """The summaries that `pytest -rA` prints. A test that is listed twice keeps its failure."""
+    tests: Statuses = {}
+    for summary in _SUMMARY.findall(_COLOUR.sub("", output).replace("\r\n", "\n")):
+        for status, rest in _RESULT.findall(summary):
+            name = found[0] if (found := _NAME.match(rest)) else rest
+            if tests.get(name, "passed") in _PASSING:
+                tests[name] = status.lower()
+    return tests
+
+
+def _parse_block(benchmark: str, success: str, output: str) -> Statuses:
+    _, start, rest = output.rpartition(f"{benchmark} results starts here")
+    block, end, _ = rest.partition(f"{benchmark} results ends here")
+    return {"tests": "passed" if block.strip() == success else "failed"} if start and end else {}
+
+
+def _parse_swelancer(output: str) -> Statuses:
+    text = output.lower()
+    finished = "swe lancer failure" not in text and "user_tool" in text and "completed" in text
+    return {"tests": "passed" if "swe lancer success" in text or finished else "failed"}
+
+
+PARSERS: Mapping[str, Callable[[str], Statuses]] = {
+    "pytest": parse_pytest,
+    "swebench": partial(_parse_block, "SWEBench", "PASSED"),
+    "sweperf": partial(_parse_block, "SWE-Perf", "PASSED"),
+    "mlebench": partial(_parse_block, "MLEBench", "ALL TESTS PASSED"),
+    "swelancer": _parse_swelancer,
+}
+
+
+def parse_reward(data: bytes) -> float | None:
+    """A number; or a JSON object of numbers, whose `reward` counts, or else their mean. None for anything else."""
+    try:
+        text = data.decode("utf-8-sig").strip()
+        values = json.loads(text) if text.startswith("{") else {"reward": float(text)}
+        reward = fmean([values["reward"]] if "reward" in values else values.values())
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        return None
+    return reward if math.isfinite(reward) else None

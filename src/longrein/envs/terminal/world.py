@@ -1,0 +1,64 @@
+"""One episode of a terminal task: a fresh sandbox, the agent's tools in it, and its tests at the end."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import Runtime, Sandbox, SandboxLost
+from longrein.core.world import Action, Grade, World
+from longrein.envs.terminal.grading import Scoring, grade
+from longrein.envs.terminal.reference import reference_actions
+from longrein.envs.terminal.scripts import START_UP, put_files
+from longrein.envs.terminal.task import Healthcheck, TerminalTask
+from longrein.envs.tools import bash_tool
+from longrein.sandboxes.shell import Shell, open_shell
+
+_SET_UP_TIMEOUT = 60
+
+
+class TerminalWorld(World):
+    sandbox: Sandbox
+
+    def __init__(self, task: TerminalTask, scoring: Scoring, sandbox: Sandbox, shell: Shell) -> None:
+        self.opening, self.timeout, self.sandbox = task.instruction, task.timeout, sandbox
+        self.tools = (bash_tool(shell),)
+        self._task, self._scoring, self._shell = task, scoring, shell
+
+    async def reference(self) -> Sequence[Action] | None:
+        return await reference_actions(self._task, self.sandbox)
+
+    async def grade(self) -> Grade:
+        return await grade(self._task, self.sandbox, self._shell, self._scoring)
+
+
+@asynccontextmanager
+async def open_world(task: TerminalTask, runtime: Runtime, scoring: Scoring) -> AsyncIterator[World]:
+    # The shell stays open through grading: tests may call a service that the agent started, or run in that shell.
+    async with runtime.start(task.blueprint) as sandbox, open_shell(sandbox) as shell:
+        try:
+            await _set_up(task, sandbox, shell)
+        except SandboxLost as error:
+            raise Fault(f"the sandbox ended before the agent started: {error}") from error
+        yield TerminalWorld(task, scoring, sandbox, shell)
+
+
+async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
+    if task.folders:
+        await sandbox.run(["mkdir", "-p", "-m", "777", "--", *task.folders], user="root", timeout=_SET_UP_TIMEOUT)
+    await put_files(sandbox, task.files)
+    if task.warm_up:
+        await asyncio.sleep(task.warm_up)
+    if task.healthcheck:
+        await _wait_until_healthy(task.healthcheck, sandbox)
+    if task.interactive:
+        await shell.run(START_UP, timeout=_SET_UP_TIMEOUT)
+
+
+async def _wait_until_healthy(check: Healthcheck, sandbox: Sandbox) -> None:
+    deadline = time.monotonic() + check.patience
+    while (done := await sandbox.run(["sh", "-c", check.command], timeout=check.timeout)).status != 0:
+        if time.monotonic() > deadline:
+            raise Fault(f"its healthcheck, {check.command!r}, kept failing: {done.output.strip()[-300:]}")
+        await asyncio.sleep(check.interval)

@@ -1,0 +1,103 @@
+"""Find the tasks that cannot teach: those whose reference solution fails, and those that doing nothing passes."""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from longrein.core.errors import Fault, InputError
+from longrein.core.progress import Progress
+from longrein.core.sandbox import Runtime
+from longrein.core.world import Broken, Split, Task
+from longrein.jobs.config import Config
+from longrein.jobs.findings import Finding, read_report, update_report
+from longrein.jobs.tasks import prepare_each, refuse_if_all_broken, run_workers
+from longrein.jobs.trials import Trial, judge, try_idle, try_reference
+
+# More trials than cores would push tests past their time limits, and a sound task would be called flaky.
+_TASKS_AT_ONCE = max(os.cpu_count() or 1, 2)
+_AGENT_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Checked:
+    tasks: list[Finding]
+    report: str
+    """The file to give as `env.check_report`."""
+
+
+async def check(config: Config, progress: Progress, *, repeat: int = 1) -> Checked:
+    """Try each task of both splits `repeat` times with its reference solution, and as often untouched."""
+    if repeat < 1:
+        raise InputError(f"repeat must be at least 1, got {repeat}")
+    entries = _load(config)
+    report = config.out / "check" / "report.json"
+    if report.exists():
+        read_report(report)  # If it cannot take new findings, say so before the work.
+    findings: dict[int, Finding] = {}
+
+    async with config.sandbox.open() as runtime:
+        readable = {index: task for index, (task, _) in enumerate(entries) if isinstance(task, Task)}
+        prepared = await prepare_each(config.env, list(readable.values()), runtime, progress)
+        ready = dict(zip(readable, prepared, strict=True))
+        waiting = iter(enumerate(entries))
+        (report.parent / "logs").mkdir(parents=True, exist_ok=True)
+
+        async def work() -> None:
+            for index, (task, splits) in waiting:
+                finding, log = await _examine(ready.get(index, task), config, runtime, repeat)
+                path = _log_path(report.parent / "logs", task.id, splits)
+                path.write_text(log, encoding="utf-8", errors="replace")
+                findings[index] = replace(finding, log=str(path), splits=splits)
+                progress.count("checking tasks", len(findings), len(entries))
+
+        progress.count("checking tasks", 0, len(entries))
+        try:
+            await run_workers(work, min(config.rollout.concurrency, _TASKS_AT_ONCE))
+        finally:  # A check of hours that is interrupted keeps what it has found.
+            in_order = [findings[index] for index in sorted(findings)]
+            update_report(report, in_order)
+    return Checked(in_order, str(report))
+
+
+def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
+    """Each task with its splits. One that is in both is checked once."""
+    train, val = config.env.load("train"), config.env.load("val")
+    if not train and not val:
+        raise InputError("there is no task to check: set env.train or env.val, or loosen the filters")
+    refuse_if_all_broken([*train, *val], "env")
+    held_out = {task.id: task for task in val}
+    shared = {task.id for task in train if held_out.get(task.id) == task}
+    return [
+        *((task, ("train", "val") if task.id in shared else ("train",)) for task in train),
+        *((task, ("val",)) for task in val if task.id not in shared),
+    ]
+
+
+async def _examine(task: Task | Broken, config: Config, runtime: Runtime, repeat: int) -> tuple[Finding, str]:
+    """The finding, and the text of its log."""
+    if isinstance(task, Broken):
+        return Finding(task.id, "broken", detail=task.cause), task.cause + "\n"
+    references: list[Trial] = []
+    idles: list[Trial] = []
+    try:
+        for _ in range(repeat):
+            async with config.env.open(task, runtime) as world:
+                if trial := await try_reference(world, config.agent.timeout or world.timeout or _AGENT_SECONDS):
+                    references.append(trial)
+            async with config.env.open(task, runtime) as world:
+                idles.append(await try_idle(world))
+        finding = judge(task.id, references, idles)
+    except Fault as error:
+        finding = Finding(task.id, "broken", detail=str(error))
+    parts = [f"{task.id}: {finding.status}\n{finding.detail}", *(trial.log() for trial in [*references, *idles])]
+    return finding, "\n\n".join(parts) + "\n"
+
+
+def _log_path(folder: Path, name: str, splits: Sequence[Split]) -> Path:
+    """An id is any text, and some file systems ignore case: what is changed to make a file name gets a digest."""
+    safe = re.sub(r"[^a-z0-9._-]+", "_", name.lower())[-100:]
+    digest = "" if safe == name else "-" + hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
+    return folder / f"{splits[0]}-{safe}{digest}.log"

@@ -1,0 +1,91 @@
+"""The tasks of a job: read, then made ready. A broken task is named and left out, and the others run."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.progress import Progress
+from longrein.core.sandbox import Runtime
+from longrein.core.world import Broken, Environment, Split, Task
+from longrein.envs.selection import Selection
+from longrein.jobs.findings import keep_sound
+
+log = logging.getLogger(__name__)
+
+_BUILDS_AT_ONCE = min(os.cpu_count() or 1, 16)
+
+
+def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
+    """The usable tasks of a split. Empty if the split is not configured, or if the filters leave nothing of it."""
+    loaded = env.load(split)
+    refuse_if_all_broken(loaded, f"env.{split}")
+    tasks = _leave_out_broken(loaded)
+    if tasks and isinstance(env, Selection) and env.check_report:
+        return keep_sound(tasks, split, env.check_report)
+    return tasks
+
+
+async def prepare_tasks(
+    env: Environment[Any], tasks: Sequence[Task], runtime: Runtime, progress: Progress
+) -> list[Task]:
+    """The tasks that can run here, with their images fetched or built."""
+    prepared = await prepare_each(env, tasks, runtime, progress)
+    if broken := _all_broken(prepared):
+        raise JobError(f"no task can run here. {broken}")
+    return _leave_out_broken(prepared)
+
+
+async def prepare_each(
+    env: Environment[Any], tasks: Sequence[Task], runtime: Runtime, progress: Progress
+) -> list[Task | Broken]:
+    """Each task in its place, or else why it cannot run."""
+    prepared: list[Task | Broken] = list(tasks)
+    waiting, done = iter(enumerate(tasks)), 0
+
+    async def work() -> None:
+        nonlocal done
+        for index, task in waiting:
+            try:
+                await env.prepare(task, runtime)
+            except Fault as error:
+                prepared[index] = Broken(task.id, str(error))
+            done += 1
+            progress.count("preparing tasks", done, len(tasks))
+
+    if tasks:
+        progress.count("preparing tasks", 0, len(tasks))
+    await run_workers(work, _BUILDS_AT_ONCE)
+    return prepared
+
+
+async def run_workers(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:
+    """Run `count` copies of `work`. The first error stops them all, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(count):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+def refuse_if_all_broken(loaded: Sequence[Task | Broken], source: str) -> None:
+    if broken := _all_broken(loaded):
+        raise InputError(f"{source} has no usable task. {broken}")
+
+
+def _all_broken(tasks: Sequence[Task | Broken]) -> str | None:
+    """The first few causes, if there are tasks and every one is broken."""
+    causes = [f"{task.id}: {task.cause}" for task in tasks if isinstance(task, Broken)]
+    if not causes or len(causes) < len(tasks):
+        return None
+    return "\n".join(causes[:3]) + (f"\nand {len(causes) - 3} more" if len(causes) > 3 else "")
+
+
+def _leave_out_broken(tasks: Sequence[Task | Broken]) -> list[Task]:
+    for task in tasks:
+        if isinstance(task, Broken):
+            log.warning("task %s is left out: %s", task.id, task.cause)
+    return [task for task in tasks if isinstance(task, Task)]

@@ -1,0 +1,103 @@
+"""Playing a World with no model, and what such trials say about its task."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from longrein.core.sandbox import SandboxLost
+from longrein.core.world import Grade, World
+from longrein.jobs.findings import Finding, Status
+
+_FAILED_FETCH = re.compile(
+    r"^.*(could not resolve (host|proxy)|temporary failure (resolving|in name resolution)|unable to resolve host"
+    r"|failed to (fetch|download)|unable to (fetch some archives|locate package)|network is unreachable"
+    r"|no matching distribution|network was disabled|curl: \((5|6|7|22|28|35|60)\)(?!.*(localhost|127\.0\.0\.1))"
+    r"|EAI_AGAIN|name or service not known).*$",
+    re.IGNORECASE | re.MULTILINE,
+)
+# With its index out of reach, apt goes on with the packages that are there already.
+_STALE_INDEX = re.compile(r"^(W: .*|Err:\d+ .*Release\n.*)$", re.MULTILINE)
+_NOT_FOUND = re.compile(r"^.*(: command not found|: \d+: \S+: not found|No module named).*$", re.MULTILINE)
+_VERDICTS = {
+    "test_timeout": "the tests ran out of time",
+    "test_out_of_memory": "the tests ran out of memory",
+    "no_result": "the tests gave no result",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    player: str
+    grade: Grade
+    transcript: str = ""
+    """What the tools answered."""
+    overran: bool = False
+
+    def log(self) -> str:
+        heading = f"######## {self.player}: reward {self.grade.reward:g}, {self.grade.verdict}"
+        return f"{heading}\n{self.transcript}#### the tests\n{self.grade.log}"
+
+
+async def try_idle(world: World) -> Trial:
+    return Trial("doing nothing", await world.grade())
+
+
+async def try_reference(world: World, seconds: float) -> Trial | None:
+    """None if there is no reference solution. It gets the agent's whole time, as one script may do all the work."""
+    actions = await world.reference()
+    if actions is None:
+        return None
+    tools = {tool.name: tool for tool in world.tools}
+    deadline, transcript = time.monotonic() + seconds, ""
+    try:
+        for action in actions:
+            if (left := deadline - time.monotonic()) > 0:
+                transcript += f"#### {action.tool}\n{await tools[action.tool].call(action.arguments, left)}\n"
+    except SandboxLost as error:
+        transcript += f"#### the sandbox ended: {error}\n"
+    overran = time.monotonic() >= deadline
+    return Trial("the reference", await world.grade(), transcript, overran)
+
+
+def judge(name: str, references: Sequence[Trial], idles: Sequence[Trial]) -> Finding:
+    status, detail = _status(references, idles)
+    reference = fmean(trial.grade.reward for trial in references) if references else None
+    return Finding(name, status, reference, fmean(trial.grade.reward for trial in idles), detail)
+
+
+def _status(references: Sequence[Trial], idles: Sequence[Trial]) -> tuple[Status, str]:
+    failures = [trial for trial in references if not trial.grade.passed]
+    free_passes = sum(trial.grade.passed for trial in idles)
+    if free_passes == len(idles):
+        return "idle_passes", "the tests pass when nothing is done"
+    if free_passes:
+        return "flaky", f"doing nothing passed {free_passes} of {len(idles)} times"
+    if not references:
+        return "no_reference", "; ".join(filter(None, ["it has no reference solution", _lacks(idles[0])]))
+    if len(failures) == len(references):
+        return "reference_fails", _why(failures[0])
+    if failures:
+        return "flaky", f"the reference failed {len(failures)} of {len(references)} times: {_why(failures[0])}"
+    return "sound", ""
+
+
+def _why(trial: Trial) -> str:
+    grade = trial.grade
+    failed = [name for name, status in grade.tests.items() if status not in ("passed", "skipped", "xfail")]
+    if failed:
+        symptom = f"{len(failed)} of {len(grade.tests)} tests failed, first {failed[0].rpartition('::')[2]}"
+    else:
+        symptom = _VERDICTS.get(grade.verdict, f"the tests gave {grade.reward:g}")
+    return "; ".join(filter(None, [symptom, "the reference ran out of time" if trial.overran else _lacks(trial)]))
+
+
+def _lacks(trial: Trial) -> str:
+    """Scripts carry on after a failed download and write 0, which looks just like a wrong answer."""
+    outputs = {"the test script": trial.grade.log, "the reference": trial.transcript}
+    for pattern, problem in ((_FAILED_FETCH, "failed to fetch something"), (_NOT_FOUND, "lacks a tool")):
+        for who, output in outputs.items():
+            if line := pattern.search(_STALE_INDEX.sub("", output)):
+                return f"{who} {problem}: {line[0].strip()[:200]}"
+    return ""
