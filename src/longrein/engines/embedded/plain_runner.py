@@ -1,0 +1,40 @@
+"""Runs each reply alone, on the model's own cache. It serves models that cannot take a tree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longrein.engines.embedded.reply import Reply
+from longrein.models.network import Network
+
+
+class PlainRunner:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._caches: dict[Reply, Any] = {}
+
+    def admit(self, replies: Sequence[Reply]) -> Sequence[Reply]:
+        return replies
+
+    def advance(self, replies: Sequence[Reply]) -> Tensor:
+        return torch.stack([self._advance(reply) for reply in replies])
+
+    def release(self, reply: Reply) -> None:
+        self._caches.pop(reply, None)
+
+    def clear(self) -> None:
+        self._caches.clear()
+
+    def _advance(self, reply: Reply) -> Tensor:
+        network = self._network
+        rope = getattr(network.config, "rope_parameters", None) or {}
+        if network.length_matters and len(reply) - 1 == rope.get("original_max_position_embeddings"):
+            self.release(reply)  # from this length on, all positions are encoded another way
+        cache = self._caches.get(reply)
+        tokens = torch.tensor([reply.tokens.tolist() if cache is None else [reply.last]], device=network.device)
+        output = network.module(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+        self._caches[reply] = getattr(output, "cache", None)
+        logits: Tensor = output.logits[0, -1, : network.vocabulary].float()
+        return logits

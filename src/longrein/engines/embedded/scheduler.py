@@ -1,0 +1,139 @@
+"""Continuous batching: replies join and leave between one token and the next."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from transformers import AutoTokenizer
+
+from longrein.core.engine import Model, Sample, Sampling, Weights
+from longrein.core.errors import Fault
+from longrein.core.tokens import Tokens
+from longrein.engines.embedded.packing import pack_linears
+from longrein.engines.embedded.plain_runner import PlainRunner
+from longrein.engines.embedded.reply import Reply, Runner
+from longrein.engines.embedded.sampling import draw
+from longrein.engines.embedded.tree_runner import TreeRunner
+from longrein.models.device import choose, keep_freed_memory
+from longrein.models.network import Network
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Scheduler:
+    """An Engine. The model, the runner and the two lists of replies are touched only in its one thread."""
+
+    def __init__(self, model: Model, max_batch: int, cache_bytes: int) -> None:
+        self._model, self._max_batch = model, max_batch
+        device, dtype = choose(model.device, model.precision)
+        if device.type == "cpu":
+            keep_freed_memory()
+        self._network = Network(model, device, dtype)
+        pack_linears(self._network.module.requires_grad_(False))
+        self.runner: Runner
+        if self._network.why_no_tree:
+            log.info("Sampling each reply alone, with no shared prefixes: %s.", self._network.why_no_tree)
+            self.runner = PlainRunner(self._network)
+        else:
+            self.runner = TreeRunner(self._network, cache_bytes, model.context)
+        self._version = 0
+        self._waiting: list[Reply] = []
+        self._running: list[Reply] = []
+        self._arrivals: asyncio.Queue[Reply] = asyncio.Queue()
+        self._thread = ThreadPoolExecutor(1, "engine")
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with self._thread:
+            loop = asyncio.create_task(self._serve())
+            try:
+                yield
+            finally:
+                loop.cancel()
+                await asyncio.wait([loop])
+
+    async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
+        assert 0 < len(prompt) < len(prompt) + sampling.max_tokens <= self._model.context
+        reply = Reply(prompt, sampling)
+        self._arrivals.put_nowait(reply)
+        return await reply.future
+
+    async def update(self, weights: Weights) -> None:
+        await self._in_thread(self._load, weights)
+
+    async def _serve(self) -> None:
+        unfinished: set[Reply] = set()
+        while True:
+            arrived = [] if unfinished else [await self._arrivals.get()]
+            arrived += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
+            unfinished.update(arrived)
+            try:
+                for reply in await self._in_thread(self._step, arrived):
+                    if not reply.future.done():
+                        reply.future.set_result(reply.sample())
+                    unfinished.remove(reply)
+            except Exception as error:
+                log.debug("The engine failed.", exc_info=True)
+                for reply in unfinished:
+                    if not reply.future.done():
+                        reply.future.set_exception(Fault(f"the engine failed: {error}"))
+                unfinished.clear()
+                await self._in_thread(self._drop_all)
+
+    def _step(self, arrived: Sequence[Reply]) -> list[Reply]:
+        """One more token for each running reply. Gives those that have ended or were cancelled."""
+        self._waiting += arrived
+        ended = [reply for reply in self._waiting if reply.future.cancelled()]
+        self._waiting = [reply for reply in self._waiting if reply not in ended]
+        admitted = self.runner.admit(self._waiting[: self._max_batch - len(self._running)])
+        self._running += admitted
+        del self._waiting[: len(admitted)]
+        if not self._running:
+            return ended
+
+        replies, self._running = self._running, []
+        logits = self.runner.advance(replies)
+        drawn = draw(logits, [reply.sampling for reply in replies], [reply.rng for reply in replies])
+        for reply, token, logprob in zip(replies, *drawn, strict=True):
+            reply.ids.append(token)
+            reply.logprobs.append(logprob)
+            reply.versions.append(self._version)
+            if self._has_ended(reply):
+                self.runner.release(reply)
+                ended.append(reply)
+            else:
+                self._running.append(reply)
+        return ended
+
+    def _has_ended(self, reply: Reply) -> bool:
+        sampling = reply.sampling
+        if reply.future.cancelled() or reply.last in sampling.stop_ids or len(reply.ids) == sampling.max_tokens:
+            return True
+        # No token is shorter than a byte, so a stop text lies within as many tokens as it has bytes.
+        return any(text in self._tokenizer.decode(reply.ids[-len(text.encode()) - 1 :]) for text in sampling.stop_texts)
+
+    def _load(self, weights: Weights) -> None:
+        """Replies under way are prefilled again, since no cached key may outlive its weights."""
+        self._waiting, self._running = self._running + self._waiting, []
+        self.runner.clear()
+        for name, parameter in self._network.module.named_parameters():
+            parameter.copy_(weights.tensors[name])
+        pack_linears(self._network.module)
+        self._version = weights.version
+
+    def _drop_all(self) -> None:
+        self._waiting, self._running = [], []
+        self.runner.clear()
+
+    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work), *arguments)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._model.folder)

@@ -1,0 +1,56 @@
+"""Loss terms: one record for each sampled token, tied to the node of the token tree that predicts it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longrein.core.tokens import Indices
+from longrein.core.tree import TokenTree
+from longrein.learner.advantages import Example
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """Columns of equal length. Several terms share a node where episodes shared a context."""
+
+    index: Indices
+    """The token's place among all sampled tokens of the batch."""
+    call: Indices
+    node: Indices
+    target: Indices
+    temperature: NDArray[np.float32]
+    sampled: NDArray[np.float32]
+    """The logprob that the sampler gave it."""
+    advantage: NDArray[np.float32]
+    weight: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> "Terms":
+        return Terms(**{name: column[rows] for name, column in vars(self).items()})
+
+    def within(self, nodes: range) -> "Terms":
+        """Terms lie in the order of their nodes."""
+        return self[slice(*np.searchsorted(self.node, [nodes.start, nodes.stop]))]
+
+
+def pack(batch: Sequence[Example]) -> tuple[TokenTree, Terms]:
+    """All calls as one tree. A reply's last token predicts nothing, so it needs no node."""
+    tree = TokenTree.of([example.call.tokens[:-1] for example in batch])
+    replies = [example.call.reply for example in batch]
+    lengths = [len(reply.ids) for reply in replies]
+    terms = Terms(
+        index=np.arange(sum(lengths)),
+        call=np.repeat(np.arange(len(batch)), lengths),
+        node=np.concatenate([tree.path(end)[-length:].copy() for end, length in zip(tree.ends, lengths, strict=True)]),
+        target=np.concatenate([reply.ids for reply in replies], dtype=np.int64),
+        temperature=np.repeat([example.call.temperature for example in batch], lengths).astype(np.float32),
+        sampled=np.concatenate([reply.logprobs for reply in replies]),
+        advantage=np.repeat([example.advantage for example in batch], lengths).astype(np.float32),
+        weight=np.repeat([example.weight for example in batch], lengths).astype(np.float32),
+    )
+    return tree, terms[np.argsort(terms.node, kind="stable")]

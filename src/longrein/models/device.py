@@ -1,0 +1,38 @@
+"""Which device and precision to use on this machine."""
+
+import ctypes
+import platform
+
+import torch
+
+from longrein.core.engine import Device, Precision
+from longrein.core.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def choose(device: Device, precision: Precision) -> tuple[torch.device, torch.dtype]:
+    """Raises InputError if the device is not there."""
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    found = accelerator.type if accelerator else "cpu"
+    if device not in ("auto", "cpu", found):
+        raise InputError(f"device: torch {torch.__version__} finds no {device} here; take device={found}")
+    chosen = torch.device(found if device == "auto" else device)
+    bf16 = precision == "bf16" or (precision == "auto" and _is_fast_at_bf16(chosen))
+    return chosen, torch.bfloat16 if bf16 else torch.float32
+
+
+def _is_fast_at_bf16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "npu"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors. It would unmap each, and faulting the pages in again slows a CPU step by a third."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            libc.mallopt(option, value)

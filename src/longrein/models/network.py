@@ -1,0 +1,109 @@
+"""A stock transformers model, cut in two: a body from tokens to hidden states, and a head from those to logits."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.utils.logging import disable_progress_bar
+
+from longrein.core.engine import Model
+from longrein.core.errors import InputError
+from longrein.models.attention import IMPLEMENTATION, Attend, Paths, Span
+
+_TREE_MODELS = frozenset(
+    "gemma gemma2 gemma3_text gpt_oss granite llama mistral mixtral olmo2 phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe "
+    "smollm3".split()
+)
+"""Architectures that are tested to see earlier tokens through their attention function alone."""
+
+
+class Network:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.vocabulary = device, model.vocabulary
+        self.module = _load(model, dtype).to(device).eval()  # eval: dropout and router noise stay off
+        self.config = self.module.config.get_text_config()
+        self.length_matters = any("dynamic" in kind or kind == "longrope" for kind in _rope_types(self.config))
+        """Whether a token's state depends on how long the sequence is that it comes in."""
+        with torch.no_grad():
+            self._head = self._separate_head()
+            self.why_no_tree = self._refuse_tree()
+            """None if the model can take a tree. Such a model runs only through `along`."""
+
+    def along(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Hidden states [n, hidden] of tokens [n], whose attention is left to `attend`."""
+        body = self.module.get_decoder()
+        output = body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def plain(self, tokens: Tensor) -> Tensor:
+        """Hidden states [n, hidden] of one sequence, with the model's own attention."""
+        hidden: Tensor = (self.module.get_decoder() if self._head else self.module)(tokens[None], use_cache=False)[0][0]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """fp32 logits [n, vocabulary], capped or scaled as the model does it, and without padding ids."""
+        logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0] if self._head else hidden
+        return logits[:, : self.vocabulary].float()
+
+    def _separate_head(self) -> nn.Module | None:
+        """The model's own forward, around a body that does nothing. Failing that, logits serve as hidden states."""
+        tokens, body = self._probe(4)[None], self.module.get_decoder()
+        head = copy.copy(self.module)
+        head._modules = {name: _NoBody() if part is body else part for name, part in head._modules.items()}
+        try:
+            logits = head(inputs_embeds=body(tokens, use_cache=False)[0]).logits
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            return None
+        return head if torch.equal(logits, self.module(tokens, use_cache=False).logits) else None
+
+    def _refuse_tree(self) -> str | None:
+        kind = self.module.config.model_type
+        if kind not in _TREE_MODELS or not self._head:
+            return f"{kind} is not among the architectures that are known to take one"
+        if self.length_matters or (kind == "phimoe" and _rope_types(self.config) != ["default"]):
+            self.length_matters = True
+            return "its positions depend on the length of the sequence"
+        own = self.module.config._attn_implementation
+        tokens, spans = self._probe(8), [Span(np.arange(5), 5), Span(np.array([0, 1, 5, 6, 7]), 3)]
+        expected = torch.cat([self.plain(tokens[span.path])[-span.new :] for span in spans]).float()
+        self.module.set_attn_implementation(IMPLEMENTATION)
+        paths = Paths(spans, self.device)
+        hidden = self.along(tokens, paths.positions, lambda _, *arguments: paths.attend(*arguments))
+        if (hidden - expected).norm() > (1e-3 if hidden.dtype == torch.float32 else 0.25) * expected.norm():
+            self.module.set_attn_implementation(own)
+            return "a trial on a small tree differed from the model's own attention"
+        return None
+
+    def _probe(self, length: int) -> Tensor:
+        return torch.linspace(self.vocabulary // 8, self.vocabulary // 2, length, device=self.device).long()
+
+
+class _NoBody(nn.Module):
+    def forward(self, *, inputs_embeds: Any, **_: Any) -> MoeModelOutputWithPast:
+        return MoeModelOutputWithPast(last_hidden_state=inputs_embeds)
+
+
+def _load(model: Model, dtype: torch.dtype) -> Any:
+    disable_progress_bar()
+    try:
+        module, report = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype, output_loading_info=True)
+    except Exception as error:
+        raise InputError(f"model: cannot load {model.folder}: {str(error).partition(chr(10))[0]}") from error
+    if report["missing_keys"]:
+        raise InputError(f"model: the weights in {model.folder} lack {min(report['missing_keys'])}")
+    if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
+        module.set_attn_implementation("eager")  # SDPA would drop the cap
+    module.config.get_text_config().output_router_logits = False
+    return module
+
+
+def _rope_types(config: Any) -> list[str]:
+    """Models with several kinds of layer have a set of parameters for each."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    sets = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    return [str(each.get("rope_type", "default")) for each in sets]

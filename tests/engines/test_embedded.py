@@ -1,0 +1,157 @@
+import asyncio
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from longrein.core.engine import Sampling, Weights
+from longrein.core.errors import Fault
+from longrein.core.tokens import as_tokens
+from longrein.engines.embedded import Embedded
+from tests.tiny import PLAIN, TREE, VOCABULARY, reference_logprobs, reference_model, write_model
+
+
+@torch.no_grad()
+def gaps(module, prompt, sample, temperature=1.0):
+    return np.abs(reference_logprobs(module, prompt, sample.ids, temperature).numpy() - sample.logprobs)
+
+
+def text(rng, length):
+    return as_tokens(rng.integers(0, VOCABULARY, length))
+
+
+async def converse(engine, prompt, seed, turns=3, most=9):
+    """Turns of uneven length, so that replies join and leave the batch at different times."""
+    rng, calls = np.random.default_rng(seed), []
+    for turn in range(turns):
+        sampling = Sampling(int(rng.integers(1, most)), float(rng.choice([1, 0.6])), seed=seed * 10 + turn)
+        sample = await engine.generate(prompt, sampling)
+        calls.append((prompt, sample, sampling.temperature))
+        kept = sample.ids[: len(sample.ids) - rng.integers(2)]  # a harness may not send back what it got
+        prompt = np.concatenate([prompt, kept, text(rng, rng.integers(0, 7))])
+    return calls
+
+
+async def crowd(engine, preamble=18, **options):
+    rng = np.random.default_rng(0)
+    shared = text(rng, preamble)
+    prompts = [np.concatenate([shared, text(rng, 4)]) for _ in range(2)] * 2 + [text(rng, preamble)]
+    played = await asyncio.gather(*(converse(engine, prompt, seed, **options) for seed, prompt in enumerate(prompts)))
+    return [call for calls in played for call in calls]
+
+
+@pytest.mark.parametrize("name", [*TREE, *PLAIN])
+async def test_logprobs_are_those_of_plain_transformers_with_the_cache_cold_and_warm(tiny, name):
+    module = reference_model(tiny(name))
+    async with Embedded().open(tiny(name)) as engine:
+        cold, warm = await crowd(engine), await crowd(engine)
+    assert max(gaps(module, *call).max() for call in cold + warm) < 1e-4
+    assert [sample.ids.tolist() for _, sample, _ in cold] == [sample.ids.tolist() for _, sample, _ in warm]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+async def test_long_prompts_and_replies_in_a_cache_that_must_evict_and_queue(tiny, name):
+    model = replace(tiny(name), context=1500)
+    async with Embedded(cache=1, max_batch=4).open(model) as engine:
+        calls = await crowd(engine, preamble=1100, turns=2, most=90)
+    assert max(gaps(reference_model(model), *call).max() for call in calls) < 1e-4
+
+
+async def test_unrelated_prompts_of_very_different_lengths(tiny):
+    rng = np.random.default_rng(0)
+    prompts = [text(rng, length) for length in (1, 1, 2, 900, 40, 1300)]
+    async with Embedded().open(tiny("mistral")) as engine:
+        samples = await asyncio.gather(*(engine.generate(p, Sampling(5 + len(p) % 7)) for p in prompts))
+    module = reference_model(tiny("mistral"))
+    assert max(gaps(module, *pair).max() for pair in zip(prompts, samples, strict=True)) < 1e-4
+
+
+async def test_long_rope_switches_in_the_middle_of_a_reply(tiny):
+    model, prompt = tiny("phi3-longrope"), as_tokens(range(12))
+    async with Embedded().open(model) as engine:
+        sample = await engine.generate(prompt, Sampling(10))
+    module = reference_model(model)
+    with torch.no_grad():
+        each = [reference_logprobs(module, [*prompt, *sample.ids[:i]], sample.ids[i : i + 1]).item() for i in range(10)]
+    assert sample.logprobs == pytest.approx(each, abs=1e-4)
+
+
+async def test_in_bf16_the_gap_is_at_most_twice_that_of_plain_transformers(tiny):
+    model = tiny("llama")
+    async with Embedded().open(replace(model, precision="bf16")) as engine:
+        calls = await crowd(engine, most=30)
+    exact, rounded = reference_model(model), reference_model(model, torch.bfloat16)
+    with torch.no_grad():
+        plain = [reference_logprobs(rounded, p, s.ids, t) - reference_logprobs(exact, p, s.ids, t) for p, s, t in calls]
+    assert 0 < np.concatenate([gaps(exact, *call) for call in calls]).mean() <= 2 * torch.cat(plain).abs().mean()
+
+
+async def test_a_prefix_is_computed_once_for_requests_that_arrive_together_and_across_turns(tiny):
+    prompt = text(np.random.default_rng(0), 200)
+    async with Embedded().open(tiny("llama")) as engine:
+        samples = await asyncio.gather(*(engine.generate(prompt, Sampling(10, seed=seed)) for seed in range(16)))
+        assert engine.runner.prefilled == 199
+        await engine.generate(as_tokens([*prompt, *samples[3].ids, 1, 2, 3]), Sampling(1))
+        assert engine.runner.prefilled == 199 + 3
+
+
+async def test_no_cached_prefix_outlives_its_weights_and_a_reply_goes_on_across_the_change(tiny, tmp_path):
+    old, new = reference_model(tiny("llama")), reference_model(write_model("llama", tmp_path, seed=1))
+    prompt = text(np.random.default_rng(0), 100)
+    async with Embedded().open(tiny("llama")) as engine:
+        long = asyncio.create_task(engine.generate(prompt, Sampling(200)))
+        await engine.generate(prompt, Sampling(3))
+        await engine.update(Weights(1, new.state_dict()))
+        after, across = await engine.generate(prompt, Sampling(5)), await long
+    assert after.versions.tolist() == [1] * 5
+    assert gaps(new, prompt, after).max() < 1e-4
+    assert len(across.ids) == 200
+    assert set(across.versions) == {0, 1}
+    assert np.where(across.versions, gaps(new, prompt, across), gaps(old, prompt, across)).max() < 1e-4
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.5, 1.0), (1.0, 0.5), (0.0, 1.0)])
+async def test_tokens_follow_the_distribution_and_padding_ids_never_come(tiny, temperature, top_p):
+    prompt, draws = as_tokens([5, 6]), 2000
+    async with Embedded(max_batch=500).open(tiny("llama")) as engine:
+        requests = [engine.generate(prompt, Sampling(1, temperature, top_p, seed)) for seed in range(draws)]
+        counts = Counter(int(sample.ids[0]) for sample in await asyncio.gather(*requests))
+    logits = reference_model(tiny("llama"))(torch.tensor([[5, 6]])).logits[0, -1, :VOCABULARY].detach()
+    wanted = (logits / (temperature or 1e-6)).softmax(-1)
+    wanted *= torch.stack([wanted[wanted > own].sum() < top_p for own in wanted])
+    assert set(counts) <= set(wanted.nonzero()[:, 0].tolist())
+    assert sum(abs(counts[token] / draws - share) for token, share in enumerate(wanted / wanted.sum())) < 0.15
+
+
+async def test_a_reply_ends_with_its_stop_token(tiny):
+    prompt = as_tokens([5, 6])
+    async with Embedded().open(tiny("llama")) as engine:
+        whole = (await engine.generate(prompt, Sampling(20))).ids.tolist()
+        stopped = await engine.generate(prompt, Sampling(20, stop_ids=frozenset({whole[7]})))
+    assert stopped.ids.tolist() == whole[: whole.index(whole[7]) + 1]
+
+
+async def test_cancelling_stops_a_reply_and_frees_its_place(tiny):
+    finished = []
+    async with Embedded(max_batch=1).open(tiny("llama")) as engine:
+        advance = engine.runner.advance
+        engine.runner.advance = lambda replies: finished.append(1) or advance(replies)
+        endless = [asyncio.create_task(engine.generate(as_tokens([5]), Sampling(4000))) for _ in range(2)]
+        while not finished:
+            await asyncio.sleep(0)
+        for task in endless:
+            task.cancel()
+        assert len((await engine.generate(as_tokens([6]), Sampling(3))).ids) == 3
+    assert len(finished) < 4000
+
+
+async def test_broken_weights_are_a_fault_and_the_engine_recovers(tiny):
+    good = reference_model(tiny("llama")).state_dict()
+    async with Embedded().open(tiny("llama")) as engine:
+        await engine.update(Weights(1, {name: weight * torch.nan for name, weight in good.items()}))
+        with pytest.raises(Fault, match="logprob nan"):
+            await engine.generate(as_tokens([5, 6]), Sampling(2))
+        await engine.update(Weights(2, good))
+        assert (await engine.generate(as_tokens([5, 6]), Sampling(2))).versions.tolist() == [2, 2]

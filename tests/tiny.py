@@ -1,0 +1,98 @@
+"""Tiny random models of real architectures, and plain transformers as the reference for them."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from longrein.core.engine import Model
+
+VOCABULARY = 60
+"""The output layers are wider, as those of real models are."""
+
+_COMMON = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 4096,
+    "attention_dropout": 0.5,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_WINDOW = {"sliding_window": 5}
+_MIXED = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [2.0, 3.0, 4.0, 5.0],
+    "original_max_position_embeddings": 16,
+}
+
+TREE = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "qwen3_moe": {**_EXPERTS, "output_router_logits": True},
+    "qwen2_moe": {**_EXPERTS, **_MIXED, "use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "phimoe": {**_LOCAL_EXPERTS, **_WINDOW, "router_jitter_noise": 0.1, "input_jitter_noise": 0.1},
+    "mistral": _WINDOW,
+    "mixtral": {**_LOCAL_EXPERTS, **_WINDOW},
+    "gemma": {},
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": _MIXED,
+    "gpt_oss": {**_LOCAL_EXPERTS, **_MIXED, "max_position_embeddings": 131072},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7, "residual_multiplier": 0.5},
+    "olmo2": {},
+    "phi3": _WINDOW,
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+PLAIN = {
+    "qwen3_next": {
+        **_EXPERTS,
+        "layer_types": ["linear_attention", "full_attention"],
+        "shared_expert_intermediate_size": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "llama4_text": {
+        **_LOCAL_EXPERTS,
+        "attention_chunk_size": 6,
+        "floor_scale": 4,
+        "no_rope_layer_interval": 2,
+        "intermediate_size_mlp": 48,
+    },
+    "llama-dynamic": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}},
+    "phi3-longrope": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 16},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+}
+
+
+def write_model(name, folder, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(name.partition("-")[0], **{**_COMMON, **(TREE | PLAIN)[name], **changes})
+    module = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in module.parameters():  # at the usual scale, attention is too flat for a wrong mask to show
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    module.save_pretrained(folder)
+    return Model(folder, VOCABULARY, 4096, "cpu", "fp32")
+
+
+def reference_model(model, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def reference_logprobs(module, prompt, reply, temperature=1.0, vocabulary=VOCABULARY):
+    """One call, as one sequence."""
+    tokens = torch.from_numpy(np.concatenate([prompt, reply])).long()
+    logits = module(tokens[None, :-1], use_cache=False).logits[0, len(prompt) - 1 :, :vocabulary].float()
+    return (logits / temperature).log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
