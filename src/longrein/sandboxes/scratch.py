@@ -5,14 +5,18 @@ that can be locked belongs to nobody.
 """
 
 import asyncio
-import fcntl
 import logging
 import os
+import shutil
+import stat
 import subprocess
 import tempfile
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+
+from filelock import BaseFileLock, FileLock
 
 from longrein.core.errors import JobError
 
@@ -29,15 +33,14 @@ async def open_scratch(parent: Path | None, kind: str, release: Release | None =
     prefix = f"longrein-{kind}-"
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        lock = None
-        while lock is None:  # Another job's sweep may take the folder before we have locked it.
-            folder = Path(tempfile.mkdtemp(prefix=prefix, suffix="-run", dir=parent))
-            lock = _lock(folder)
+        folder = Path(tempfile.mkdtemp(prefix=prefix, suffix="-run", dir=parent))
+        lock = _lock(folder)
+        (folder / "taken").touch()
     except OSError as error:
         raise JobError(f"sandbox.scratch: cannot make a folder in {parent}: {error.strerror}") from error
     try:
         for other in parent.glob(f"{prefix}*-run"):
-            if (abandoned := _lock(other)) is not None:
+            if abandoned := _abandoned(other):
                 log.info("Removing what a dead job left: %s", other)
                 await _clear(other, abandoned, release)
         yield folder
@@ -47,34 +50,42 @@ async def open_scratch(parent: Path | None, kind: str, release: Release | None =
 
 async def remove(folder: Path) -> None:
     """Remove a folder, however deep it is and whatever modes a sandbox has left in it."""
-    script = 'rm -rf -- "$0" 2>/dev/null || { chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
-    ended = await asyncio.to_thread(
-        subprocess.run, ["/bin/sh", "-c", script, folder], capture_output=True, start_new_session=True
-    )
-    if ended.returncode:
-        log.warning("Cannot remove %s: %s", folder, ended.stderr.decode(errors="replace")[-300:])
+    await asyncio.to_thread(_remove, folder)
 
 
-def _lock(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock, or None if the folder is gone, in use or another user's."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if folder.stat().st_uid == os.geteuid():
-            return descriptor
-    except (BlockingIOError, FileNotFoundError):
-        pass
-    os.close(descriptor)
+def _remove(folder: Path) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists() and os.name == "posix":
+        script = 'chmod -R u+rwX -- "$0"; rm -rf -- "$0"'
+        subprocess.run(["/bin/sh", "-c", script, folder], capture_output=True, start_new_session=True)
+    if folder.exists():
+        log.warning("Cannot remove %s", folder)
+
+
+def _lock(folder: Path) -> BaseFileLock:
+    lock = FileLock(folder / "lock", thread_local=False)
+    lock.acquire(blocking=False)
+    return lock
+
+
+def _abandoned(folder: Path) -> BaseFileLock | None:
+    """The lock of a dead job's folder, held. None if the folder is gone, in use or another user's."""
+    with suppress(OSError):
+        status = folder.lstat()
+        ours = stat.S_ISDIR(status.st_mode) and (os.name != "posix" or status.st_uid == os.geteuid())
+        just_made = not (folder / "taken").exists() and time.time() - status.st_mtime < 60
+        if ours and not just_made:
+            return _lock(folder)
     return None
 
 
-async def _clear(folder: Path, lock: int, release: Release | None) -> None:
+async def _clear(folder: Path, lock: BaseFileLock, release: Release | None) -> None:
     try:
         if release:
             await release(folder)
+        if os.name != "posix":
+            lock.release()  # Windows removes no open file.
         await remove(folder)
     finally:
-        os.close(lock)
+        lock.release()

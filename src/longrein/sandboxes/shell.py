@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Process, Sandbox
 from longrein.sandboxes.output import Output
@@ -81,7 +82,8 @@ class Shell:
             return Completed(None if stopped else status, text)
 
     async def _interrupt(self, bash: "_Bash") -> None:
-        await asyncio.wait([bash.begun, bash.status], timeout=10 * _PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+        news: list[asyncio.Future[Any]] = [bash.begun, bash.status]
+        await asyncio.wait(news, timeout=10 * _PATIENCE, return_when=asyncio.FIRST_COMPLETED)
         for signal in ("USR2", "USR2", "KILL"):
             if bash.begun.done() and not bash.status.done():
                 argv = ["bash", "-c", _INTERRUPT, "interrupt", signal, *bash.begun.result()]

@@ -15,11 +15,10 @@ from pathlib import Path
 
 import longrein
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
-from longrein.sandboxes.bubblewrap.host import host_mounts
+from longrein.core.sandbox import HOST, Blueprint, Network, Passed, SandboxConfig, SandboxLost
 from longrein.sandboxes.bubblewrap.pipes import hand_over
 from longrein.sandboxes.bubblewrap.sandbox import BubblewrapSandbox, Defaults
-from longrein.sandboxes.images import Image, Images
+from longrein.sandboxes.images import Image, Images, host
 from longrein.sandboxes.keeper.wire import Launch
 from longrein.sandboxes.outbound import RESOLV_CONF, require_outbound
 from longrein.sandboxes.scratch import open_scratch, remove
@@ -43,9 +42,8 @@ class BubblewrapRuntime:
         self._config, self._bwrap, self._scratch, self._keepers = config, bwrap, scratch, keepers
         self._images = Images(config, scratch)
         self._passed = config.passed()
-        files = {path: text.encode() for path, text in _NETWORK_FILES.items()}
-        files |= {path: source.read_bytes() for path, source in self._passed.files.items()}
-        self._host_mounts = host_mounts(scratch / "etc", files)
+        self._system_mounts = _system_mounts()
+        self._host_mounts = [*_host_root(scratch / "host", self._passed), *self._system_mounts]
         self._numbers = itertools.count()
         self._overlays: asyncio.Task[bool] | None = None
 
@@ -86,8 +84,9 @@ class BubblewrapRuntime:
             folder = self._scratch / str(next(self._numbers))
             stack.push_async_callback(remove, folder)
             mounts, writes = await self._writable(image.root, folder)
+            mounts += self._system_mounts if image.on_host else []
         # The first process only reaps orphans. bash does that even while it reads; not every sh does.
-        shell = "/bin/sh" if image.root and not os.path.lexists(image.root / "bin/bash") else "/bin/bash"
+        shell = "/bin/bash" if image.on_host or os.path.lexists(f"{image.root}/bin/bash") else "/bin/sh"
         as_root = [] if os.geteuid() == 0 else ["--unshare-user", "--uid", "0", "--gid", "0"]
         launch = Launch(
             argv=[self._bwrap, *mounts, *as_root, *_ISOLATION.split(), shell, "-c", "echo; read _"],
@@ -130,7 +129,7 @@ class BubblewrapRuntime:
         return ["--bind", str(folder / "root"), "/", *cpus], folder / "root"
 
     async def _try_overlay(self) -> bool:
-        overlay = _overlay(self._scratch / "etc", self._scratch / "probe", "/probe")
+        overlay = _overlay(self._scratch / "host", self._scratch / "probe", "/probe")
         argv = [self._bwrap, *self._host_mounts, *overlay, "/bin/sh", "-c", ":"]
         probe = await asyncio.to_thread(subprocess.run, argv, capture_output=True, text=True)
         if probe.returncode:
@@ -140,6 +139,24 @@ class BubblewrapRuntime:
                 probe.stderr.strip(),
             )
         return probe.returncode == 0
+
+
+def _system_mounts() -> list[str]:
+    options = [word for folder in host.system_folders() for word in ("--ro-bind", folder, folder)]
+    return options + [word for folder in host.private_folders() for word in ("--tmpfs", folder, "--remount-ro", folder)]
+
+
+def _host_root(root: Path, passed: Passed) -> list[str]:
+    """The root of `host` is the one that bwrap makes in memory, so there is nothing to remove. All share one /etc."""
+    host.write_root(root)
+    files = {path: text.encode() for path, text in _NETWORK_FILES.items()}
+    for path, data in (files | {path: source.read_bytes() for path, source in passed.files.items()}).items():
+        (root / path[1:]).parent.mkdir(exist_ok=True)
+        (root / path[1:]).write_bytes(data)
+        (root / path[1:]).chmod(0o644)
+    options = ["--ro-bind", str(root / "etc"), "/etc"]
+    options += [word for link, target in host.system_links().items() for word in ("--symlink", target, link)]
+    return options + [word for path, mode in host.FOLDERS.items() for word in ("--perms", f"{mode:o}", "--dir", path)]
 
 
 def _overlay(root: Path, folder: Path, target: str) -> list[str]:
@@ -176,7 +193,9 @@ async def _keeper_server() -> AsyncIterator[socket.socket]:
     env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
     ours, theirs = socket.socketpair()
     with theirs:
-        server = subprocess.Popen(argv, stdin=theirs, stdout=subprocess.DEVNULL, env=env, start_new_session=True)
+        server = subprocess.Popen(
+            argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=env, start_new_session=True
+        )
     try:
         with ours:
             ours.setblocking(False)
