@@ -4,6 +4,9 @@ import sys
 
 import typer
 
+from longrein.cli.check import check
+from longrein.cli.init import init
+from longrein.cli.prepare import prepare
 from longrein.core.errors import Fault, InputError, JobError
 
 app = typer.Typer(
@@ -18,6 +21,11 @@ app = typer.Typer(
 @app.callback()
 def _commands() -> None:
     """Makes a group, however few the commands."""
+
+
+app.command()(check)
+app.command()(prepare)
+app.command()(init)
 
 
 def main() -> None:

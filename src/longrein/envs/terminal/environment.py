@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeFloat
 
@@ -40,7 +40,7 @@ def _source(value: object) -> object:
 Sources = Annotated[tuple[Annotated[str, BeforeValidator(_source)], ...], BeforeValidator(as_list)]
 
 
-class Terminal(Environment[TerminalTask], Selection):
+class Terminal(Environment[Any], Selection):
     kind: str = "terminal"
     train: Sources = ()
     """The tasks to train on: a task folder, a folder of them, a Parquet, JSON(L) or CSV list, or several of these."""
