@@ -1,0 +1,26 @@
+"""Sandboxes on a Docker engine, which may be on another machine: they share no file and no port with us."""
+
+from contextlib import AbstractAsyncContextManager
+
+from longrein.core.sandbox import HOST, Runtime, SandboxConfig
+from longrein.sandboxes.docker.runtime import open_runtime
+
+HOST_IMAGE = "python:3.12.11-slim-bookworm"
+"""What `host` stands for, since the engine's machine may not be ours. The tunnel runs on its Python."""
+
+
+class Docker(SandboxConfig):
+    """The engine is the one that the `docker` command talks to, by `DOCKER_HOST` or its context."""
+
+    kind: str = "docker"
+    trust_compose: bool = False
+    """Whether compose files may open the engine's machine to an agent: `privileged`, its folders, its network."""
+
+    def open(self) -> AbstractAsyncContextManager[Runtime]:
+        return open_runtime(self, trust_compose=self.trust_compose)
+
+    def stand_in(self, image: str) -> str:
+        for name in (image, HOST, HOST_IMAGE):
+            if (source := super().stand_in(name)) != HOST:
+                return source
+        return HOST_IMAGE

@@ -1,0 +1,150 @@
+"""The container that an agent acts in, as a Sandbox."""
+
+import asyncio
+import posixpath
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
+from longrein.sandboxes.docker.archives import copy_in
+from longrein.sandboxes.docker.client import PATIENCE
+from longrein.sandboxes.docker.control import Control
+from longrein.sandboxes.docker.programs import Plan, Program, on_terminal, over_pipes
+from longrein.sandboxes.output import Output
+
+
+@dataclass
+class Container:
+    name: str
+    control: Control
+    workdir: str
+    user: str
+    env: Mapping[str, str]
+    switch_network: Callable[[], Awaitable[None]]
+    open_tunnel: Callable[[str, int], Awaitable[int]]
+    _oom_kills: int = 0
+    _oom_kills_before: int = 0
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self._oom_kills > self._oom_kills_before
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Completed:
+        both, stdout = Output(max_output), Output(max_output)
+        status = None
+        async with self._running(over_pipes(self._plan(argv, env, user), apart=True)) as program:
+            client = program.client
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
+                    tasks.create_task(client.feed(stdin))
+                    tasks.create_task(_pour(client.stdout, both, stdout))
+                    tasks.create_task(_pour(client.stderr, both))
+                status = await program.wait()
+        await self.look()
+        return Completed(status, both.text(), stdout.text())
+
+    @asynccontextmanager
+    async def spawn(
+        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
+    ) -> AsyncIterator["_Process"]:
+        plan = self._plan(argv, env, user)
+        async with self._running(on_terminal(plan) if tty else over_pipes(plan, apart=False)) as program:
+            yield _Process(self, program)
+
+    async def put(self, source: Path, target: str) -> None:
+        if not source.exists():
+            raise Fault(f"cannot read {source}: no such file or folder")
+        try:
+            await copy_in(self.name, source, posixpath.join(self.workdir, target))
+        except Fault as error:
+            raise await self.control.blame(str(error)) from error
+
+    async def get(self, path: str, *, max_bytes: int) -> bytes | None:
+        path = posixpath.join(self.workdir, path)
+        if not await self.control.ask('[ -f "$1" ] && answer=yes', path):
+            return None
+        async with self._running(over_pipes(self._plan(["cat", path], {}, "0"), apart=True)) as program:
+            try:
+                await asyncio.wait_for(program.client.stdout.readexactly(max_bytes + 1), PATIENCE)
+            except asyncio.IncompleteReadError as whole:
+                return whole.partial if await program.wait() == 0 else None
+            except TimeoutError:
+                pass
+        return None
+
+    async def expose(self, host: str, port: int) -> int:
+        await self.look()
+        return await self.open_tunnel(host, port)
+
+    async def begin_tests(self) -> None:
+        await self.look()
+        self._oom_kills_before = self._oom_kills
+        await self.switch_network()
+
+    async def look(self) -> None:
+        """Bring `out_of_memory` up to date. Raises if the container has gone."""
+        self._oom_kills = await self.control.oom_kills()
+
+    def _plan(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None) -> Plan:
+        return Plan(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir)
+
+    @asynccontextmanager
+    async def _running(self, start: AbstractAsyncContextManager[Program]) -> AsyncIterator[Program]:
+        async with AsyncExitStack() as stack:
+            try:
+                program = await stack.enter_async_context(start)
+                started = asyncio.create_task(asyncio.wait_for(program.started(), PATIENCE))
+                stack.push_async_callback(self._stop, program, started)
+                await asyncio.shield(started)
+            except (Fault, TimeoutError) as error:
+                raise await self.control.blame(f"it starts no program: {error}") from error
+            yield program
+
+    async def _stop(self, program: Program, started: asyncio.Task[None]) -> None:
+        with suppress(Fault, SandboxLost, TimeoutError):
+            await started  # Even one that was cancelled at once will run, and only this tells its id.
+            if program.running:
+                await self.control.kill_tree(program.pid)
+
+
+class _Process:
+    def __init__(self, container: Container, program: Program) -> None:
+        self._container, self._program = container, program
+
+    async def write(self, data: bytes) -> None:
+        await self._program.client.write(data)
+
+    async def close_stdin(self) -> None:
+        await self._program.close_stdin()
+
+    async def read(self) -> bytes:
+        data = await self._program.client.stdout.read(2**20)
+        with suppress(SandboxLost):  # A shell may be telling of a command that was killed for memory.
+            await self._container.look()
+        return data
+
+    async def wait(self) -> int:
+        try:
+            return await self._program.wait()
+        finally:
+            if not self._program.running:
+                await self._container.look()
+
+
+async def _pour(stream: asyncio.StreamReader, *outputs: Output) -> None:
+    while data := await stream.read(2**16):
+        for output in outputs:
+            output.add(data)
+        await outputs[0].pace()

@@ -1,0 +1,81 @@
+"""A root shell that stays open in a container, to stop programs there and to learn what has befallen it.
+
+It uses only the shell's own commands, so it answers at once, and also in a container that can start no more processes.
+"""
+
+import asyncio
+import itertools
+import shlex
+from contextlib import suppress
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import SandboxLost
+from longrein.sandboxes.docker.client import PATIENCE, Client, docker
+
+SHELL = ("/bin/sh", "-c", "echo ready; until /bin/sh; do [ $? -gt 128 ] || exit; done 2>/dev/null")
+"""Ends with its input. As a first process it reaps orphans, and no `kill` from inside can end it."""
+
+# A process and its descendants are frozen first, or one could be orphaned before it is found.
+_KILL_TREE = """
+tree=" $1 " more=yes; kill -STOP "$1"
+while [ "$more" ]; do
+  more=
+  for file in /proc/[0-9]*/stat; do
+    read -r line <"$file" || continue
+    pid=${line%% *}; set -- ${line##*) }
+    case $tree in *" $pid "*) ;; *" $2 "*) kill -STOP "$pid"; tree="$tree$pid " more=yes ;; esac
+  done
+done
+kill -KILL $tree
+"""
+
+# The kernel's count, under cgroup v2 or v1.
+_OOM_KILLS = """
+for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
+  [ -f "$file" ] && while read -r key count; do [ "$key" = oom_kill ] && answer=$count; done <"$file"
+done
+"""
+
+
+class Control:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._turn = asyncio.Lock()
+        self._serials = itertools.count()
+        self.cause: str | None = None
+        """Why the sandbox has ended, if it has."""
+
+    async def ready(self) -> None:
+        if (line := await self._client.stdout.readline()) != b"ready\n":
+            complaint = line.decode(errors="replace") + await self._client.complaint()
+            raise Fault(f"the container did not start: {complaint}")
+
+    async def kill_tree(self, pid: int) -> None:
+        await self.ask(_KILL_TREE, str(pid))
+
+    async def oom_kills(self) -> int:
+        answer = await self.ask(_OOM_KILLS)
+        return int(answer) if answer.isdecimal() else 0
+
+    async def ask(self, script: str, *arguments: str) -> str:
+        """Run a script, and return what it leaves in `$answer`."""
+        async with self._turn:
+            # The serial number tells this answer from that to a question which was cancelled.
+            serial = f"{next(self._serials)} "
+            question = f'answer=; set -- {shlex.join(arguments)}\n{script}\necho "{serial}$answer"\n'
+            with suppress(TimeoutError, ValueError):  # ValueError: a line without end, which is none of ours
+                async with asyncio.timeout(PATIENCE):
+                    await self._client.write(question.encode())
+                    while not self.cause and (line := (await self._client.stdout.readline()).decode(errors="replace")):
+                        if line.startswith(serial):
+                            return line.removeprefix(serial).strip()
+        self.cause = self.cause or "its container has stopped"
+        raise await self.blame(self.cause)
+
+    async def blame(self, what: str) -> Exception:
+        """While the engine answers, a failure may be the doing of what ran inside, and must not void the episode."""
+        try:
+            await asyncio.wait_for(docker("version"), PATIENCE)
+        except (Fault, TimeoutError):
+            return Fault(f"the Docker engine was lost: {what}")
+        return SandboxLost(f"the sandbox ended: {self.cause or what}")

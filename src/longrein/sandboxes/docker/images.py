@@ -1,0 +1,149 @@
+"""Images in the engine's own store. What we build is tagged by its contents, so it is built once."""
+
+import asyncio
+import json
+import posixpath
+import re
+import secrets
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from longrein.core.cache import cache_folder
+from longrein.core.errors import Fault
+from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
+from longrein.sandboxes.docker.archives import pack
+from longrein.sandboxes.docker.client import docker, logged, options
+from longrein.sandboxes.images.dockerfile import HEREDOCS
+from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe, Recipes
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    workdir: str
+    user: str
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+
+
+class Images:
+    """One job's images. Each is looked up, fetched or built once, and one that failed is not tried again."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config, self._passed = config, config.passed()
+        self._recipes = Recipes(config, cache_folder("docker"))
+        self._known: dict[str, Image | Fault] = {}
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def get(self, blueprint: Blueprint) -> Image:
+        """The image, with the blueprint's settings over its own. Raises Fault with the cause."""
+        key = repr(blueprint.image)
+        async with self._turns[key]:
+            if key not in self._known:
+                try:
+                    self._known[key] = await self._find(blueprint)
+                except Fault as fault:
+                    self._known[key] = fault
+        if isinstance(image := self._known[key], Fault):
+            raise Fault(str(image))
+        inherited = image.command if blueprint.entrypoint is None else ()
+        return Image(
+            image.name,
+            posixpath.normpath(posixpath.join(image.workdir, blueprint.workdir or "")),
+            blueprint.user or image.user,
+            image.entrypoint if blueprint.entrypoint is None else blueprint.entrypoint,
+            inherited if blueprint.command is None else blueprint.command,
+        )
+
+    async def _find(self, blueprint: Blueprint) -> Image:
+        recipe = await asyncio.to_thread(self._recipes.of, blueprint.image)
+        timeout = self._config.time_to_build(blueprint)
+        if not isinstance(blueprint.image, str):
+            image = await self._made(recipe, recipe.tag, timeout)
+        elif recipe.bases:
+            image = await self._made(recipe.bases[0], recipe.bases[0].tag, timeout)
+        else:
+            image = await self._made(recipe, self._config.stand_in(blueprint.image).removeprefix("docker://"), timeout)
+        return replace(image, workdir=WORKDIR, entrypoint=(), command=()) if blueprint.image == HOST else image
+
+    async def _made(self, recipe: Recipe, name: str, timeout: float) -> Image:
+        async with self._turns[name]:
+            if image := await _inspect(name):
+                return image
+            for base in recipe.bases:
+                await self._made(base, base.tag, timeout)
+            log = cache_folder("docker") / f"{recipe.key}.log"
+            try:
+                async with asyncio.timeout(timeout):
+                    if recipe.context:
+                        await self._build(recipe, log)
+                    elif recipe.source:
+                        await _load(recipe, recipe.source)
+                    else:
+                        await docker("pull", "--quiet", name)
+            except TimeoutError:
+                raise Fault(f"{recipe.name} did not build within {timeout:g} s (sandbox.build_timeout)") from None
+            except Fault as error:
+                raise Fault(f"{recipe.name} did not build: {error}") from error
+            if image := await _inspect(name):
+                return image
+        raise Fault(f"{recipe.name} was built, but not into the engine's store; run `docker buildx use default`")
+
+    async def _build(self, recipe: Recipe, log: Path) -> None:
+        # Files reach a build through an image of their own, which both of Docker's builders can copy from.
+        files = {name: text.encode(errors="surrogateescape") for name, text in recipe.heredocs.items()}
+        files |= {f"certificates{inside}": file.read_bytes() for inside, file in self._passed.files.items()}
+        async with _image_of(files) as extras:
+            text = recipe.text.replace(f"from={HEREDOCS}", f"from={extras}")
+            copies = "".join(f"\nCOPY --from={extras} /certificates{path} {path}" for path in self._passed.files)
+            text = re.sub(r"(?m)^FROM .*", lambda line: line[0] + copies, text)
+            flags = ["--force-rm", f"--tag={recipe.tag}", *recipe.options, *options("--build-arg", self._passed.env)]
+            stdin = text.encode(errors="surrogateescape")
+            await logged(log, "build", *flags, "--file=-", str(recipe.context), stdin=stdin)
+
+
+async def _inspect(name: str) -> Image | None:
+    found = await docker("image", "inspect", "--format={{json .Config}}", name, check=False)
+    if not found.strip():
+        return None
+    settings = json.loads(found) or {}
+    entrypoint, command = (tuple(settings.get(key) or ()) for key in ("Entrypoint", "Cmd"))
+    return Image(name, settings.get("WorkingDir") or "/", settings.get("User") or "0", entrypoint, command)
+
+
+async def _load(recipe: Recipe, source: Path) -> None:
+    """A stand-in: a root folder, an archive of one, or a saved image."""
+    importing = ["import", f"--change=ENV PATH={PATH}", f"--change=WORKDIR {WORKDIR}", "-", recipe.tag]
+    if source.is_dir():
+        async with pack([(child, child.name) for child in source.iterdir()], keep_owners=True) as archive:
+            await docker(*importing, stdin=archive)
+        return
+    with source.open("rb") as file:
+        if recipe.text.startswith("FROM scratch"):
+            await docker(*importing, stdin=file)
+        else:
+            loaded = await docker("load", "--quiet", stdin=file)  # "Loaded image: NAME", or "Loaded image ID: ID"
+            await docker("tag", loaded.split()[-1], recipe.tag)
+
+
+@asynccontextmanager
+async def _image_of(files: Mapping[str, bytes]) -> AsyncIterator[str]:
+    name = f"localhost/longrein-files:{secrets.token_hex(8)}"
+    if not files:
+        yield name
+        return
+    with tempfile.TemporaryDirectory(prefix="longrein-files-") as folder:
+        for path, data in files.items():
+            Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, path).write_bytes(data)
+            Path(folder, path).chmod(0o755)
+        async with pack([(child, child.name) for child in Path(folder).iterdir()]) as archive:
+            await docker("import", "-", name, stdin=archive)
+    try:
+        yield name
+    finally:
+        await docker("rmi", name, check=False)

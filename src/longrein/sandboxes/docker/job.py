@@ -1,0 +1,97 @@
+"""What one job owns on an engine, and the sweep of what dead jobs left there.
+
+All that a job makes carries its label. The job also keeps one idle container, its beacon, which ends when our end of
+its standard input closes, however we end. So the engine itself knows which jobs live, whatever machine they run on.
+"""
+
+import asyncio
+import itertools
+import logging
+import re
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from longrein.core.errors import Fault
+from longrein.sandboxes.docker.client import PATIENCE, Client, docker, hold
+from longrein.sandboxes.docker.control import SHELL, Control
+
+log = logging.getLogger(__name__)
+
+LABEL = "longrein.job"
+_KINDS = {"container": ["--all"], "network": [], "volume": []}
+_LIVE_BEACON = re.compile(r"^(\S+)-beacon (?:running|created .*second)", re.MULTILINE)
+
+
+class Job:
+    def __init__(self) -> None:
+        self.name = f"longrein-{secrets.token_hex(5)}"
+        self.label = f"--label={LABEL}={self.name}"
+        self._numbers = itertools.count(1)
+        self._turn = asyncio.Lock()
+        self._beacon: Client | None = None
+        self._holding = AsyncExitStack()
+        self._has_network = False
+
+    def new_name(self) -> str:
+        return f"{self.name}-{next(self._numbers)}"
+
+    async def light_beacon(self, image: str) -> None:
+        """Call this before making anything. Any image with a shell will do."""
+        async with self._turn:
+            if self._beacon is None or self._beacon.process.returncode is not None:
+                self._beacon, self._has_network = None, False
+                await self._holding.aclose()
+                beacon = hold(f"{self.name}-beacon", self.label, "--network=none", "--entrypoint=", image, *SHELL)
+                client = await self._holding.enter_async_context(beacon)
+                await Control(client).ready()
+                self._beacon = client
+
+    async def outbound(self) -> str:
+        """The name of a network that leads out, and on which containers cannot reach each other."""
+        async with self._turn:
+            if not self._has_network and not await docker("network", "ls", "--quiet", f"--filter=name=^{self.name}$"):
+                apart = "--opt=com.docker.network.bridge.enable_icc=false"
+                await docker("network", "create", apart, self.label, self.name)
+            self._has_network = True
+        return self.name
+
+
+@asynccontextmanager
+async def open_job() -> AsyncIterator[Job]:
+    await _sweep()
+    job = Job()
+    try:
+        yield job
+    finally:
+        await job._holding.aclose()
+        await _sweep()  # Without its beacon this job is dead too.
+
+
+async def remove(label: str) -> None:
+    """Remove the containers, networks and volumes that carry a label. What will not go is left to a later sweep."""
+    try:
+        async with asyncio.timeout(2 * PATIENCE):
+            for kind, flags in _KINDS.items():
+                # A container that is already on its way out cannot be removed, only waited for.
+                while found := (await docker(kind, "ls", *flags, "--quiet", f"--filter=label={label}")).split():
+                    force = ["--force", "--volumes"] if kind == "container" else []
+                    if set((await docker(kind, "rm", *force, *found, check=False)).split()) == set(found):
+                        break
+                    await asyncio.sleep(0.5)
+    except (Fault, TimeoutError) as error:
+        log.warning("Cannot remove what Docker holds under %s: %s", label, str(error) or "it takes too long")
+
+
+async def _sweep() -> None:
+    # Owners are listed before beacons, so a job that begins in between is not taken for dead.
+    labelled, owner = f"--filter=label={LABEL}", f'--format={{{{.Label "{LABEL}"}}}}'
+    try:
+        async with asyncio.timeout(PATIENCE):
+            owners = [await docker(kind, "ls", *flags, labelled, owner) for kind, flags in _KINDS.items()]
+            states = await docker("ps", "--all", labelled, "--format={{.Names}} {{.State}} {{.RunningFor}}")
+    except (Fault, TimeoutError) as error:
+        log.warning("Cannot look for what was left on the Docker engine: %s", str(error) or "it does not answer")
+        return
+    for dead in set("".join(owners).split()) - set(_LIVE_BEACON.findall(states)):
+        await remove(f"{LABEL}={dead}")

@@ -1,0 +1,128 @@
+"""A program in a container, over pipes or on a terminal."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from longrein.core.errors import Fault
+from longrein.sandboxes.docker.client import Client, attach, options
+
+# Docker cannot stop what it has exec'd, so the program first tells its process id. Docker also closes the pipes soon
+# after the program ends, which would kill a service that logs to them: such a pipe gets a reader, who waits for
+# Docker to take what is left.
+_OVER_PIPES = """
+exec 3>&STDERR 2>/dev/null; unset LONGREIN_SCRIPT; cd "$1"; shift
+(read -r pid _ </proc/self/stat; echo "$pid"; exec "$@" 2>&3 3>&-); status=$?
+for ours in 1 3; do
+  for theirs in /proc/[0-9]*/fd/*; do
+    if [ "${theirs%/fd/*}" != /proc/$$ ] && [ "$theirs" -ef /proc/$$/fd/$ours ]; then
+      exec 4</proc/$$/fd/$ours; (sleep 3; exec cat) <&4 >/dev/null 3>&- & break
+    fi
+  done
+done
+exit $status
+"""
+_ON_TERMINAL = 'cd "$0" 2>/dev/null; stty rows 40 cols 160 2>/dev/null; echo $$; exec "$@"'
+
+
+@dataclass(frozen=True)
+class Plan:
+    container: str
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    user: str
+    workdir: str
+
+
+class Program:
+    """Over pipes, through `docker exec`."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.pid = 0
+
+    @property
+    def running(self) -> bool:
+        return self.client.process.returncode is None
+
+    async def started(self) -> None:
+        line = await self.client.stdout.readline()
+        if not line.strip().isdigit():
+            raise Fault(line.decode(errors="replace") + await self.client.complaint())
+        self.pid = int(line)
+
+    async def close_stdin(self) -> None:
+        self.client.close_stdin()
+
+    async def wait(self) -> int:
+        return await self.client.process.wait()
+
+
+class Terminal(Program):
+    """On a terminal, through the engine's API: `docker exec --tty` wants one on our side too, and Windows has none."""
+
+    def __init__(self, client: Client, path: str) -> None:
+        super().__init__(client)
+        self._path = path
+
+    async def close_stdin(self) -> None:
+        await self.client.write(b"\x04")
+
+    async def wait(self) -> int:
+        await super().wait()
+        while (state := await _call("GET", f"{self._path}/json"))["Running"]:
+            await asyncio.sleep(0.1)
+        return int(state["ExitCode"])
+
+
+@asynccontextmanager
+async def over_pipes(plan: Plan, *, apart: bool) -> AsyncIterator[Program]:
+    """`apart`: whether standard error keeps its own pipe."""
+    script = _OVER_PIPES.replace("STDERR", "2" if apart else "1")
+    # On the command line, the script's words would match an agent's `pkill -f`.
+    env, shell = {**plan.env, "LONGREIN_SCRIPT": script}, ["/bin/sh", "-c", 'eval "$LONGREIN_SCRIPT"', "sh"]
+    flags = ["--interactive", f"--user={plan.user}", "--workdir=/", *options("--env", env)]
+    async with attach("exec", *flags, plan.container, *shell, plan.workdir, *plan.argv) as client:
+        yield Program(client)
+
+
+@asynccontextmanager
+async def on_terminal(plan: Plan) -> AsyncIterator[Program]:
+    created = await _call(
+        "POST",
+        f"/containers/{plan.container}/exec",
+        {
+            **dict.fromkeys(["AttachStdin", "AttachStdout", "AttachStderr", "Tty"], True),
+            "Cmd": ["/bin/sh", "-c", _ON_TERMINAL, plan.workdir, *plan.argv],
+            "Env": [f"{name}={value}" for name, value in {"TERM": "xterm", **plan.env}.items()],
+            "User": plan.user,
+            "WorkingDir": "/",
+            "DetachKeys": "ctrl-^,ctrl-],ctrl-^",  # The default would swallow Ctrl-P.
+        },
+    )
+    path = f"/exec/{created['Id']}"
+    async with _request("POST", f"{path}/start", {"Tty": True}) as client:
+        yield Terminal(client, path)
+
+
+async def _call(method: str, path: str, body: object = None) -> Any:
+    async with _request(method, path, body) as client:
+        return json.loads(await client.stdout.read())
+
+
+@asynccontextmanager
+async def _request(method: str, path: str, body: object) -> AsyncIterator[Client]:
+    """A connection to the engine, read up to the answer's body. In HTTP/1.0 that body runs to the end."""
+    content = b"" if body is None else json.dumps(body).encode()
+    headers = f"Host: docker\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    async with attach("system", "dial-stdio") as client:
+        await client.write(f"{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n".encode() + content)
+        head = b""
+        with suppress(asyncio.IncompleteReadError):
+            head = await client.stdout.readuntil(b"\r\n\r\n")
+        if not head.partition(b" ")[2].startswith(b"2"):
+            raise Fault(await client.complaint())
+        yield client

@@ -1,0 +1,189 @@
+"""Starts Docker sandboxes for one job."""
+
+import asyncio
+import json
+import logging
+import shutil
+import sys
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from longrein.core.errors import Fault, JobError
+from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
+from longrein.sandboxes.docker import compose
+from longrein.sandboxes.docker.client import PATIENCE, attach, docker, hold, options
+from longrein.sandboxes.docker.container import Container
+from longrein.sandboxes.docker.control import SHELL, Control
+from longrein.sandboxes.docker.images import Image, Images
+from longrein.sandboxes.docker.job import Job, open_job
+from longrein.sandboxes.docker.tunnel import open_tunnel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Started:
+    """A sandbox's containers."""
+
+    main: str
+    """The one that the agent acts in."""
+    control: Control
+    everyone: Sequence[str]
+    networked: Sequence[str]
+    """Those with a network of their own."""
+
+
+class DockerRuntime:
+    def __init__(self, config: SandboxConfig, job: Job, *, trust_compose: bool) -> None:
+        self._config, self._job, self._trust_compose = config, job, trust_compose
+        self._images = Images(config)
+        self._passed = config.passed()
+        self._projects: dict[str, compose.Project] = {}
+        self._running: dict[str, Started] = {}
+
+    async def prepare(self, blueprint: Blueprint) -> None:
+        await self._project(blueprint)
+        await self._images.get(blueprint)
+
+    @asynccontextmanager
+    async def start(self, blueprint: Blueprint) -> AsyncIterator[Container]:
+        project, image = await self._project(blueprint), await self._images.get(blueprint)
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(self._config.start_timeout):
+                    container = await self._start(stack, blueprint, image, project)
+            except TimeoutError:
+                limit = self._config.start_timeout
+                raise Fault(f"the sandbox did not start within {limit:g} s (sandbox.start_timeout)") from None
+            except SandboxLost as error:
+                raise Fault(f"the sandbox did not start: {error}") from error
+            yield container
+
+    async def watch_disks(self) -> None:
+        """Docker limits a container's disk on few file systems, so end a sandbox that is seen past the limit."""
+        pause = 2.0
+        while True:
+            await asyncio.sleep(pause)
+            began, sandboxes = time.monotonic(), list(self._running.values())
+            if not (names := [name for started in sandboxes for name in started.everyone]):
+                continue
+            with suppress(Fault):
+                sizes = await docker("inspect", "--size", "--format={{.Name}} {{json .SizeRw}}", *names, check=False)
+                written = {name[1:]: json.loads(size) for name, size in map(str.split, sizes.strip().splitlines())}
+                for started in sandboxes:
+                    if sum(written.get(name) or 0 for name in started.everyone) > self._config.disk:
+                        started.control.cause = f"it wrote more than {self._config.disk >> 20} MiB (sandbox.disk)"
+                        await docker("kill", *started.everyone, check=False)
+            pause = max(2.0, 5 * (time.monotonic() - began))
+
+    async def _project(self, blueprint: Blueprint) -> compose.Project | None:
+        if not blueprint.compose:
+            return None
+        if (key := repr(blueprint)) not in self._projects:
+            trust = self._trust_compose
+            self._projects[key] = await compose.read_project(blueprint, self._images, self._config, trust=trust)
+        return self._projects[key]
+
+    async def _start(
+        self, stack: AsyncExitStack, blueprint: Blueprint, image: Image, project: compose.Project | None
+    ) -> Container:
+        await self._job.light_beacon(image.name)
+        if project and blueprint.compose:
+            started = await self._start_services(stack, project, blueprint.compose.service)
+        else:
+            started = await self._start_alone(stack, image)
+        self._running[started.main] = started
+        stack.callback(self._running.pop, started.main)
+        container = Container(
+            name=started.main,
+            control=started.control,
+            workdir=image.workdir,
+            user=image.user,
+            env={**blueprint.env, **self._passed.env},
+            switch_network=partial(self._switch, started, self._config.network_for_tests(blueprint), bool(project)),
+            open_tunnel=partial(self._tunnel, stack, started.main),
+        )
+        if not project:  # Compose has done this for its services.
+            for target, source in self._passed.files.items():
+                await container.put(source, target)
+            if main := image.entrypoint + image.command:
+                flags = [f"--user={container.user}", *options("--env", container.env)]
+                await docker("exec", "--detach", *flags, started.main, *main)
+        return container
+
+    async def _start_alone(self, stack: AsyncExitStack, image: Image) -> Started:
+        config, name = self._config, self._job.new_name()
+        flags = [
+            self._job.label,
+            f"--network={await self._job.outbound() if config.network == 'outbound' else 'none'}",
+            *(f"--{limit}={int(config.memory)}" for limit in ("memory", "memory-swap")),
+            f"--shm-size={min(config.memory, config.disk):d}",
+            f"--pids-limit={config.processes}",
+            f"--workdir={image.workdir}",
+            "--hostname=sandbox",
+            "--add-host=sandbox:127.0.0.1",
+        ]
+        control = Control(await stack.enter_async_context(hold(name, *flags, "--entrypoint=", image.name, *SHELL)))
+        await control.ready()
+        return Started(name, control, [name], [name])
+
+    async def _start_services(self, stack: AsyncExitStack, project: compose.Project, service: str) -> Started:
+        name = self._job.new_name()
+        containers = await stack.enter_async_context(compose.create(project, name, self._job.name))
+        networked = [containers[key] for key, model in project.services.items() if "network_mode" not in model]
+        for container in networked if self._config.network == "outbound" else ():
+            await docker("network", "connect", await self._job.outbound(), container)
+        await compose.start(name)
+        shell = attach("exec", "--interactive", "--user=0", "--workdir=/", containers[service], *SHELL)
+        control = Control(await stack.enter_async_context(shell))
+        await control.ready()
+        return Started(containers[service], control, list(containers.values()), networked)
+
+    async def _switch(self, started: Started, network: Network, composed: bool) -> None:
+        if network == self._config.network:
+            return
+        change = "connect" if network == "outbound" else "disconnect"
+        for container in started.networked:
+            if network == "outbound" and not composed:
+                await docker("network", "disconnect", "none", container)
+            await docker("network", change, await self._job.outbound(), container)
+
+    async def _tunnel(self, stack: AsyncExitStack, container: str, host: str, port: int) -> int:
+        image = await self._images.get(Blueprint(HOST))
+        flags = [self._job.label, f"--network=container:{container}", "--cap-drop=ALL", "--read-only"]
+        return await stack.enter_async_context(open_tunnel(self._job.new_name(), flags, image.name, host, port))
+
+
+@asynccontextmanager
+async def open_runtime(config: SandboxConfig, *, trust_compose: bool) -> AsyncIterator[DockerRuntime]:
+    await _check_engine()
+    async with open_job() as job:
+        runtime = DockerRuntime(config, job, trust_compose=trust_compose)
+        watching = asyncio.create_task(runtime.watch_disks())
+        try:
+            yield runtime
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+
+
+async def _check_engine() -> None:
+    linux = sys.platform == "linux"
+    if not shutil.which("docker"):
+        install = "run `sudo apt-get install docker.io`" if linux else "install Docker Desktop"
+        raise JobError(f"Docker is not installed: {install}")
+    try:
+        system = await asyncio.wait_for(docker("version", "--format={{.Server.Os}}"), PATIENCE / 4)
+    except (Fault, TimeoutError) as error:
+        said = str(error).removeprefix("docker version failed: ") or "it takes too long"
+        if "permission denied" in said:
+            raise JobError(
+                "this user may not use Docker: run `sudo usermod -aG docker $USER`, and log in anew"
+            ) from None
+        start = "run `sudo systemctl start docker`" if linux else "start Docker Desktop"
+        raise JobError(f"no Docker engine answers: {start}, or set DOCKER_HOST ({said})") from None
+    if system.strip() != "linux":
+        raise JobError("the Docker engine runs Windows containers: switch it to Linux containers")
