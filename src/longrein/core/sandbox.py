@@ -121,6 +121,9 @@ class Sandbox(Protocol):
     async def get(self, path: str, *, max_bytes: int) -> bytes | None:
         """A plain file's bytes, or None if there is no such file or it is larger."""
 
+    async def clear(self, paths: Sequence[str], *, make: Sequence[str] = ()) -> None:
+        """Remove whatever is at `paths`, following no link, and then make the folders `make`, open to every user."""
+
     async def expose(self, host: str, port: int) -> int:
         """Make one outside address reachable inside, whatever the network. Returns its port on 127.0.0.1 there."""
 
@@ -129,7 +132,7 @@ class Sandbox(Protocol):
 
 
 class SandboxLost(Exception):
-    """The sandbox ended under a running episode. What ran inside may have done it, so this is no Fault."""
+    """The sandbox ended, or is too wrecked to take files. What ran inside may have done it, so this is no Fault."""
 
 
 class Runtime(Protocol):

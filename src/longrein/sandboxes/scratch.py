@@ -50,7 +50,8 @@ async def open_scratch(parent: Path | None, kind: str, release: Release | None =
 
 async def remove(folder: Path) -> None:
     """Remove a folder, however deep it is and whatever modes a sandbox has left in it."""
-    await asyncio.to_thread(_remove, folder)
+    if os.path.lexists(folder):
+        await asyncio.to_thread(_remove, folder)
 
 
 def _remove(folder: Path) -> None:

@@ -19,12 +19,12 @@ exec 200>&1 2>/dev/null; set -m; shopt -s expand_aliases;
 . STATE; __status=0;
 while
   trap : USR2; { export -p; builtin printf 'cd %q\n' "$PWD"; } >|STATE || :;
-  [[ -z ${__command+set} ]] || builtin printf '\36MARK end %d\36' "$__status" >&200;
+  [[ -z ${__command+set} ]] || builtin printf '\036MARK end %d\036' "$__status" >&200;
   IFS= builtin read -r -d '' __command;
 do
   IFS=. builtin read -r __seconds __ticks </proc/uptime || :;
   trap 'trap "return 130 2>/dev/null || { trap - DEBUG; continue 9999; }" DEBUG' USR2;
-  builtin printf '\36MARK begin %d %s %d\36' $$ "$__seconds${__ticks%% *}" "${!:-0}" >&200;
+  builtin printf '\036MARK begin %d %s %d\036' $$ "$__seconds${__ticks%% *}" "${!:-0}" >&200;
   builtin eval -- "$__command" </dev/null >&200 2>&200 200>&-; __status=$?;
 done; exit
 """

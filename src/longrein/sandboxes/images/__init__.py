@@ -48,7 +48,7 @@ class Images:
         async with self._turns[name]:
             if name not in self._known:
                 try:
-                    self._known[name] = await self._find(blueprint)
+                    self._known[name] = await self.find(blueprint)
                 except Fault as fault:
                     self._known[name] = fault
         if isinstance(image := self._known[name], Fault):
@@ -63,7 +63,8 @@ class Images:
             command=image.command if blueprint.command is None else blueprint.command,
         )
 
-    async def _find(self, blueprint: Blueprint) -> Image:
+    async def find(self, blueprint: Blueprint) -> Image:
+        """The image as it is, built unless the cache has it."""
         if isinstance(blueprint.image, str):
             source = self._config.stand_in(blueprint.image)
             if source == HOST:

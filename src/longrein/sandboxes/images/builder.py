@@ -4,7 +4,6 @@ It runs as the first process of new PID and mount namespaces, so that no process
 it ends when its standard input closes. It imports only the standard library.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -35,6 +34,8 @@ _LINKED = ("usr/", "opt/", "lib", "bin/", "sbin/")
 
 
 def build(order: Order) -> None:
+    import fcntl  # Windows has none, and imports this package for Docker's sake.
+
     store, tag = Path(order["store"]), order["tag"]
     buildah = ["buildah", "--root", str(store), "--runroot", f"{store}-run"]
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -13,9 +14,9 @@ _ETC = (
     "pki/ca-trust/extracted crypto-policies java-*-openjdk"
 )
 _ACCOUNTS = {
-    "passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
-    "group": "root:x:0:\nnogroup:x:65534:\n",
-    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    "/etc/passwd": b"root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
+    "/etc/group": b"root:x:0:\nnogroup:x:65534:\n",
+    "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
 }
 FOLDERS = {"/tmp": 0o1777, "/var": 0o755, "/var/tmp": 0o1777, "/run": 0o755, "/home": 0o755, "/root": 0o700}
 """The empty folders that programs expect, and their modes."""
@@ -36,13 +37,14 @@ def private_folders() -> list[str]:
     return [str(folder) for folder in inside if not os.access(folder, os.R_OK) or any(folder.iterdir())]
 
 
-def write_root(root: Path) -> None:
-    """Make the root on which the system folders are mounted."""
+def write_root(root: Path, files: Mapping[str, bytes]) -> None:
+    """Make the root on which the system folders are mounted, with some more files in it."""
     for pattern in _ETC.split():
         for source in Path("/etc").glob(pattern):
             _copy_public(source, root / source.relative_to("/"))
-    for name, text in _ACCOUNTS.items():
-        (root / "etc" / name).write_text(text)
+    for name, data in {**_ACCOUNTS, **files}.items():
+        (root / name[1:]).parent.mkdir(exist_ok=True)
+        (root / name[1:]).write_bytes(data)
     for folder in [*system_folders(), *FOLDERS]:
         (root / folder[1:]).mkdir()
     for path in (root, *root.rglob("*")):

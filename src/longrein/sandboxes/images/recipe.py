@@ -75,7 +75,7 @@ class Recipes:
         sources = [self._config.stand_in(image) for image in file.images]
         bases = {source: self._stand_in(source) for source in sources if source == HOST or os.path.isabs(source)}
         text = file.text([bases[source].tag if source in bases else _qualified(source) for source in sources])
-        key = _key(text, file.files, options, context and _fingerprint(context, contents=True))
+        key = _key(text, file.files, options, context and fingerprint(context, contents=True))
         on_host = any(base.on_host for base in bases.values())
         return Recipe(name, key, text, context, None, file.files, options, list(bases.values()), on_host)
 
@@ -94,7 +94,7 @@ class Recipes:
     def _read_stand_in(self, source: str) -> Recipe:
         path = self._host_root if source == HOST else Path(source)
         if source == HOST:
-            host.write_root(path)
+            host.write_root(path, {})
         elif not path.exists():
             raise Fault(f"sandbox.images: {path} does not exist")
         elif path.suffix == ".sif":
@@ -107,7 +107,7 @@ class Recipes:
         root = f"FROM scratch\nADD {SOURCE} /\nENV PATH={PATH}\nWORKDIR {WORKDIR}\n"
         text = f"FROM {transport}:{SOURCE}\n" if transport else root
         # Reading gigabytes at every start would be slow, so sizes and times stand for a stand-in's contents.
-        key = _key(text, _fingerprint(path, contents=source == HOST))
+        key = _key(text, fingerprint(path, contents=source == HOST))
         return Recipe(source, key, text, source=path, on_host=source == HOST)
 
 
@@ -139,7 +139,8 @@ def _key(*parts: object) -> str:
     return hashlib.sha256(json.dumps([_FORMAT, *parts]).encode()).hexdigest()[:24]
 
 
-def _fingerprint(top: Path, *, contents: bool) -> str:
+def fingerprint(top: Path, *, contents: bool) -> str:
+    """A hash of a file or folder: its names, modes and links, and either contents or sizes and times."""
     digest = hashlib.sha256()
     top_name = os.path.realpath(top, strict=True)
     pending = [top_name]

@@ -1,6 +1,7 @@
 """Files going in and out. The keeper sees the sandbox's root as its own, so no link can lead out of it."""
 
 import os
+import shutil
 import stat
 from contextlib import suppress
 
@@ -32,6 +33,18 @@ def copy_in(source: int, target: str) -> None:
                     os.chmod(path, stat.S_IMODE(entry.stat().st_mode))
             finally:
                 os.close(child)
+
+
+def clear(paths: list[str], make: list[str]) -> None:
+    for path in paths:
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            os.unlink(path)
+    for folder in make:
+        if not os.path.isdir(folder):
+            os.makedirs(folder)
+            os.chmod(folder, 0o777)
 
 
 def write(path: str, text: str) -> None:

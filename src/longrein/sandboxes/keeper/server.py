@@ -1,13 +1,14 @@
 """The server that forks keepers, and a keeper's life."""
 
 import gc
-import json
 import os
 import resource
+import select
 import selectors
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,7 +49,7 @@ class Keeper:
         self._running: dict[socket.socket, Program] = {}
         self._one_user = os.geteuid() != 0
         self._host_proc = os.open("/proc", os.O_RDONLY)
-        self._bwrap: subprocess.Popen[bytes] | None = None
+        self._launcher: subprocess.Popen[bytes] | None = None
         self._joined = False
 
     def keep(self) -> None:
@@ -75,21 +76,11 @@ class Keeper:
         with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
             score.write(b"1000")
 
-        info, tell = os.pipe()
-        argv = [launch["argv"][0], "--info-fd", str(tell), *launch["argv"][1:]]
-        pipe = subprocess.PIPE
-        self._bwrap = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, pass_fds=[tell], env={}, bufsize=0)
-        os.close(tell)
-        assert self._bwrap.stdout and self._bwrap.stderr
-        if not self._bwrap.stdout.read(1):
-            raise _Ended(self._bwrap.stderr.read().decode(errors="replace").strip()[-1000:])
-        with open(info, "rb") as described:
-            pid = json.loads(described.read())["child-pid"]
-
+        pid = self._launch(launch["launcher"])
         linux.join(pid)
         self._joined = True
         in_memory = f"size={min(launch['disk'], launch['memory'])}"
-        for folder in ("/dev",) if launch["writes"] else ("/dev", "/"):
+        for folder in launch["launcher"]["in_memory"]:
             linux.remount(folder, linux.MS_NOSUID | linux.MS_NODEV, in_memory)
         if not self._one_user:
             # These are the host's own nodes: `chown -R` inside must not reach them. Devices still take writes.
@@ -105,11 +96,28 @@ class Keeper:
         self._on(self._control, self._answer)
         wire.send(self._control, {"pid": pid})
 
+    def _launch(self, launcher: wire.Launcher) -> int:
+        """Returns our id for the sandbox's process 1, which the kernel attaches to the line that it prints."""
+        ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        with ours:
+            with theirs:
+                pipe = subprocess.PIPE
+                self._launcher = subprocess.Popen(
+                    launcher["argv"], stdin=pipe, stdout=theirs.fileno(), stderr=pipe, env=launcher["env"], bufsize=0
+                )
+            if self._control in select.select([ours, self._control], [], [])[0]:
+                raise _Ended("it was closed")
+            line, sender, _, _ = ours.recvmsg(1, socket.CMSG_SPACE(12))
+        if not line:
+            raise _Ended(self._launcher.communicate()[1].decode(errors="replace").strip()[-1000:])
+        return int.from_bytes(sender[0][2][:4], sys.byteorder)
+
     def _end(self) -> None:
         if self._joined:
             linux.kill("/proc/1", signal.SIGKILL)  # The kernel then kills all the others.
-        elif self._bwrap:
-            self._bwrap.kill()
+        elif self._launcher:
+            self._launcher.kill()
         with suppress(ChildProcessError):
             while True:
                 os.wait()
@@ -122,24 +130,18 @@ class Keeper:
         if action is None:
             raise _Ended("it was closed")
         channel = socket.socket(fileno=descriptors[0])
-        request: Any = wire.receive(channel)[0]
+        request = wire.receive(channel)[0]
         if action == "spawn" and request:
             self._spawn(channel, request)
             return
+        opened: list[int] = []
         with channel, suppress(BrokenPipeError):
             try:
-                if action == "put" and request:
-                    files.copy_in(descriptors[1], request)
-                    wire.send(channel, {})
-                elif action == "get" and request:
-                    descriptors += [file] if (file := files.open_plain(request)) is not None else []
-                    wire.send(channel, {}, descriptors[1:])
-                elif action == "listen":
-                    with socket.create_server(("127.0.0.1", 0)) as listener:
-                        wire.send(channel, {}, [listener.fileno()])
-            except OSError as error:
+                opened = _act(action, request, descriptors[1:]) if request else []
+                wire.send(channel, {}, opened)
+            except (OSError, ValueError, RecursionError) as error:
                 wire.send(channel, {"error": str(error)})
-        for descriptor in descriptors[1:]:
+        for descriptor in descriptors[1:] + opened:
             os.close(descriptor)
 
     def _spawn(self, channel: socket.socket, spawn: wire.Spawn) -> None:
@@ -169,7 +171,7 @@ class Keeper:
 
     def _reap(self, woken: int) -> None:
         os.read(woken, 4096)
-        if self._bwrap and self._bwrap.poll() is not None:
+        if self._launcher and self._launcher.poll() is not None:
             raise _Ended("its first process ended")
         self._report()
 
@@ -179,6 +181,20 @@ class Keeper:
                 del self._running[channel]
                 with suppress(BrokenPipeError):
                     wire.send(channel, {"status": status})
+
+
+def _act(action: str, request: Any, descriptors: list[int]) -> list[int]:
+    """Do what is done at once, and return the descriptors that answer it."""
+    match action:
+        case "put":
+            files.copy_in(descriptors[0], request)
+        case "clear":
+            files.clear(*request)
+        case "get" if (file := files.open_plain(request)) is not None:
+            return [file]
+        case "listen":
+            return [socket.create_server((request, 0)).detach()]
+    return []
 
 
 class _Ended(Exception):

@@ -19,7 +19,8 @@ class Watchdog:
     def __init__(self, launch: Launch) -> None:
         """Call this before joining the sandbox, while the host's paths still hold."""
         self._launch = launch
-        self._writes = os.open(launch["writes"], os.O_RDONLY) if launch["writes"] else None
+        writes = launch["launcher"]["writes"]
+        self._writes = os.open(writes, os.O_RDONLY) if writes else None
         self._image_size = self._written()
         self.next_look = self._next_walk = time.monotonic() + INTERVAL
 

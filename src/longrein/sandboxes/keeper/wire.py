@@ -10,19 +10,27 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
 
+class Launcher(TypedDict):
+    """A command that makes namespaces. Process 1 in them prints a line, and lives until its input closes."""
+
+    argv: list[str]
+    env: dict[str, str]
+    writes: str | None
+    """The host's folder that takes what the sandbox writes, if there is one."""
+    in_memory: list[str]
+    """The sandbox's tmpfs mounts, which are given a size."""
+
+
 class Launch(TypedDict):
     """How to start a sandbox."""
 
-    argv: list[str]
-    """bwrap's command line. Its program prints a line when it runs, and lives until its input closes."""
+    launcher: Launcher
     files: dict[str, str]
     """Small files to write first."""
     workdir: str
     memory: int
     processes: int
     disk: int
-    writes: str | None
-    """The host's folder that takes what the sandbox writes, or None if its root is in memory."""
 
 
 class Spawn(TypedDict):

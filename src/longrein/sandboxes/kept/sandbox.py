@@ -13,8 +13,8 @@ from typing import Any
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
-from longrein.sandboxes.bubblewrap.pipes import Pipe, hand_over, reply
 from longrein.sandboxes.keeper import wire
+from longrein.sandboxes.kept.pipes import Pipe, hand_over, reply
 from longrein.sandboxes.outbound import outbound
 from longrein.sandboxes.output import Output
 from longrein.sandboxes.relay import relay
@@ -29,11 +29,12 @@ class Defaults:
     env: Mapping[str, str]
 
 
-class BubblewrapSandbox:
-    def __init__(self, control: socket.socket, defaults: Defaults, test_network: Network) -> None:
+class KeptSandbox:
+    def __init__(self, control: socket.socket, defaults: Defaults) -> None:
         self.workdir = defaults.workdir
         self.out_of_memory = False
-        self._control, self._defaults, self._test_network = control, defaults, test_network
+        self.test_network: Network = "none"
+        self._control, self._defaults = control, defaults
         self._relays = AsyncExitStack()
         self._outbound: AsyncExitStack | None = None
         self._pid = 0
@@ -116,8 +117,11 @@ class BubblewrapSandbox:
                     return data if len(data) <= max_bytes else None
         return None
 
+    async def clear(self, paths: Sequence[str], *, make: Sequence[str] = ()) -> None:
+        await self._ask("clear", [[posixpath.join(self.workdir, path) for path in some] for some in (paths, make)])
+
     async def expose(self, host: str, port: int) -> int:
-        (descriptor,) = await self._ask("listen", {})
+        (descriptor,) = await self._ask("listen", "127.0.0.1")
         listener = socket.socket(fileno=descriptor)
         await self._relays.enter_async_context(relay(listener, host, port))
         return int(listener.getsockname()[1])
@@ -126,7 +130,7 @@ class BubblewrapSandbox:
         self.out_of_memory = False
         if self._ended.is_set():
             raise await self.lost()
-        await self._connect(self._test_network)
+        await self._connect(self.test_network)
 
     async def lost(self) -> SandboxLost:
         await self._ended.wait()
@@ -197,7 +201,7 @@ class BubblewrapSandbox:
 
 
 class _Process:
-    def __init__(self, sandbox: BubblewrapSandbox, channel: socket.socket, pipes: list[int], *, tty: bool) -> None:
+    def __init__(self, sandbox: KeptSandbox, channel: socket.socket, pipes: list[int], *, tty: bool) -> None:
         self._sandbox, self._channel, self._tty = sandbox, channel, tty
         self._input, *self.outputs = map(Pipe, pipes)
         self._end = asyncio.create_task(reply(channel))

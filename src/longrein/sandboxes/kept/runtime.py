@@ -1,0 +1,137 @@
+"""What starting a sandbox takes, whichever program makes its namespaces."""
+
+import asyncio
+import itertools
+import os
+import resource
+import socket
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import longrein
+from longrein.core.errors import Fault
+from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
+from longrein.sandboxes.images import Image, Images, host
+from longrein.sandboxes.keeper.wire import Launch, Launcher
+from longrein.sandboxes.kept.pipes import hand_over
+from longrein.sandboxes.kept.sandbox import Defaults, KeptSandbox
+from longrein.sandboxes.outbound import RESOLV_CONF, require_outbound
+from longrein.sandboxes.scratch import remove
+
+_NETWORK_FILES = {
+    "/etc/hostname": "sandbox\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 ip6-localhost ip6-loopback\n",
+    "/etc/resolv.conf": RESOLV_CONF,
+}
+
+
+class KeptRuntime(ABC):
+    def __init__(self, config: SandboxConfig, scratch: Path, keepers: socket.socket, images: Images) -> None:
+        self._config, self._scratch, self._keepers, self._images = config, scratch, keepers, images
+        self._passed = config.passed()
+        self._numbers = itertools.count()
+        self.host_root = scratch / "host"
+        """The root of the image `host`, without the system folders. Its sandboxes share it, so none may write in it."""
+        files = {path: text.encode() for path, text in _NETWORK_FILES.items()}
+        host.write_root(self.host_root, files | {path: file.read_bytes() for path, file in self._passed.files.items()})
+
+    @abstractmethod
+    async def launcher(self, image: Image, folder: Path) -> Launcher:
+        """How to make a sandbox's namespaces. If it makes `folder`, that is removed with the sandbox."""
+
+    async def prepare(self, blueprint: Blueprint) -> None:
+        await self._image(blueprint)
+
+    @asynccontextmanager
+    async def start(self, blueprint: Blueprint) -> AsyncIterator[KeptSandbox]:
+        async with self._started(await self._image(blueprint), self._config.network) as sandbox:
+            sandbox.test_network = self._config.network_for_tests(blueprint)
+            yield sandbox
+
+    async def try_out(self) -> None:
+        """Raises Fault if no sandbox starts on this machine."""
+        async with self._started(await self._images.find(Blueprint(HOST)), "none"):
+            pass
+
+    async def _image(self, blueprint: Blueprint) -> Image:
+        kind = self._config.kind
+        if blueprint.compose and blueprint.compose.needs:
+            needs = ", ".join(blueprint.compose.needs)
+            raise Fault(f"it needs {needs}, which {kind} cannot give; sandbox.kind=docker would run it")
+        if "outbound" in (self._config.network, self._config.network_for_tests(blueprint)):
+            require_outbound()
+        image = await self._images.get(blueprint)
+        if os.geteuid() != 0 and (image.user or "0").partition(":")[0] not in ("0", "root"):
+            raise Fault(
+                f"it runs as the user {image.user}, and {kind} has several users only when root runs it; "
+                "sandbox.kind=docker would run it"
+            )
+        return image
+
+    @asynccontextmanager
+    async def _started(self, image: Image, network: Network) -> AsyncIterator[KeptSandbox]:
+        limit = self._config.start_timeout
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(limit):
+                    sandbox = await self._start(stack, image, network)
+            except TimeoutError:
+                raise Fault(f"the sandbox did not start within {limit:g} s (sandbox.start_timeout)") from None
+            except (OSError, SandboxLost) as error:
+                raise Fault(f"the sandbox did not start: {error}") from error
+            yield sandbox
+
+    async def _start(self, stack: AsyncExitStack, image: Image, network: Network) -> KeptSandbox:
+        folder = self._scratch / str(next(self._numbers))
+        stack.push_async_callback(remove, folder)
+        launch = Launch(
+            launcher=await self.launcher(image, folder),
+            files=_NETWORK_FILES if image.root else {},
+            workdir=image.workdir,
+            memory=self._config.memory,
+            processes=self._config.processes,
+            disk=self._config.disk,
+        )
+        control = stack.enter_context(await hand_over(self._keepers, "keep"))
+        sandbox = KeptSandbox(control, Defaults(image.workdir, image.user, {**image.env, **self._passed.env}))
+        stack.push_async_callback(sandbox.close)
+        await sandbox.start(launch, network)
+        for target, source in self._passed.files.items() if image.root else ():
+            await sandbox.put(source, target)
+        if image.main:
+            await sandbox.run(["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "main", *image.main])
+        return sandbox
+
+
+def first_program(image: Image) -> list[str]:
+    """What a launcher runs as process 1. It only reaps orphans, which bash does even while it reads."""
+    shell = "/bin/bash" if image.on_host or os.path.lexists(f"{image.root}/bin/bash") else "/bin/sh"
+    return [shell, "-c", "echo; read _"]
+
+
+@asynccontextmanager
+async def open_keepers() -> AsyncIterator[socket.socket]:
+    """Start the server that forks keepers."""
+    # A sandbox takes about five of our descriptors, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+    program = "import sys; sys.path.append(sys.argv[1]); from longrein.sandboxes.keeper.server import serve; serve()"
+    argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, str(Path(longrein.__file__).parents[1])]
+    env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # Its own session keeps Ctrl-C from it: sandboxes end in order, when their episodes are cancelled.
+        server = subprocess.Popen(
+            argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=env, start_new_session=True
+        )
+    try:
+        with ours:
+            ours.setblocking(False)
+            yield ours
+    finally:
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(server.wait, 60)
