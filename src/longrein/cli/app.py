@@ -5,8 +5,12 @@ import sys
 import typer
 
 from longrein.cli.check import check
+from longrein.cli.evaluate import evaluate
+from longrein.cli.export import export
 from longrein.cli.init import init
 from longrein.cli.prepare import prepare
+from longrein.cli.serve import serve
+from longrein.cli.train import train
 from longrein.core.errors import Fault, InputError, JobError
 
 app = typer.Typer(
@@ -18,13 +22,12 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _commands() -> None:
-    """Makes a group, however few the commands."""
-
-
+app.command()(train)
+app.command("eval")(evaluate)
 app.command()(check)
 app.command()(prepare)
+app.command()(serve)
+app.command()(export)
 app.command()(init)
 
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def run_job(job: Coroutine[Any, Any, T]) -> T:
-    """Run a job to its end. Ctrl-C and SIGTERM cancel it, so that it frees all it holds, and raise KeyboardInterrupt."""
+    """Ctrl-C and SIGTERM cancel the job, so that it frees all that it holds, and then raise KeyboardInterrupt."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

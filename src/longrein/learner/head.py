@@ -17,7 +17,9 @@ _LOGITS = 2**24
 class Head:
     """Serves one batch, and keeps the logprob that it found for each term."""
 
-    def __init__(self, network: Network, dtype: torch.dtype, loss: Callable[[Tensor, Terms], Tensor], size: int) -> None:
+    def __init__(
+        self, network: Network, dtype: torch.dtype, loss: Callable[[Tensor, Terms], Tensor], size: int
+    ) -> None:
         self.network, self._dtype, self._loss = network, dtype, loss
         self.logprobs = np.full(size, np.nan, np.float32)
 

@@ -31,7 +31,7 @@ def _is_fast_at_bf16(device: torch.device) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors. It would unmap each, and faulting the pages in again slows a CPU step by a third."""
+    """Have glibc reuse freed tensors. It would unmap each, and a CPU step would fault all their pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):

@@ -14,9 +14,9 @@ from longrein.core.engine import Model
 from longrein.core.errors import InputError
 from longrein.models.attention import IMPLEMENTATION, Attend, Paths, Span
 
-_TREE_MODELS = frozenset(
-    "gemma gemma2 gemma3_text gpt_oss granite llama mistral mixtral olmo2 phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe "
-    "smollm3".split()
+_TREE_MODELS = (
+    *("gemma", "gemma2", "gemma3_text", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "phimoe"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
 )
 """Architectures that are tested to see earlier tokens through their attention function alone."""
 

@@ -1,0 +1,27 @@
+"""`longrein eval`."""
+
+import typer
+
+from longrein.cli.options import Arguments, DryRun, Json, print_json, read_config
+
+
+def evaluate(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Play the `val` tasks without learning. For a trained model, add model=RUN."""
+    config = read_config(arguments, dry_run, as_json)
+
+    from longrein.cli.display import display
+    from longrein.jobs import evaluate as job
+    from longrein.jobs.running import run_job
+
+    with display() as progress:
+        result = run_job(job.evaluate(config, progress))
+    if as_json:
+        print_json(result)
+        return
+    k = config.validation.group_size
+    typer.echo(f"Mean reward {result.mean_reward:.3f} over {result.episodes - result.void} episodes")
+    if result.void:
+        typer.echo(f"With the {result.void} void episodes as 0: {result.mean_reward_voids_as_zero:.3f}")
+    typer.echo(f"pass@{k} {result.pass_at_k:.3f}" + (f", pass^{k} {result.pass_all_k:.3f}" if k > 1 else ""))
+    typer.echo("Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items()))
+    typer.echo(f"The episodes are in {result.out}")

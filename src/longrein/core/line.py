@@ -1,0 +1,63 @@
+"""A Line is one attempt's private connection to the model: its endpoint, its limits and its record."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from longrein.core.agent import Endpoint
+from longrein.core.episode import Call, Outcome
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a Line's calls are sampled and limited, whatever the agent asks for."""
+
+    seed: int
+    temperature: float
+    max_reply_tokens: int
+    max_calls: int | None = None
+    top_p: float = 1.0
+
+
+class Line(Protocol):
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        """Those that were answered."""
+
+    @property
+    def refusal(self) -> "Refused | None":
+        """Why the latest request was refused, if it was."""
+
+    async def limit(self, seconds: float) -> Outcome:
+        """Wait until the agent asks for a call too many, or has used this much time of its own.
+
+        Raises Fault if the engine fails.
+        """
+
+    def close(self) -> None:
+        """Stop the calls under way, and take no more."""
+
+
+class Switchboard(Protocol):
+    def open(self, rules: Rules) -> AbstractContextManager[Line]: ...
+
+
+class Refused(Exception):
+    """A request that will not be answered, however often it is sent."""
+
+    def __init__(self, message: str, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+CONTEXT_FULL = "context_length_exceeded"
+
+
+def derive_seed(*parts: str | int) -> int:
+    """The same on every machine, and small enough for every engine."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1

@@ -1,0 +1,88 @@
+"""One attempt's Line: it counts and records calls, and keeps the agent's clock."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from longrein.core.agent import Endpoint
+from longrein.core.episode import Call, Message, Outcome
+from longrein.core.errors import Fault
+from longrein.core.line import Refused, Rules, derive_seed
+from longrein.gateway.chat import Request, Responder, Response
+
+log = logging.getLogger(__name__)
+
+
+class RecordingLine:
+    def __init__(self, endpoint: Endpoint, rules: Rules, responder: Responder) -> None:
+        self.endpoint, self._rules, self._responder = endpoint, rules, responder
+        self.calls: list[Call] = []
+        self.refusal: Refused | None = None
+        self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
+        self._answered: set[int] = set()
+        self._end: Outcome | Fault | None = None
+        self._changed = asyncio.Event()
+
+    async def answer(self, request: Request) -> Response:
+        """Cancelling stops the generation and records nothing, so the agent's retry takes the call's place."""
+        taken = self._answered | self._under_way.keys()
+        if len(taken) == self._rules.max_calls:
+            self._finish("max_calls")
+            raise Refused(f"The episode has made all its {self._rules.max_calls} model calls.", "max_calls")
+        if self._end:
+            raise Refused("The episode has ended.", "episode_ended")
+        number = min(set(range(len(taken) + 1)) - taken)
+        seed = derive_seed(self._rules.seed, number)
+        self._under_way[number] = asyncio.create_task(self._responder.respond(request, self._rules, seed))
+        self._changed.set()
+        try:
+            response = await self._under_way[number]
+        except Refused:
+            raise
+        except Exception as error:
+            log.debug("A model call failed.", exc_info=True)
+            fault = error if isinstance(error, Fault) else Fault(f"the gateway failed: {error!r}")
+            self._finish(fault)
+            raise fault from None
+        finally:
+            del self._under_way[number]
+            self._changed.set()
+        self._answered.add(number)
+        self._record(response.call)
+        return response
+
+    async def limit(self, seconds: float | None) -> Outcome:
+        while not self._end:
+            self._changed.clear()
+            if self._under_way or seconds is None:
+                await self._changed.wait()
+                continue
+            started = time.monotonic()
+            try:
+                await asyncio.wait_for(self._changed.wait(), seconds)
+            except TimeoutError:
+                return "timeout"
+            seconds -= time.monotonic() - started
+        if isinstance(self._end, Fault):
+            raise self._end
+        return self._end
+
+    def close(self) -> None:
+        self._finish("done")
+        for task in self._under_way.values():
+            task.cancel()
+
+    def _finish(self, end: Outcome | Fault) -> None:
+        self._end = self._end or end
+        self._changed.set()
+
+    def _record(self, call: Call) -> None:
+        """Each request repeats the history, so hold what it repeats once."""
+        if self.calls:
+            last = self.calls[-1]
+            messages: list[Message] = [a if a == b else b for a, b in zip(last.messages, call.messages, strict=False)]
+            tools = last.tools if last.tools == call.tools else call.tools
+            call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
+        self.calls.append(call)
+        self.refusal = None

@@ -1,0 +1,106 @@
+"""The server. Each Line has a secret in its URL's path, since agents often hard-code their API key."""
+
+import json
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from longrein.core.agent import Endpoint
+from longrein.core.errors import Fault, JobError
+from longrein.core.line import Refused, Rules
+from longrein.gateway import chat_completions
+from longrein.gateway.chat import Responder
+from longrein.gateway.config import GatewayConfig
+from longrein.gateway.line import RecordingLine
+
+_MODEL = "policy"
+"""What agents are told that the model is called. They may ask for any name."""
+_MAX_REQUEST = 16 * 1024**2
+
+
+class Gateway:
+    """A Switchboard."""
+
+    def __init__(self, responder: Responder) -> None:
+        self._responder = responder
+        self._lines: dict[str, RecordingLine] = {}
+        self._url = ""
+
+    @asynccontextmanager
+    async def listening(self, config: GatewayConfig) -> AsyncIterator["Gateway"]:
+        app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_REQUEST)
+        app.router.add_post("/{secret}/v1/chat/completions", self._chat_completions)
+        app.router.add_get("/{secret}/v1/models", self._models)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, config.host, config.port, backlog=4096).start()
+            except OSError as error:
+                raise JobError(f"gateway: cannot listen on {config.host}:{config.port}: {error.strerror}") from None
+            host, port = runner.addresses[0][:2]
+            host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+            self._url = (config.public_url or f"http://{host}:{port}").rstrip("/")
+            yield self
+        finally:
+            await runner.cleanup()
+
+    @contextmanager
+    def open(self, rules: Rules) -> Iterator[RecordingLine]:
+        secret = secrets.token_hex(16)
+        endpoint = Endpoint(f"{self._url}/{secret}/v1", _MODEL, self._responder.native_tools)
+        self._lines[secret] = RecordingLine(endpoint, rules, self._responder)
+        try:
+            yield self._lines[secret]
+        finally:
+            self._lines.pop(secret).close()
+
+    async def _chat_completions(self, request: web.Request) -> web.Response:
+        line = self._line(request)
+        try:
+            return await chat_completions.complete(_json(await request.read()), line)
+        except Refused as refusal:
+            line.refusal = refusal
+            raise
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = {"id": self._line(request).endpoint.model, "object": "model", "created": 0, "owned_by": "longrein"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    def _line(self, request: web.Request) -> RecordingLine:
+        if request.match_info["secret"] not in self._lines:
+            raise web.HTTPNotFound(text="No episode is running at this address.")
+        return self._lines[request.match_info["secret"]]
+
+
+def _json(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        pass
+    try:  # a harness that shortens a tool's output may cut a character in half
+        return orjson.loads(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"the request is not valid JSON: {error}") from None
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refusal:
+        return _error(400, str(refusal), refusal.code)
+    except Fault as fault:
+        return _error(503, str(fault), "engine_failed")
+    except web.HTTPClientError as error:
+        return _error(error.status, error.text or error.reason, error.reason.lower().replace(" ", "_"))
+
+
+def _error(status: int, message: str, code: str) -> web.Response:
+    error = {"message": message, "type": "invalid_request_error" if status < 500 else "server_error", "code": code}
+    return web.json_response({"error": {**error, "param": None}}, status=status, headers={"x-should-retry": "false"})

@@ -1,0 +1,129 @@
+"""A model's way of writing a conversation: messages to tokens, and sampled tokens to a message."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from longrein.core.episode import Message
+from longrein.core.errors import InputError
+from longrein.core.line import Refused
+from longrein.core.tokens import Tokens
+from longrein.gateway import parsing
+from longrein.gateway.chat import Request, Tool
+from longrein.gateway.encoding import Encoder
+
+log = logging.getLogger(__name__)
+
+_OWN_TOOLS = Path(__file__).with_name("tool_template.jinja").read_text().rstrip("\n")
+_OWN_MARK = "{#- longrein:"
+_QUESTION = {"role": "user", "content": "Go."}
+_CALL = {"name": "probe_tool", "arguments": {"text": "a b"}}
+_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
+_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "Probes.", "parameters": _PARAMETERS}}
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer = _load(folder)
+        self._encoder = Encoder(self.tokenizer)
+        try:
+            stops = [*_configured_stops(folder), *self._turn_end(), self.tokenizer.eos_token_id]
+        except (Refused, ValueError) as error:
+            raise InputError(f"model: {folder}: {error}") from error
+        self.stop_ids = frozenset(stop for stop in stops if stop is not None)
+        self._own_response = getattr(self.tokenizer, "response_template", None)
+        self._tool_response = self._find_tool_format()
+        self.native_tools = _OWN_MARK not in self.tokenizer.get_chat_template(tools=[_TOOL])
+
+    def render(self, request: Request) -> Tokens:
+        """What a production server would send to the model, except that what users and tools wrote stays text."""
+        messages = [
+            {**message, "content": self._encoder.defuse(message["content"])}
+            if message["role"] in ("user", "tool")
+            else message
+            for message in request.messages
+        ]
+        return self._encoder.encode(self._text(messages, request.tools, add_generation_prompt=True))
+
+    def parse(self, request: Request, prompt: Tokens, reply: Tokens) -> tuple[Message, bool]:
+        """The message, and whether it was cut. A tool call that was cut or does not parse stays text."""
+        ended = int(reply[-1]) in self.stop_ids
+        text = self._decode(reply[:-1] if ended else reply)
+        if stops := [text.index(stop) for stop in request.stop if stop in text]:
+            text, ended = text[: min(stops)], True
+        prefix, message = self._decode(prompt[-32:]), None
+        tools = request.tools if ended and request.may_call_tools else ()
+        if self._own_response:
+            message = parsing.parse(self.tokenizer, self._own_response, prefix, self._decode(reply), tools)
+            if message and (tools or "tool_calls" not in message) and not stops and self.native_tools:
+                return message, not ended
+        opened = parsing.THINK if prefix.rstrip().endswith(parsing.THINK) else ""
+        message = parsing.parse(self.tokenizer, self._tool_response, opened, text, tools) if tools else None
+        message = message or parsing.parse(self.tokenizer, parsing.NO_TOOLS, opened, text, ())
+        if not message or message.keys() == {"role", "content"}:
+            message = {"role": "assistant", "content": text}  # unstripped, so that the next prompt continues it
+        return message, not ended
+
+    def _text(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, list(tools) or None, tokenize=False, **options))
+        except (TemplateError, TypeError, ValueError) as error:
+            raise Refused(f"the model's chat template refuses these messages: {error}") from error
+
+    def _decode(self, ids: Tokens) -> str:
+        return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+    def _turn_end(self) -> list[int]:
+        """The control token that closes an assistant's turn. Not every model's config lists it."""
+        after = self._text([_QUESTION, {"role": "assistant", "content": "probe"}]).rpartition("probe")[2]
+        special = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return [int(id) for id in self._encoder.encode(after) if id in special][:1]
+
+    def _find_tool_format(self) -> parsing.ResponseTemplate:
+        """The form that reads back a call as the template writes it. Failing that, the template gets our tools."""
+        call = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "a" * 9, "type": "function", "function": _CALL}],
+        }
+        try:
+            prompt = self._text([_QUESTION], [_TOOL], add_generation_prompt=True)
+            whole = self._text([_QUESTION, call], [_TOOL])
+        except Refused:
+            prompt = whole = ""
+        if _CALL["name"] in prompt:
+            if self._own_response:
+                return parsing.NO_TOOLS
+            written = whole.removeprefix(
+                prompt.rpartition(parsing.THINK)[0] if parsing.THINK in prompt[-32:] else prompt
+            )
+            for stop in self.stop_ids:
+                written = written.rstrip().removesuffix(self.tokenizer.decode([stop]))
+            for form in (parsing.JSON_TOOLS, parsing.XML_TOOLS, parsing.BARE_TOOLS):
+                message = parsing.parse(self.tokenizer, form, "", written, [_TOOL]) or {}
+                if [call["function"] for call in message.get("tool_calls", ())] == [_CALL]:
+                    return form
+            log.warning("The model writes tool calls in a form that is not known here, so it is shown longrein's.")
+        self.tokenizer.chat_template = _OWN_TOOLS + self.tokenizer.get_chat_template()
+        return parsing.JSON_TOOLS
+
+
+def _load(folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    except Exception as error:
+        raise InputError(f"model: cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from error
+    if not tokenizer.chat_template:
+        raise InputError(f"model: {folder} has no chat template; take the model's instruct or chat version")
+    return tokenizer
+
+
+def _configured_stops(folder: Path) -> list[int]:
+    path = folder / "generation_config.json"
+    stops = json.loads(path.read_bytes()).get("eos_token_id", []) if path.exists() else []
+    return stops if isinstance(stops, list) else [stops]

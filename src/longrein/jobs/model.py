@@ -1,0 +1,58 @@
+"""From the config's `model` to a folder on this machine."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+from longrein.core.engine import Model
+from longrein.core.errors import InputError
+from longrein.jobs.config import Config
+from longrein.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_UNSTATED_CONTEXT = 8192
+
+
+def fetch_model(config: Config) -> Path:
+    """A hub name is downloaded, and a run folder stands for its latest checkpoint."""
+    if config.model is None:
+        raise InputError("model: must be given, as a hub name, a model folder or a run folder")
+    folder = Path(config.model) if os.path.isabs(config.model) else _download(config.model)
+    if not folder.is_dir():
+        raise InputError(f"model: there is no folder {folder}")
+    if (run := RunFolder(folder)).job():
+        if (checkpoint := run.checkpoints.latest()) is None:
+            raise InputError(f"model: the run in {folder} has no checkpoint")
+        return checkpoint.model
+    if not (folder / "config.json").is_file():
+        raise InputError(f"model: {folder} has no config.json, so it is neither a model nor a run")
+    return folder
+
+
+def describe_model(config: Config, folder: Path, vocabulary: int) -> Model:
+    path = folder / "config.json"
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"model: {path} is not valid JSON: {error}") from None
+    data = data.get("text_config") or data
+    own, wanted = data.get("max_position_embeddings") or data.get("n_positions"), config.rollout.max_context
+    if own and wanted and wanted > own:
+        log.warning("rollout.max_context is %d, but the model's context holds %d tokens, so that applies.", wanted, own)
+    context = min(filter(None, [own, wanted]), default=_UNSTATED_CONTEXT)
+    return Model(
+        folder, min(vocabulary, data.get("vocab_size") or vocabulary), context, config.device, config.precision
+    )
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"model: {name} is no folder here, and cannot be fetched from the hub: {cause}") from None

@@ -1,0 +1,45 @@
+"""The `serve` job: the gateway alone, recording one episode."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from longrein.core.episode import Episode
+from longrein.core.line import Rules
+from longrein.jobs.config import Config
+from longrein.jobs.model import fetch_model
+from longrein.jobs.stage import open_policy
+from longrein.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Serving:
+    base_url: str
+    api_key: str
+    model: str
+    out: str
+
+
+async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
+    """Answer until cancelled, then store the episode. It samples as training does, and takes any number of calls."""
+    folder = fetch_model(config)
+    run = RunFolder(config.out).beside("serve")
+    rules = Rules(config.seed, config.rollout.temperature, config.rollout.max_reply_tokens)
+    with run.writing("serve") as database:
+        run.write_config(config.written())
+        async with open_policy(config, folder) as policy:
+            with policy.gateway.open(rules) as line:
+                started, endpoint = time.monotonic(), line.endpoint
+                try:
+                    announce(Serving(endpoint.base_url, endpoint.api_key, endpoint.model, str(run.path)))
+                    await line.limit(None)
+                except asyncio.CancelledError:
+                    log.debug("Stopped by hand.")
+                finally:
+                    episode = Episode("serve", "val", 0, "done", None, line.calls, seconds=time.monotonic() - started)
+                    database.add(0, [episode], {})
+                    log.info("Stored %d calls in %s.", len(line.calls), run.path)

@@ -1,0 +1,84 @@
+"""The `train` job: check the input, set up the parts, run the loop."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from longrein.core.errors import InputError
+from longrein.core.progress import Progress
+from longrein.core.world import Task
+from longrein.jobs.config import Config
+from longrein.jobs.model import fetch_model
+from longrein.jobs.resume import refuse_changes
+from longrein.jobs.stage import open_policy, scheduler_for
+from longrein.jobs.tasks import load_tasks, prepare_tasks
+from longrein.runs.database import Database
+from longrein.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    steps: int
+    model: str
+    """A folder that transformers loads."""
+    val: list[dict[str, float]]
+    """`step` and `mean_reward` of each validation."""
+    out: str
+
+
+async def train(config: Config, progress: Progress) -> Trained:
+    train_tasks = load_tasks(config.env, "train")
+    val_tasks = load_tasks(config.env, "val")[: config.validation.limit]
+    if not train_tasks:
+        raise InputError("env.train: there is no task to train on")
+    run = RunFolder(config.out)
+    initial = None if run.checkpoints.latest() else fetch_model(config)
+
+    with run.writing("train") as database:
+        if database.has_metrics():  # a run that never got going binds nothing
+            refuse_changes(run, config)
+        run.write_config(config.written())
+        await _run(config, train_tasks, val_tasks, initial, run, database, progress)
+        last = run.checkpoints.latest()
+        assert last
+        val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
+        return Trained(last.step, str(last.model), val, str(run.path))
+
+
+async def _run(
+    config: Config,
+    train_tasks: Sequence[Task],
+    val_tasks: Sequence[Task],
+    initial: Path | None,
+    run: RunFolder,
+    database: Database,
+    progress: Progress,
+) -> None:
+    checkpoint = run.checkpoints.latest()
+    start, folder = (checkpoint.step, checkpoint.model) if checkpoint else (0, initial)
+    assert folder
+    if start >= config.learner.steps and (not val_tasks or start in database.metric("val_void")):
+        log.info("The run in %s has taken its %d steps. Raise learner.steps to go on.", run.path, start)
+        return
+    if checkpoint:
+        log.info("Resuming %s after step %d.", run.path, start)
+    database.supersede_after(start)
+
+    async with config.sandbox.open() as runtime:
+        train_tasks = await prepare_tasks(config.env, train_tasks, runtime, progress)
+        val_tasks = await prepare_tasks(config.env, val_tasks, runtime, progress)
+        log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
+        async with open_policy(config, folder) as policy:
+            from longrein.jobs.loop import Loop  # these import torch
+            from longrein.learner.learner import Learner
+
+            learner = await asyncio.to_thread(Learner, config.learner, policy.model, start)
+            if checkpoint:
+                learner.restore(checkpoint.optimizer)
+            scheduler = scheduler_for(config, policy, runtime, progress)
+            loop = Loop(config, train_tasks, val_tasks, scheduler, policy, learner, database, run.checkpoints, progress)
+            await loop.run(start)

@@ -1,0 +1,97 @@
+"""Playing many episodes: groups, concurrency, retries, and giving up when most are void."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from longrein.core.episode import Episode, Group
+from longrein.core.errors import JobError
+from longrein.core.line import Line, Rules, Switchboard, derive_seed
+from longrein.core.progress import Progress
+from longrein.core.world import Split, Task
+from longrein.rollout.config import RolloutConfig
+from longrein.rollout.play import Result
+
+log = logging.getLogger(__name__)
+
+Runner = Callable[[Task, Line], Awaitable[Result]]
+
+_RECENT = 64
+"""Whether most episodes are void is judged on the latest round, and on at least this many where there have been."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """Episodes that are played together: a step's, or a validation's."""
+
+    split: Split
+    step: int
+    tasks: Sequence[Task]
+    group_size: int
+    rules: Rules
+    """Each episode gets a seed of its own, derived from this one."""
+
+
+class Scheduler:
+    def __init__(self, config: RolloutConfig, switchboard: Switchboard, runner: Runner, progress: Progress) -> None:
+        self._config, self._switchboard, self._runner, self._progress = config, switchboard, runner, progress
+        self._places = asyncio.Semaphore(config.concurrency)
+        self._recent: deque[str | None] = deque(maxlen=_RECENT)
+
+    async def play(self, round: Round) -> list[Group]:
+        """A group for each task, in the tasks' order."""
+        ended, total = 0, len(round.tasks) * round.group_size
+
+        async def counted(group: int, sample: int) -> Episode:
+            nonlocal ended
+            async with self._places:
+                episode = await self._episode(round, group, sample)
+            ended += 1
+            self._progress.count(f"{round.split} episodes", ended, total)
+            return episode
+
+        async with asyncio.TaskGroup() as playing:
+            groups = [
+                [playing.create_task(counted(group, sample)) for sample in range(round.group_size)]
+                for group in range(len(round.tasks))
+            ]
+        return [[episode.result() for episode in group] for group in groups]
+
+    def account_for_voids(self, groups: Sequence[Group]) -> None:
+        """Name the void episodes by task. Raises JobError if they are the most."""
+        episodes = [episode for group in groups for episode in group]
+        latest = [episode.detail if episode.outcome == "void" else None for episode in episodes]
+        self._recent.extend(latest)
+        judged = max(latest, self._recent, key=len)
+        causes = Counter(cause for cause in judged if cause is not None)
+        if 2 * causes.total() > len(judged):
+            raise JobError(
+                f"{causes.total()} of the last {len(judged)} episodes were void: {causes.most_common(1)[0][0]}"
+            )
+        for (task, cause), count in Counter((e.task, e.detail) for e in episodes if e.outcome == "void").items():
+            log.warning("%s: %d void: %s", task, count, cause)
+
+    async def _episode(self, round: Round, group: int, sample: int) -> Episode:
+        task, started = round.tasks[group], time.monotonic()
+        seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
+        for _ in range(1 + self._config.retries):
+            with self._switchboard.open(replace(round.rules, seed=seed)) as line:
+                result = await self._runner(task, line)
+            if result.outcome != "void":
+                break
+            log.debug("%s: void: %s", task.id, result.detail)
+        return Episode(
+            task=task.id,
+            split=round.split,
+            step=round.step,
+            outcome=result.outcome,
+            grade=result.grade,
+            calls=line.calls,
+            detail=result.detail,
+            seconds=time.monotonic() - started,
+            group=group,
+            sample=sample,
+        )

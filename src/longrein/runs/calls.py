@@ -1,0 +1,52 @@
+"""An episode's Calls as rows. A row holds only what its base, the earlier call most like it, does not."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from sqlite3 import Row
+from typing import Any
+
+import numpy as np
+import orjson
+
+from longrein.core.engine import Sample
+from longrein.core.episode import Call
+from longrein.core.tokens import common_prefix
+
+_INT, _FLOAT = "<i4", "<f4"
+
+
+def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
+    earlier = [call.tokens for call in calls]
+    for number, call in enumerate(calls):
+        matches = [(common_prefix(earlier[index], call.prompt), index) for index in range(number)]
+        tokens, base = max(matches) if matches else (0, None)
+        pairs = zip(calls[base].messages, call.messages, strict=False) if base is not None else ()
+        messages = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        same_tools = base is not None and calls[base].tools == call.tools
+        yield {
+            "number": number,
+            "base": base,
+            "shared_tokens": tokens,
+            "prompt": call.prompt[tokens:].astype(_INT).tobytes(),
+            "reply": call.reply.ids.astype(_INT).tobytes(),
+            "logprobs": call.reply.logprobs.astype(_FLOAT).tobytes(),
+            "versions": call.reply.versions.astype(_INT).tobytes(),
+            "temperature": call.temperature,
+            "shared_messages": messages,
+            "messages": orjson.dumps(list(call.messages[messages:])).decode(),
+            "tools": None if same_tools else orjson.dumps(list(call.tools)).decode(),
+        }
+
+
+def decode_calls(rows: Sequence[Row]) -> list[Call]:
+    calls: list[Call] = []
+    for row in rows:
+        prompt, messages = np.frombuffer(row["prompt"], _INT), orjson.loads(row["messages"])
+        if row["base"] is not None:
+            prompt = np.concatenate([calls[row["base"]].tokens[: row["shared_tokens"]], prompt])
+            messages = [*calls[row["base"]].messages[: row["shared_messages"]], *messages]
+        tools = calls[row["base"]].tools if row["tools"] is None else orjson.loads(row["tools"])
+        ids, versions = np.frombuffer(row["reply"], _INT), np.frombuffer(row["versions"], _INT)
+        reply = Sample(ids, np.frombuffer(row["logprobs"], _FLOAT), versions)
+        calls.append(Call(prompt, reply, row["temperature"], messages, tools))
+    return calls

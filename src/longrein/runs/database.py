@@ -1,0 +1,117 @@
+"""A run's episodes and metrics, in one SQLite file."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from longrein.core.episode import Episode
+from longrein.core.errors import JobError
+from longrein.core.world import Grade
+from longrein.runs.calls import decode_calls, encode_calls
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS episodes (
+    id INTEGER PRIMARY KEY, task TEXT NOT NULL, split TEXT NOT NULL, step INTEGER NOT NULL,
+    group_index INTEGER NOT NULL, sample INTEGER NOT NULL, outcome TEXT NOT NULL, detail TEXT NOT NULL,
+    seconds REAL NOT NULL, trained INTEGER NOT NULL, superseded INTEGER NOT NULL DEFAULT 0,
+    verdict TEXT, passed INTEGER, reward REAL, tests TEXT, log TEXT
+);
+CREATE INDEX IF NOT EXISTS episodes_by_step ON episodes (split, step);
+CREATE TABLE IF NOT EXISTS calls (
+    episode INTEGER NOT NULL REFERENCES episodes, number INTEGER NOT NULL, base INTEGER,
+    shared_tokens INTEGER NOT NULL, prompt BLOB NOT NULL, reply BLOB NOT NULL, logprobs BLOB NOT NULL,
+    versions BLOB NOT NULL, temperature REAL NOT NULL, shared_messages INTEGER NOT NULL, messages TEXT NOT NULL,
+    tools TEXT, PRIMARY KEY (episode, number)
+);
+CREATE TABLE IF NOT EXISTS metrics (
+    step INTEGER NOT NULL, name TEXT NOT NULL, value REAL NOT NULL, PRIMARY KEY (name, step)
+);
+"""
+
+
+class Database:
+    """It keeps SQLite's rollback journal, since the other modes need shared memory, which NFS lacks."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self._path = path
+        with self._explained():
+            self._connection = sqlite3.connect(f"{path.as_uri()}?mode={'rwc' if create else 'rw'}", 60, uri=True)
+            self._connection.row_factory = sqlite3.Row
+            if create:
+                self._connection.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def add(self, step: int, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
+        """All of it, or none."""
+        with self._explained(), self._connection:
+            for episode in episodes:
+                key = self._insert("episodes", _columns(episode))
+                for call in encode_calls(episode.calls):
+                    self._insert("calls", {"episode": key, **call})
+            for name, value in metrics.items():
+                self._insert("metrics", {"step": step, "name": name, "value": value})
+
+    def supersede_after(self, step: int) -> None:
+        """Later steps left no checkpoint and will be taken again. Their episodes stay, marked."""
+        with self._explained(), self._connection:
+            self._connection.execute("UPDATE episodes SET superseded = 1 WHERE step > ?", [step])
+            self._connection.execute("DELETE FROM metrics WHERE step > ?", [step])
+
+    def has_metrics(self) -> bool:
+        return bool(self._select("SELECT 1 FROM metrics LIMIT 1"))
+
+    def metric(self, name: str) -> dict[int, float]:
+        """By step."""
+        rows = self._select("SELECT step, value FROM metrics WHERE name = ? ORDER BY step", name)
+        return {row["step"]: row["value"] for row in rows}
+
+    def episodes(self, split: str | None = None, step: int | None = None) -> Iterator[Episode]:
+        """Those that are not superseded, in the order of storing. No lock is held between one and the next."""
+        query = "SELECT id FROM episodes WHERE NOT superseded AND split = IFNULL(?, split) AND step = IFNULL(?, step)"
+        for (key,) in self._select(f"{query} ORDER BY id", split, step):
+            [row] = self._select("SELECT * FROM episodes WHERE id = ?", key)
+            calls = self._select("SELECT * FROM calls WHERE episode = ? ORDER BY number", key)
+            yield _episode(row, calls)
+
+    def _insert(self, table: str, columns: Mapping[str, Any]) -> int | None:
+        statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+        return self._connection.execute(statement, list(columns.values())).lastrowid
+
+    def _select(self, query: str, *parameters: Any) -> list[sqlite3.Row]:
+        with self._explained():
+            return self._connection.execute(query, parameters).fetchall()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise JobError(f"{self._path}: {error}") from error
+
+
+def _columns(episode: Episode) -> dict[str, Any]:
+    columns = {name: getattr(episode, name) for name in ("task", "split", "step", "sample", "outcome", "detail")}
+    columns |= {"group_index": episode.group, "seconds": episode.seconds, "trained": episode.trained}
+    if grade := episode.grade:
+        columns |= {"verdict": grade.verdict, "passed": grade.passed, "reward": grade.reward, "log": grade.log}
+        columns |= {"tests": orjson.dumps(dict(grade.tests)).decode()}
+    return columns
+
+
+def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:
+    grade = None
+    if row["verdict"]:
+        grade = Grade(row["reward"], bool(row["passed"]), row["verdict"], orjson.loads(row["tests"]), row["log"])
+    return Episode(
+        **{name: row[name] for name in ("task", "split", "step", "sample", "outcome", "detail", "seconds")},
+        grade=grade,
+        calls=decode_calls(calls),
+        group=row["group_index"],
+        trained=bool(row["trained"]),
+    )

@@ -1,0 +1,114 @@
+"""The run folder. Nothing in it names the folder itself, so it can be moved or copied."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from longrein.core.errors import InputError, JobError
+from longrein.runs.checkpoints import Checkpoints
+from longrein.runs.database import Database
+
+FORMAT = 1
+
+_MARKER, _CONFIG, _DATABASE, _LOG, _CHECKPOINTS = "run.json", "config.yaml", "run.sqlite", "log.txt", "checkpoints"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.config_file = self.path / _CONFIG
+        self.checkpoints = Checkpoints(self.path / _CHECKPOINTS)
+
+    def job(self) -> str | None:
+        """The job that made it, or None if it is no run. Raises InputError if this version cannot read it."""
+        marker = self.path / _MARKER
+        if not marker.is_file():
+            return None
+        try:
+            data = json.loads(marker.read_bytes())
+            newer, job = data["format"] > FORMAT, str(data["job"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{marker}: expected a run's format version and job") from None
+        if newer:
+            raise InputError(f"{self.path} has format {data['format']}, and this longrein reads {FORMAT}; upgrade it")
+        return job
+
+    def beside(self, job: str) -> "RunFolder":
+        """A new folder in this one, for a job that must not disturb what is here."""
+        self._make()
+        for number in itertools.count(1):
+            try:
+                (self.path / f"{job}-{number}").mkdir()
+            except FileExistsError:
+                continue
+            break
+        return RunFolder(self.path / f"{job}-{number}")
+
+    @contextmanager
+    def reading(self) -> Iterator[Database]:
+        """A folder that only holds runs, as `eval` leaves it, stands for the latest of them."""
+        inner = sorted(self.path.glob(f"*-[0-9]*/{_MARKER}"), key=lambda marker: marker.stat().st_mtime)
+        run = self if self.job() or not inner else RunFolder(inner[-1].parent)
+        if not run.job():
+            raise InputError(f"{self.path} is not a run folder: it has no {_MARKER}")
+        with closing(Database(run.path / _DATABASE)) as database:
+            yield database
+
+    @contextmanager
+    def writing(self, job: str) -> Iterator[Database]:
+        """Hold the folder, which is made if need be, and keep longrein's log in it."""
+        self._make()
+        try:
+            lock = FileLock(self.path / "lock").acquire(blocking=False)
+        except Timeout:
+            raise JobError(f"another job is running in {self.path}; wait for it, or take another `out`") from None
+        with lock:
+            self._claim(job)
+            with closing(Database(self.path / _DATABASE, create=True)) as database, _logging_to(self.path / _LOG):
+                yield database
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        _write_whole(self.config_file, yaml.safe_dump({**config, "out": "."}, sort_keys=False, allow_unicode=True))
+
+    def _make(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"out: cannot make the folder {self.path}: {error.strerror}") from None
+
+    def _claim(self, job: str) -> None:
+        if (owner := self.job()) not in (None, job):
+            raise InputError(f"out: {self.path} holds a run of `{owner}`; take another folder")
+        if owner is None:
+            for name in (_CONFIG, _DATABASE, _LOG, _CHECKPOINTS):
+                if (self.path / name).exists():
+                    raise InputError(f"out: {self.path} is no run, and its {name} would be lost; take another folder")
+            _write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "job": job}) + "\n")
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    logger = logging.getLogger("longrein")
+    level = logger.level
+    with closing(logging.FileHandler(path, encoding="utf-8", errors="replace")) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
+            logger.removeHandler(handler)
