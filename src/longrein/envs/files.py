@@ -49,12 +49,13 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return yaml.load(read_text(path), _YAML_LOADER)
+        return yaml.load(text, _YAML_LOADER)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # ValueError is for a date that does not exist.
         raise InputError(f"{path}: not valid YAML: {error}") from None
 
 

@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from longrein.core.world import Tool
+from longrein.sandboxes.programs import Programs
 from longrein.sandboxes.shell import Shell
 
 
@@ -23,7 +24,32 @@ class Bash(Arguments):
     """The command to run."""
 
 
-def bash_tool(shell: Shell) -> Tool:
+class Start(Arguments):
+    """Start a server or an interactive program in a terminal of its own, and show its screen. It keeps running."""
+
+    name: str
+    """Any name, by which to view it and type into it."""
+    command: str
+    """The command to run."""
+
+
+class View(Arguments):
+    """Show the screen of a program that was started."""
+
+    name: str
+    wait: float = Field(0, ge=0)
+    """Seconds to wait first, unless it ends sooner."""
+
+
+class Type(Arguments):
+    """Type into a program that was started, and show its screen."""
+
+    name: str
+    text: str
+    r"""The keys: \n is Enter, \u0003 is Ctrl-C, \u001b is Escape."""
+
+
+def shell_tools(shell: Shell, programs: Programs) -> tuple[Tool, ...]:
     async def bash(call: Bash, timeout: float) -> str:
         done = await shell.run(call.command, timeout=timeout)
         if done.status == 0:
@@ -31,7 +57,16 @@ def bash_tool(shell: Shell) -> Tool:
         ending = f"stopped after {timeout:g} seconds" if done.status is None else f"exit status {done.status}"
         return f"{done.output.rstrip()}\n({ending})".lstrip("\n")
 
-    return _tool(Bash, bash)
+    async def start(call: Start, timeout: float) -> str:
+        return await programs.start(call.name, call.command)
+
+    async def view(call: View, timeout: float) -> str:
+        return await programs.view(call.name, wait=min(call.wait, timeout))
+
+    async def type_(call: Type, timeout: float) -> str:
+        return await programs.type(call.name, call.text)
+
+    return _tool(Bash, bash), _tool(Start, start), _tool(View, view), _tool(Type, type_)
 
 
 ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)

@@ -56,7 +56,7 @@ async def try_reference(world: World, seconds: float) -> Trial | None:
             if (left := deadline - time.monotonic()) > 0:
                 transcript += f"#### {action.tool}\n{await tools[action.tool].call(action.arguments, left)}\n"
     except SandboxLost as error:
-        transcript += f"#### the sandbox ended: {error}\n"
+        transcript += f"#### {error}\n"
     overran = time.monotonic() >= deadline
     return Trial("the reference", await world.grade(), transcript, overran)
 

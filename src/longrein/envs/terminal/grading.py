@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from longrein.core.errors import Fault
 from longrein.core.sandbox import Completed, Sandbox, SandboxLost
 from longrein.core.world import Grade, Verdict
 from longrein.envs.terminal.results import PARSERS, parse_pytest, parse_reward, share_passed
@@ -16,9 +15,8 @@ Reward = Literal["task", "share", "all_or_nothing"]
 _VERIFIER = "/logs/verifier"
 _REWARD_FILES = (f"{_VERIFIER}/reward.json", f"{_VERIFIER}/reward.txt")
 # pytest looks for its configuration in every folder above the tests, and through that it loads any code.
-_HOOKS = (
-    "/conftest.py /pytest.ini /.pytest.ini /pytest.toml /.pytest.toml /pyproject.toml /tox.ini /setup.cfg /setup.py"
-)
+_HOOKS = [f"/{dot}pytest.{kind}" for dot in ("", ".") for kind in ("ini", "toml")]
+_HOOKS += ["/conftest.py", "/pyproject.toml", "/setup.cfg", "/setup.py", "/tox.ini"]
 _MAX_OUTPUT = 8_000_000
 _MAX_LOG = 100_000
 
@@ -31,28 +29,17 @@ class Scoring:
 
 
 async def grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
+    """A sandbox that the agent has wrecked scores 0. A runtime that fails raises Fault, and the episode is void."""
     try:
         await sandbox.begin_tests()
-        return await _grade_or_blame(task, sandbox, shell, scoring)
-    except SandboxLost as error:
-        return _zero("test_out_of_memory" if sandbox.out_of_memory else "no_result", f"The sandbox ended: {error}")
-
-
-async def _grade_or_blame(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
-    """A step can fail because the runtime has, or because the agent has wrecked what the step needs."""
-    try:
         return await _grade(task, sandbox, shell, scoring)
-    except Fault as error:
-        if not all(file.source.exists() for file in task.tests.script.files):
-            raise
-        await sandbox.run(["true"], timeout=30)  # A runtime that has failed raises again.
-        return _zero("no_result", f"The tests could not run: {error}")
+    except SandboxLost as error:
+        return _zero("test_out_of_memory" if sandbox.out_of_memory else "no_result", str(error))
 
 
 async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
-    wiped = await _wipe(sandbox, scoring.timeout)
-    if wiped.status != 0:
-        return _zero("no_result", f"{TESTS} and {_VERIFIER} could not be cleared: {wiped.output}")
+    # Remove what the agent may have planted. Where it works in `/`, a hook may be what the task asks for.
+    await sandbox.clear([TESTS, _VERIFIER, *(_HOOKS if sandbox.workdir != "/" else ())], make=[_VERIFIER])
     await put_script(sandbox, task.tests.script)
     done = await _run(task, sandbox, shell, scoring.timeout)
     log = _shorten(done.output)
@@ -75,13 +62,6 @@ async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Sc
     share = share_passed(tests) if tests and not passed and share_passed(tests) < 1 else own
     reward = {"task": own, "share": share, "all_or_nothing": float(passed)}[scoring.reward]
     return Grade(reward + scoring.pass_bonus * passed, passed, tests=tests, log=log)
-
-
-async def _wipe(sandbox: Sandbox, timeout: float) -> Completed:
-    """Remove what the agent may have planted where the tests and their results go."""
-    hooks = "" if sandbox.workdir == "/" else _HOOKS  # There they may be the very work that the task asks for.
-    script = f"rm -rf {TESTS} {_VERIFIER} {hooks} && exec mkdir -p -m 777 {_VERIFIER}"
-    return await sandbox.run(["/bin/sh", "-c", f"PATH=/usr/bin:/bin:$PATH; {script}"], user="root", timeout=timeout)
 
 
 async def _run(task: TerminalTask, sandbox: Sandbox, shell: Shell, timeout: float) -> Completed:

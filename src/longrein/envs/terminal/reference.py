@@ -1,22 +1,31 @@
 """A task's solution as calls of the agent's own tools. A warm start imitates these, so they show the work itself."""
 
 import re
+import string
+from collections.abc import Sequence
 
 from longrein.core.sandbox import Sandbox
 from longrein.core.world import Action
 from longrein.envs.terminal.scripts import command_line, put_script
-from longrein.envs.terminal.task import Solution, TerminalTask
+from longrein.envs.terminal.task import Keystrokes, Solution, TerminalTask
 
 _SAYS_NOTHING = re.compile(r"\s*(#.*|set( +-[euxo]+| +pipefail)+ *)?")
+_TERMINAL = "terminal"
+_DONE = "/tmp/.command-ended"
+_LAST_PAUSE = 2.0
+# tmux, which Terminal-Bench types with, takes a text that is just the name of a key for that key.
+_KEYS = {"Enter": "\n", "Escape": "\x1b", "Tab": "\t", "Space": " ", "BSpace": "\x7f"}
+_KEYS |= {"Up": "\x1b[A", "Down": "\x1b[B", "Right": "\x1b[C", "Left": "\x1b[D"}
+_KEYS |= {f"C-{letter}": chr(code) for code, letter in enumerate(string.ascii_lowercase, 1)}
 
 
 async def reference_actions(task: TerminalTask, sandbox: Sandbox) -> list[Action] | None:
     if task.solution is None:
         return None
     if not isinstance(task.solution, Solution):
-        return [_bash(step.text) for step in task.solution]
+        return _keystrokes(task.solution, same_shell=task.tests.same_shell)
     if task.solution.text is not None:
-        return [_bash(_typed(task.solution.text))]
+        return [_bash(_inline(task.solution.text))]
     await put_script(sandbox, task.solution.script)
     return [_bash(command_line(task.solution.script))]
 
@@ -25,7 +34,7 @@ def _bash(command: str) -> Action:
     return Action("bash", {"command": command})
 
 
-def _typed(script: str) -> str:
+def _inline(script: str) -> str:
     """A script of one command is that command. A longer one gets its own bash, as it may `exit` or `set -e`."""
     lines = script.rstrip("\n").split("\n")
     commands = [line for line in lines if not _SAYS_NOTHING.fullmatch(line)]
@@ -35,3 +44,20 @@ def _typed(script: str) -> str:
     while end in lines:
         end += "_"
     return "\n".join([f"cat > /tmp/solve.sh <<'{end}'", *lines, end, "bash /tmp/solve.sh"])
+
+
+def _keystrokes(steps: Sequence[Keystrokes], *, same_shell: bool) -> list[Action]:
+    """Whole commands go to `bash`. A step that does not wait may answer a program's prompt, which takes a terminal."""
+    if all(step.blocks or (same_shell and step.enter) for step in steps):
+        return [_bash(step.text) for step in steps]
+    actions = [Action("start", {"name": _TERMINAL, "command": "bash"})]
+    for number, step in enumerate(steps, 1):
+        if step.blocks:
+            keys = f"{step.text}; touch {_DONE}\n"
+            wait = _bash(f"timeout {step.seconds:g} sh -c 'until rm {_DONE} 2>/dev/null; do sleep 0.1; done'")
+        else:
+            keys = _KEYS.get(step.text, step.text) + "\n" * step.enter
+            pause = max(step.seconds, _LAST_PAUSE) if number == len(steps) else step.seconds
+            wait = Action("view", {"name": _TERMINAL, "wait": pause})
+        actions += [Action("type", {"name": _TERMINAL, "text": keys}), wait]
+    return actions

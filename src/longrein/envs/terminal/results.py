@@ -12,7 +12,7 @@ Statuses = dict[str, str]
 
 _PASSING = ("passed", "skipped", "xfail")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_SUMMARY = re.compile(r"=+ short test summary info =+$(.*?)(?:^=+ .* in [\d.]+s|\Z)", re.MULTILINE | re.DOTALL)
+_SUMMARY = re.compile(r"= short test summary info =+$((?s:.*?))(?:^[= ]*\d+ \w.* in [\d.]+s|\Z)", re.MULTILINE)
 _RESULT = re.compile(r"^(PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS) (?:\[\d+\] )?(\S.*)$", re.MULTILINE)
 _NAME = re.compile(r"[^\s\[]*\[.*?\](?= - |$)|.*?(?= - |$)")  # A parameter in brackets may itself hold " - ".
 

@@ -12,7 +12,8 @@ from longrein.envs.terminal.grading import Scoring, grade
 from longrein.envs.terminal.reference import reference_actions
 from longrein.envs.terminal.scripts import START_UP, put_files
 from longrein.envs.terminal.task import Healthcheck, TerminalTask
-from longrein.envs.tools import bash_tool
+from longrein.envs.tools import shell_tools
+from longrein.sandboxes.programs import Programs, open_programs
 from longrein.sandboxes.shell import Shell, open_shell
 
 _SET_UP_TIMEOUT = 60
@@ -21,9 +22,11 @@ _SET_UP_TIMEOUT = 60
 class TerminalWorld(World):
     sandbox: Sandbox
 
-    def __init__(self, task: TerminalTask, scoring: Scoring, sandbox: Sandbox, shell: Shell) -> None:
+    def __init__(
+        self, task: TerminalTask, scoring: Scoring, sandbox: Sandbox, shell: Shell, programs: Programs
+    ) -> None:
         self.opening, self.timeout, self.sandbox = task.instruction, task.timeout, sandbox
-        self.tools = (bash_tool(shell),)
+        self.tools = shell_tools(shell, programs)
         self._task, self._scoring, self._shell = task, scoring, shell
 
     async def reference(self) -> Sequence[Action] | None:
@@ -35,18 +38,22 @@ class TerminalWorld(World):
 
 @asynccontextmanager
 async def open_world(task: TerminalTask, runtime: Runtime, scoring: Scoring) -> AsyncIterator[World]:
-    # The shell stays open through grading: tests may call a service that the agent started, or run in that shell.
-    async with runtime.start(task.blueprint) as sandbox, open_shell(sandbox) as shell:
+    # All three last through grading: tests may call a service that the agent started, or run in its shell.
+    async with (
+        runtime.start(task.blueprint) as sandbox,
+        open_shell(sandbox) as shell,
+        open_programs(sandbox) as programs,
+    ):
         try:
             await _set_up(task, sandbox, shell)
         except SandboxLost as error:
-            raise Fault(f"the sandbox ended before the agent started: {error}") from error
-        yield TerminalWorld(task, scoring, sandbox, shell)
+            raise Fault(f"before the agent started, {error}") from error
+        yield TerminalWorld(task, scoring, sandbox, shell, programs)
 
 
 async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
     if task.folders:
-        await sandbox.run(["mkdir", "-p", "-m", "777", "--", *task.folders], user="root", timeout=_SET_UP_TIMEOUT)
+        await sandbox.clear((), make=task.folders)
     await put_files(sandbox, task.files)
     if task.warm_up:
         await asyncio.sleep(task.warm_up)

@@ -1,0 +1,58 @@
+"""The commands that come before a run: init, check and prepare."""
+
+import json
+import subprocess
+import sys
+
+from tests.envs.folders import CLIENT, harbor, tbench, write
+
+
+def longrein(folder, *arguments):
+    return subprocess.run([sys.executable, "-m", "longrein", *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def test_what_init_writes_is_sound(tmp_path):
+    assert longrein(tmp_path, "init", "terminal", "new folder").returncode == 0
+    done = longrein(tmp_path, "check", "new folder/longrein.yaml", "--json")
+    assert done.returncode == 0
+    assert [task["status"] for task in json.loads(done.stdout)["tasks"]] == ["sound"] * 3
+
+
+def test_init_never_overwrites(tmp_path):
+    write(tmp_path, {"tasks/val/first-line/task.toml": "mine"})
+    done = longrein(tmp_path, "init", "terminal")
+    assert (done.returncode, "task.toml exists already" in done.stderr) == (2, True)
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_init_refuses_an_unknown_kind(tmp_path):
+    done = longrein(tmp_path, "init", "chess")
+    assert (done.returncode, done.stderr) == (2, "error: there is no template for 'chess'; take terminal\n")
+
+
+def test_check_says_why_a_task_is_not_sound_and_exits_with_1(tmp_path):
+    harbor(tmp_path / "tasks/good")
+    harbor(tmp_path / "tasks/rotten", {"solution/solve.sh": "absent-tool"})
+    done = longrein(tmp_path, "check", "env.train=tasks", "env.val=null", "out=out")
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[1].split() == ["rotten", "reference_fails", "0.00", "0.00"]
+    assert "absent-tool: command not found" in done.stdout
+    assert f"log: {tmp_path}/out/check/logs/train-rotten.log" in done.stdout
+    assert "1 of 2 tasks are sound, 1 reference_fails." in done.stdout
+
+
+def test_a_malformed_task_alone_is_bad_input(tmp_path):
+    harbor(tmp_path / "bad", {"task.toml": "["})
+    done = longrein(tmp_path, "check", "env.train=bad", "env.val=null")
+    assert (done.returncode, "bad/task.toml: not valid TOML" in done.stderr) == (2, True)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_prepare_finds_the_model_and_names_the_tasks_that_failed(tmp_path):
+    harbor(tmp_path / "tasks/good")
+    tbench(tmp_path / "tasks/needy", {"docker-compose.yaml": CLIENT + "  db:\n    image: host\n"})
+    model = write(tmp_path / "model", {"config.json": "{}"})
+    done = longrein(
+        tmp_path, "prepare", "env.train=tasks", "env.val=null", "sandbox.kind=bubblewrap", f"model={model}", "--json"
+    )
+    assert (done.returncode, json.loads(done.stdout)) == (1, {"tasks": 1, "failed": ["needy"], "model": str(model)})

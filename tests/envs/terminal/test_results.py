@@ -1,0 +1,86 @@
+import subprocess
+import sys
+
+import pytest
+
+from longrein.envs.terminal.results import PARSERS, parse_pytest, parse_reward, share_passed
+
+SUITE = """
+import pytest
+
+def test_passes():
+    print("FAILED test_it.py::test_printed")
+
+@pytest.mark.parametrize("text", ["a - b"])
+def test_fails(text):
+    assert not text, "one - two"
+
+@pytest.fixture
+def fails_afterwards():
+    yield
+    raise RuntimeError
+
+def test_teardown(fails_afterwards):
+    pass
+
+@pytest.mark.xfail(reason="known")
+def test_expected():
+    assert False
+
+@pytest.mark.skip(reason="later")
+def test_skipped():
+    pass
+"""
+
+
+@pytest.mark.parametrize("options", [["--color=yes"], ["-q"]])
+def test_the_summary_of_a_real_pytest(tmp_path, options):
+    (tmp_path / "test_it.py").write_text(SUITE)
+    command = [sys.executable, "-m", "pytest", "-rA", "--disable-plugin-autoload", *options]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    tests = parse_pytest(output + "ERROR from the script's next command\n")
+    assert tests == {
+        "test_it.py::test_passes": "passed",
+        "test_it.py::test_fails[a - b]": "failed",
+        "test_it.py::test_teardown": "error",
+        "test_it.py::test_expected": "xfail",
+        "test_it.py:23: later": "skipped",
+    }
+    assert share_passed(tests) == 3 / 5
+
+
+def test_a_later_summary_adds_tests_but_undoes_no_failure():
+    summary = "== short test summary info ==\n{}\n== 1 failed in 0.1s ==\n"
+    output = summary.format("FAILED t.py::a") + summary.format("PASSED t.py::a\nPASSED u.py::a")
+    assert parse_pytest(output) == {"t.py::a": "failed", "u.py::a": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("parser", "output", "expected"),
+    [
+        ("pytest", "PASSED t.py::a\nuv: command not found", None),
+        ("swebench", "SWEBench results starts here\nPASSED\nSWEBench results ends here", "passed"),
+        ("swebench", "SWEBench results starts here\nFAILED\nSWEBench results ends here", "failed"),
+        ("swebench", "PASSED", None),
+        ("sweperf", "SWE-Perf results starts here\nPASSED\nSWE-Perf results ends here", "passed"),
+        ("mlebench", "MLEBench results starts here\nALL TESTS PASSED\nMLEBench results ends here", "passed"),
+        ("swelancer", "SWE Lancer success", "passed"),
+        ("swelancer", "user_tool completed\nswe lancer failure", "failed"),
+    ],
+)
+def test_the_other_parsers(parser, output, expected):
+    assert PARSERS[parser](output) == ({"tests": expected} if expected else {})
+
+
+@pytest.mark.parametrize(
+    ("data", "reward"),
+    [
+        (b"1\n", 1),
+        (b"\xef\xbb\xbf.25\r\n", 0.25),
+        (b'{"reward": 0.5, "seconds": 90}', 0.5),
+        (b'{"style": 1, "tests": 0}', 0.5),
+        *((bad, None) for bad in [b"", b"yes", b"nan", b"1e999", b"{}", b'{"reward": "1"}', b"[1]", b"\xff"]),
+    ],
+)
+def test_reward_files(data, reward):
+    assert parse_reward(data) == reward
