@@ -22,8 +22,9 @@ async def relay(listener: socket.socket, host: str, port: int) -> AsyncIterator[
         connection.add_done_callback(connections.discard)
         connection.add_done_callback(lambda _: writer.close())
 
-    with closing(await asyncio.start_server(accept, sock=listener)):
+    with closing(await asyncio.start_server(accept, sock=listener, start_serving=False)) as server:
         try:
+            await server.start_serving()
             yield
         finally:
             for connection in connections:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 class Entry(NamedTuple):
     pid: int
+    ended: bool
     parent: int
     threads: int
     resident: int
@@ -22,7 +24,7 @@ def table() -> Iterator[Entry]:
     for name in filter(str.isdigit, os.listdir("/proc")):
         # The second field is the program's name in brackets, which may itself hold spaces and brackets.
         if fields := _read(f"/proc/{name}/stat").rpartition(b")")[2].split():
-            yield Entry(int(name), int(fields[1]), int(fields[17]), int(fields[21]) * _PAGE)
+            yield Entry(int(name), fields[0] == b"Z", int(fields[1]), int(fields[17]), int(fields[21]) * _PAGE)
 
 
 def own_memory(process: Entry) -> int:
@@ -43,6 +45,10 @@ def kill_tree(root: int) -> None:
         found = {process.pid for process in table() if process.parent in tree} - tree
     for pid in tree:
         linux.kill(f"/proc/{pid}", signal.SIGKILL)
+    # Until they have ended they hold their ports and locks, which the next command may want.
+    deadline = time.monotonic() + 2
+    while any(process.pid in tree and not process.ended for process in table()) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _read(path: str) -> bytes:

@@ -104,7 +104,13 @@ class Keeper:
             with theirs:
                 pipe = subprocess.PIPE
                 self._launcher = subprocess.Popen(
-                    launcher["argv"], stdin=pipe, stdout=theirs.fileno(), stderr=pipe, env=launcher["env"], bufsize=0
+                    launcher["argv"],
+                    stdin=pipe,
+                    stdout=theirs.fileno(),
+                    stderr=pipe,
+                    env=launcher["env"],
+                    bufsize=0,
+                    start_new_session=True,
                 )
             if self._control in select.select([ours, self._control], [], [])[0]:
                 raise _Ended("it was closed")
@@ -117,7 +123,8 @@ class Keeper:
         if self._joined:
             linux.kill("/proc/1", signal.SIGKILL)  # The kernel then kills all the others.
         elif self._launcher:
-            self._launcher.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(self._launcher.pid, signal.SIGKILL)
         with suppress(ChildProcessError):
             while True:
                 os.wait()

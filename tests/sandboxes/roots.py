@@ -1,0 +1,28 @@
+"""A root folder of a few megabytes, made of this machine's programs."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+PROGRAMS = (
+    "bash cat chmod chown cp env find grep head id ln ls mkdir mkfifo readlink rm seq setsid sleep stat stty tail"
+)
+PROGRAMS += " touch true tty wc"
+
+
+def write_root(root):
+    for folder in ("bin", "etc", "tmp", "root", "home/ada"):
+        (root / folder).mkdir(parents=True)
+    (root / "tmp").chmod(0o1777)
+    programs = [shutil.which(name) for name in PROGRAMS.split()]
+    libraries = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
+    for library in set(re.findall(r"(/\S+) \(0x", libraries)):
+        (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(library, root / library[1:])
+    for program in programs:
+        shutil.copy(program, root / "bin" / Path(program).name)
+    (root / "bin/sh").symlink_to("bash")
+    (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/bash\nada:x:1234:1234::/home/ada:/bin/bash\n")
+    (root / "etc/group").write_text("root:x:0:\nada:x:1234:\nstaff:x:50:ada\n")
+    return root

@@ -1,0 +1,260 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from longrein.core.errors import Fault, JobError
+from longrein.core.sandbox import HOST, Blueprint, Compose, SandboxLost
+from longrein.sandboxes.bubblewrap import Bubblewrap
+from tests.sandboxes.contract import Contract, bash, reaches
+from tests.sandboxes.machine import (
+    echo_server,
+    eventually,
+    own_network,
+    processes_with,
+    require,
+    require_root,
+    unique_seconds,
+)
+
+
+@pytest.fixture
+def configure(small_root):
+    require("bwrap")
+    return partial(Bubblewrap, images={"small": str(small_root)}, test_network="none")
+
+
+class TestHost(Contract):
+    @pytest.fixture
+    def image(self):
+        return HOST
+
+
+class TestRootFolder(Contract):
+    @pytest.fixture
+    def image(self):
+        return "small"
+
+
+async def test_host_shows_no_home_or_secret_and_cannot_be_changed(configure):
+    async with configure().open() as runtime, runtime.start(Blueprint(HOST)) as sandbox:
+        assert (await bash(sandbox, "find /root /home /run /var -type f; ls /opt /srv /mnt /sys")).stdout == ""
+        etc = (await bash(sandbox, "ls -A /etc /etc/ssl")).stdout.split()
+        assert "passwd" in etc
+        assert not {"shadow", "ssh", "private", "pip.conf", "npmrc", "environment", "machine-id", "apt"} & set(etc)
+        assert (await bash(sandbox, "cut -d: -f1 /etc/passwd")).output == "root\nnobody\n"
+        for folder in ("/usr", "/etc"):
+            assert "Read-only" in (await sandbox.run(["touch", f"{folder}/longrein-test"])).output
+        # Many programs are links through /etc/alternatives.
+        assert (await sandbox.run(["awk", "BEGIN { print 6 * 7 }"])).output == "42\n"
+
+
+async def test_root_inside_has_few_powers_and_none_of_our_descriptors(configure):
+    async with configure().open() as runtime, runtime.start(Blueprint("small")) as sandbox:
+        status = (await sandbox.run(["grep", "-E", "^Cap(Eff|Bnd)", "/proc/self/status"])).output
+        assert status.split()[1::2] == ["00000000800405fb"] * 2
+        assert (await sandbox.run(["ls", "/proc/self/fd"])).output.split() == ["0", "1", "2", "3"]
+        mode = f"{os.stat('/dev/null').st_mode & 0o777:o}"  # The mode it has, so that a failure here harms nothing.
+        assert (await sandbox.run(["chmod", mode, "/dev/null"])).status == 1
+
+
+async def test_a_root_folder_is_never_changed_and_a_wrecked_sandbox_is_no_fault(configure, small_root, tmp_path):
+    (tmp_path / "test.sh").touch()
+    async with configure().open() as runtime, runtime.start(Blueprint("small")) as sandbox:
+        await bash(sandbox, "kill -9 -1")
+        assert (await bash(sandbox, "echo >/tests; echo >/etc/passwd; rm -rf /app /bin")).status == 0
+        assert (await sandbox.run(["true"])).status == 127
+        with pytest.raises(SandboxLost, match="/tests"):
+            await sandbox.put(tmp_path / "test.sh", "/tests/test.sh")
+    assert (small_root / "bin/bash").exists()
+    assert "ada" in (small_root / "etc/passwd").read_text()
+
+
+async def test_a_user_has_the_home_and_groups_of_the_image(configure):
+    require_root("have several users")
+    async with configure().open() as runtime, runtime.start(Blueprint("small", user="ada")) as sandbox:
+        assert (await bash(sandbox, "echo $HOME $(id -G) >/dev/stdout")).output == "/home/ada 1234 50\n"
+        unknown = await sandbox.run(["true"], user="eve")
+        assert (unknown.status, unknown.output) == (126, "true: no user eve in /etc/passwd\n")
+
+
+async def test_orphans_are_reaped(configure):
+    async with configure(processes=30).open() as runtime, runtime.start(Blueprint(HOST)) as sandbox:
+        script = "for i in $(seq 10); do (true &); done; while grep -q zombie /proc/*/status; do sleep 0.01; done"
+        assert (await bash(sandbox, script, timeout=30)).status == 0
+
+
+async def test_forks_do_not_count_their_memory_twice(configure):
+    async with configure(memory="100MiB").open() as runtime, runtime.start(Blueprint(HOST)) as sandbox:
+        script = "printf -v big %15000000s; for i in $(seq 12); do { sleep 0.7; :; } & done; wait"
+        assert (await bash(sandbox, script)).status == 0
+        assert not sandbox.out_of_memory
+
+
+async def test_a_limit_ends_one_sandbox_and_every_method_says_why(configure, tmp_path):
+    async with (
+        configure(processes=10).open() as runtime,
+        runtime.start(Blueprint(HOST)) as greedy,
+        runtime.start(Blueprint(HOST)) as modest,
+    ):
+        for action in (
+            partial(bash, greedy, "for i in $(seq 20); do sleep 100 & done; wait"),
+            partial(greedy.run, ["true"]),
+            partial(greedy.put, tmp_path, "/app"),
+            partial(greedy.get, "/etc/passwd", max_bytes=999),
+            partial(greedy.expose, "127.0.0.1", 1),
+            greedy.begin_tests,
+        ):
+            with pytest.raises(SandboxLost, match="more than 10 processes"):
+                await action()
+        assert (await modest.run(["true"])).status == 0
+
+
+async def test_outbound_does_not_open_the_alias_of_the_hosts_loopback(configure):
+    require("slirp4netns")
+    with own_network("192.0.2.1"):
+        async with (
+            echo_server("0.0.0.0") as port,
+            configure(network="outbound").open() as runtime,
+            runtime.start(Blueprint(HOST)) as sandbox,
+        ):
+            assert await reaches(sandbox, "192.0.2.1", port)
+            assert not await reaches(sandbox, "10.0.2.2", port)
+            assert not await reaches(sandbox, "10.0.2.3", port)
+
+
+async def test_what_cannot_run_is_named_with_its_cause(configure, tmp_path):
+    (tmp_path / "broken/bin").mkdir(parents=True)
+    (tmp_path / "broken/bin/sh").write_text("")
+    images = {"empty": str(tmp_path), "broken": str(tmp_path / "broken")}
+    async with configure(images=images).open() as runtime:
+        compose = Compose(tmp_path / "compose.yaml", "client", needs=("the service db",))
+        with pytest.raises(Fault, match=r"the service db.*sandbox\.kind=docker"):
+            await runtime.prepare(Blueprint(HOST, compose=compose))
+        with pytest.raises(Fault, match="no bin/sh"):
+            await runtime.prepare(Blueprint("empty"))
+        with pytest.raises(Fault, match=r"did not start.*/bin/sh"):
+            async with runtime.start(Blueprint("broken")):
+                pass
+
+
+async def test_a_start_that_hangs_is_a_fault(configure, tmp_path, monkeypatch):
+    seconds = unique_seconds()
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\nexec /bin/sleep {seconds}\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(JobError, match=r"within 0.5 s \(sandbox.start_timeout\)"):
+        async with configure(start_timeout=0.5).open():
+            pass
+    assert not processes_with(seconds)
+
+
+async def test_without_bubblewrap_the_error_gives_the_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(JobError, match="apt-get install bubblewrap"):
+        async with Bubblewrap().open():
+            pass
+
+
+async def test_cancelling_at_any_moment_leaves_nothing(configure, tmp_path):
+    seconds = unique_seconds()
+
+    async def episode(runtime, image):
+        async with runtime.start(Blueprint(image)) as sandbox:
+            await sandbox.expose("127.0.0.1", 1)
+            await sandbox.put(Path(__file__), "/app/file")
+            await bash(sandbox, f"(setsid sleep {seconds} &); sleep {seconds}")
+
+    async with configure(scratch=tmp_path).open() as runtime:
+        descriptors = os.listdir("/proc/self/fd")
+        for step in range(40):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(episode(runtime, [HOST, "small"][step % 2]), step / 1000)
+        assert not processes_with(seconds)
+        assert not list(tmp_path.glob("*/[0-9]*"))
+        await eventually(lambda: len(os.listdir("/proc/self/fd")) <= len(descriptors))
+
+
+JOB = """
+import asyncio, resource, sys
+from longrein.core.sandbox import Blueprint
+from longrein.sandboxes.bubblewrap import Bubblewrap
+from longrein.sandboxes.shell import open_shell
+
+scratch, root, network, seconds, count = sys.argv[1:]
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+async def episode(runtime, everyone):
+    async with runtime.start(Blueprint(root)) as sandbox, open_shell(sandbox) as shell:
+        await sandbox.expose("127.0.0.1", 1)
+        done = await shell.run(f"mkdir -p locked/in; chmod 0 locked; (setsid sleep {seconds} &)")
+        assert done.status == 0, done
+        if await everyone.wait() == 0:
+            print("running", flush=True)
+            await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(go), sys.stdin)
+            await go.read()
+        await everyone.wait()
+
+async def main():
+    global go
+    go, everyone = asyncio.StreamReader(), asyncio.Barrier(int(count))
+    config = Bubblewrap(scratch=scratch, network=network, test_network="none")
+    async with config.open() as runtime, asyncio.TaskGroup() as episodes:
+        for _ in range(int(count)):
+            episodes.create_task(episode(runtime, everyone))
+
+asyncio.run(main())
+"""
+
+
+def start_job(*arguments):
+    argv = [sys.executable, "-c", JOB, *map(str, arguments)]
+    job = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    assert job.stdout.readline() == b"running\n"
+    return job
+
+
+def descendants(pid):
+    table = subprocess.check_output(["ps", "-eo", "pid=,ppid=,stat="], text=True).splitlines()
+    parents = {int(row[0]): int(row[1]) for row in map(str.split, table) if not row[2].startswith("Z")}
+    found = {pid}
+    while more := {child for child, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found & set(parents)
+
+
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL])
+async def test_nothing_outlives_a_job(configure, small_root, tmp_path, ending):
+    seconds = unique_seconds()
+    network = "outbound" if os.access("/dev/net/tun", os.W_OK) else "none"
+    with start_job(tmp_path, small_root, network, seconds, 2) as job:
+        await eventually(lambda: len(processes_with(f"sleep\0{seconds}")) == 2)
+        family = descendants(job.pid)
+        assert set(processes_with(seconds)) <= family
+        async with configure(scratch=tmp_path).open():
+            assert len(list(tmp_path.iterdir())) == 2, "a living job's folder is left alone"
+        if ending:
+            os.killpg(job.pid, ending)
+            job.wait()
+    assert job.returncode == -(ending or 0)
+    if ending == signal.SIGKILL:
+        await eventually(lambda: not family & descendants(0))
+        assert list(tmp_path.iterdir())
+        async with configure(scratch=tmp_path).open():
+            pass
+    assert not family & descendants(0)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.integration
+def test_256_sandboxes_run_at_once_under_a_low_limit_on_descriptors(configure, tmp_path):
+    seconds = unique_seconds()
+    with start_job(tmp_path, HOST, "none", seconds, 256) as job:
+        assert len(descendants(job.pid)) > 4 * 256
+    assert job.returncode == 0
+    assert not processes_with(seconds)
