@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from longrein.sandboxes.docker.client import PATIENCE
 from longrein.sandboxes.docker.control import Control
 from longrein.sandboxes.docker.programs import Plan, Program, on_terminal, over_pipes
 from longrein.sandboxes.output import Output
+
+_PATH = {"PATH": "/usr/bin:/bin"}
 
 
 @dataclass
@@ -75,7 +78,7 @@ class Container:
         path = posixpath.join(self.workdir, path)
         if not await self.control.ask('[ -f "$1" ] && answer=yes', path):
             return None
-        async with self._running(over_pipes(self._plan(["cat", path], {}, "0"), apart=True)) as program:
+        async with self._running(over_pipes(self._plan(["cat", path], _PATH, "0"), apart=True)) as program:
             try:
                 await asyncio.wait_for(program.client.stdout.readexactly(max_bytes + 1), PATIENCE)
             except asyncio.IncompleteReadError as whole:
@@ -83,6 +86,13 @@ class Container:
             except TimeoutError:
                 pass
         return None
+
+    async def clear(self, paths: Sequence[str], *, make: Sequence[str] = ()) -> None:
+        steps = [shlex.join(["rm", "-rf", "--", *paths])] if paths else []
+        steps += [shlex.join(["mkdir", "-p", "-m", "777", "--", *make])] if make else []
+        done = await self.run(["/bin/sh", "-c", " && ".join(steps)], env=_PATH, user="0", timeout=5 * PATIENCE)
+        if done.status != 0:
+            raise SandboxLost(f"the sandbox refused to clear {' '.join(paths)}: {done.output}")
 
     async def expose(self, host: str, port: int) -> int:
         await self.look()
