@@ -30,6 +30,9 @@ _NETWORK_FILES = {
 
 
 class KeptRuntime(ABC):
+    mounted_files: tuple[str, ...] = ()
+    """The network's files that the launcher itself mounts."""
+
     def __init__(self, config: SandboxConfig, scratch: Path, keepers: socket.socket, images: Images) -> None:
         self._config, self._scratch, self._keepers, self._images = config, scratch, keepers, images
         self._passed = config.passed()
@@ -90,7 +93,9 @@ class KeptRuntime(ABC):
         stack.push_async_callback(remove, folder)
         launch = Launch(
             launcher=await self.launcher(image, folder),
-            files=_NETWORK_FILES if image.root else {},
+            files={
+                path: text for path, text in _NETWORK_FILES.items() if image.root and path not in self.mounted_files
+            },
             workdir=image.workdir,
             memory=self._config.memory,
             processes=self._config.processes,
