@@ -13,19 +13,21 @@ from longrein.sandboxes.output import Output
 # One bash reads commands that end in NUL, and prints a mark before and after each. It is sent as one line, so that
 # its error messages count lines from the command's first. After each command it saves its folder and exported
 # variables, from which its successor starts should it end. Job control gives each job a process group of its own.
-# SIGUSR2 abandons a command: the DEBUG trap leaves any functions, then any loops, before another step can run.
+# SIGUSR2 abandons a command: a DEBUG trap then skips every step, leaving functions and loops, until ours come round.
 _DRIVER = r"""
 exec 200>&1 2>/dev/null; set -m; shopt -s expand_aliases;
-. STATE; __status=0;
+. STATE; __status=0; __last_status() { return "$__status"; };
+__skip='if [[ $BASH_COMMAND = "trap : USR2" ]]; then trap - DEBUG; shopt -u extdebug;
+  else return 130 2>/dev/null || ! continue 9999 2>/dev/null; fi';
 while
   trap : USR2; { export -p; builtin printf 'cd %q\n' "$PWD"; } >|STATE || :;
   [[ -z ${__command+set} ]] || builtin printf '\036MARK end %d\036' "$__status" >&200;
   IFS= builtin read -r -d '' __command;
 do
   IFS=. builtin read -r __seconds __ticks </proc/uptime || :;
-  trap 'trap "return 130 2>/dev/null || { trap - DEBUG; continue 9999; }" DEBUG' USR2;
+  trap 'shopt -s extdebug; trap "$__skip" DEBUG' USR2;
   builtin printf '\036MARK begin %d %s %d\036' $$ "$__seconds${__ticks%% *}" "${!:-0}" >&200;
-  builtin eval -- "$__command" </dev/null >&200 2>&200 200>&-; __status=$?;
+  __last_status && :; builtin eval -- "$__command" </dev/null >&200 2>&200 200>&-; __status=$?;
 done; exit
 """
 
