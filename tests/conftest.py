@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,8 +21,21 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the Model of an architecture in tests/tiny.py, with random weights."""
-    from functools import cache
-
     from tests.tiny import write_model
 
     return cache(lambda name: write_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def templates(tmp_path_factory):
+    """Gives the ChatTemplate of a published template's name, on a small tokenizer."""
+    from longrein.gateway.template import ChatTemplate
+    from tests.scripted import write_tokenizer
+
+    @cache
+    def load(name):
+        folder = tmp_path_factory.mktemp(name)
+        write_tokenizer(folder, name)
+        return ChatTemplate(folder)
+
+    return load

@@ -1,0 +1,58 @@
+"""The `apptainer` command."""
+
+import asyncio
+import os
+import signal
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from longrein.core.errors import Fault
+
+# By default Apptainer shares nearly all of the host, and a site's settings may add more.
+_ISOLATION = (
+    "--containall --no-init --no-eval --no-mount=home,cwd,tmp,sys,hostfs,bind-paths --net --network=none --cwd=/"
+)
+# One user, who is root inside. The `fakeroot` command would only reach process 1.
+_AS_USER = "--userns --fakeroot --ignore-subuid --ignore-fakeroot-command"
+# Root may write these without any capability, and they are the host's.
+_AS_ROOT = "--no-privs --bind=/proc/sys:/proc/sys:ro --bind=/proc/irq:/proc/irq:ro --bind=/proc/bus:/proc/bus:ro"
+
+
+@dataclass(frozen=True)
+class Command:
+    program: str
+    scratch: Path
+
+    @property
+    def exec(self) -> list[str]:
+        """The start of a command line that runs a program apart from the host."""
+        privileges = _AS_USER.split() if os.geteuid() else _AS_ROOT.split()
+        if os.geteuid() == 0 and os.path.exists("/proc/sysrq-trigger"):
+            privileges.append("--bind=/dev/null:/proc/sysrq-trigger:ro")
+        return [self.program, "--silent", "exec", *_ISOLATION.split(), *privileges]
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Not the user's environment, in which `APPTAINER_BIND` and its like would open the sandbox."""
+        kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+        return {**kept, "APPTAINER_TMPDIR": str(self.scratch), "APPTAINER_CONFIGDIR": str(self.scratch / "settings")}
+
+
+async def output(*argv: str | Path, env: Mapping[str, str]) -> str:
+    """Raises Fault, with Apptainer's last words, if it fails."""
+    process = await asyncio.create_subprocess_exec(
+        *argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
+    )
+    try:
+        stdout, stderr = await process.communicate()
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+    if process.returncode:
+        raise Fault(stderr[-600:].decode(errors="replace").strip())
+    return stdout.decode(errors="replace")

@@ -1,0 +1,2 @@
+FROM debian:bookworm
+COPY greeting /etc/greeting

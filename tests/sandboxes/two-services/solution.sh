@@ -1,0 +1,1 @@
+wget -q -O /app/motto http://library:8000/motto
