@@ -1,14 +1,50 @@
-# Each target sets up what it needs in .venv. Pass config values as in: make demo ARGS="seed=1 out=runs/other"
+# Each target first sets up what it needs in .venv. ARGS goes to its command: make demo ARGS="seed=1 out=runs/other"
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integration lint bench setup sandbox
+.PHONY: demo test integration containers lint bench sandbox test-tools
 
-demo: setup
+demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
 
-test: setup
+test: .venv/installed-dev test-tools
 	$(BIN)/pytest -m "not integration and not containers" $(ARGS)
 
-integration: setup
+integration: .venv/installed-dev test-tools
 	$(BIN)/pytest -m "integration and not containers" $(ARGS)
+
+containers: .venv/installed-dev test-tools
+	.ci/containers $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed sandbox
+	$(BIN)/python -m benchmarks.sampler $(ARGS)
+	$(BIN)/python -m benchmarks.learner $(ARGS)
+	$(BIN)/python -m benchmarks.sandbox
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("longrein needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/install python3-venv
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+# The tests take only published chat templates from trl, so they need none of its dependencies.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps trl
+	@touch $@
+
+# Outside Linux the sandbox is Docker, and longrein itself says how to get that.
+sandbox:
+	@[ "$$(uname)" != Linux ] || command -v bwrap >/dev/null || docker version >/dev/null 2>&1 || .ci/install bubblewrap
+
+test-tools:
+	@.ci/install $$(cat .ci/packages/sandboxes.txt)

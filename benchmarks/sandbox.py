@@ -1,6 +1,6 @@
 """What a sandbox costs, beside bare bubblewrap with the same mounts and namespaces.
 
-python benchmarks/sandbox.py [--root FOLDER] [--torch]
+python -m benchmarks.sandbox [--root FOLDER] [--torch]
 """
 
 import argparse

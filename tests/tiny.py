@@ -1,8 +1,11 @@
 """Tiny random models of real architectures, and plain transformers as the reference for them."""
 
+import string
+
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from longrein.core.engine import Model
 
@@ -85,6 +88,22 @@ def write_model(name, folder, seed=0, **changes):
             parameter.add_(0.2 * torch.randn_like(parameter))
     module.save_pretrained(folder)
     return Model(folder, VOCABULARY, 4096, "cpu", "fp32")
+
+
+def write_chat_model(folder):
+    """A Llama with a token for each letter, and a chat template that knows no tools."""
+    special = ["<unk>", "<turn>", "<end>"]
+    vocabulary = {text: number for number, text in enumerate([*special, *string.ascii_lowercase, *string.digits, "\n"])}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(special)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}<turn>{{ m.role + '\\n' + m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant{{ '\\n' }}{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    write_model("llama", folder, num_hidden_layers=1, hidden_size=16, intermediate_size=16)
 
 
 def reference_model(model, dtype=torch.float32):

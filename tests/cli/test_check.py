@@ -1,14 +1,9 @@
-"""The commands that come before a run: init, check and prepare."""
+"""The commands that come before a run: init, check, prepare and doctor."""
 
 import json
-import subprocess
-import sys
 
+from tests.cli.commands import longrein, result_of
 from tests.envs.folders import CLIENT, harbor, tbench, write
-
-
-def longrein(folder, *arguments):
-    return subprocess.run([sys.executable, "-m", "longrein", *arguments], cwd=folder, capture_output=True, text=True)
 
 
 def test_what_init_writes_is_sound(tmp_path):
@@ -56,3 +51,20 @@ def test_prepare_finds_the_model_and_names_the_tasks_that_failed(tmp_path):
         tmp_path, "prepare", "env.train=tasks", "env.val=null", "sandbox.kind=bubblewrap", f"model={model}", "--json"
     )
     assert (done.returncode, json.loads(done.stdout)) == (1, {"tasks": 1, "failed": ["needy"], "model": str(model)})
+
+
+def test_doctor_says_what_works(tmp_path):
+    model = write(tmp_path / "model", {"config.json": "{}"})
+    found = result_of(tmp_path, "doctor", f"model={model}", "device=cpu", "precision=fp32")
+    details = {check["name"]: check["detail"] for check in found["config"]}
+    assert details.pop("device").startswith("cpu in fp32")
+    assert details == {"sandbox": "bubblewrap", "model": str(model), "tasks": "320 to train on, 128 held out"}
+
+
+def test_doctor_says_how_to_get_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = longrein(tmp_path, "doctor", "model=./absent")
+    assert done.returncode == 1
+    for fix in ("install bubblewrap", "install docker.io", "forge apptainer", "install buildah", "install slirp4netns"):
+        assert fix in done.stdout
+    assert f"no  model       there is no folder {tmp_path}/absent" in done.stdout

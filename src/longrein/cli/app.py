@@ -5,6 +5,7 @@ import sys
 import typer
 
 from longrein.cli.check import check
+from longrein.cli.doctor import doctor
 from longrein.cli.evaluate import evaluate
 from longrein.cli.export import export
 from longrein.cli.init import init
@@ -29,6 +30,7 @@ app.command()(prepare)
 app.command()(serve)
 app.command()(export)
 app.command()(init)
+app.command()(doctor)
 
 
 def main() -> None:

@@ -17,10 +17,25 @@ _UNSTATED_CONTEXT = 8192
 
 
 def fetch_model(config: Config) -> Path:
-    """A hub name is downloaded, and a run folder stands for its latest checkpoint."""
+    """The hub is asked only for a model that is not in its cache, so a prepared job runs offline."""
+    return find_model(config) or _usable(_download(str(config.model)))
+
+
+def find_model(config: Config) -> Path | None:
+    """None for a hub name that has not been downloaded."""
     if config.model is None:
         raise InputError("model: must be given, as a hub name, a model folder or a run folder")
-    folder = Path(config.model) if os.path.isabs(config.model) else _download(config.model)
+    if os.path.isabs(config.model):
+        return _usable(Path(config.model))
+    try:
+        folder = _download(config.model, offline=True)
+    except InputError:
+        return None
+    return _usable(folder) if any(folder.glob("*.safetensors")) else None
+
+
+def _usable(folder: Path) -> Path:
+    """A run folder stands for its latest checkpoint."""
     if not folder.is_dir():
         raise InputError(f"model: there is no folder {folder}")
     if (run := RunFolder(folder)).job():
@@ -48,11 +63,11 @@ def describe_model(config: Config, folder: Path, vocabulary: int) -> Model:
     )
 
 
-def _download(name: str) -> Path:
+def _download(name: str, *, offline: bool = False) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"))
+        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*", local_files_only=offline))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model: {name} is no folder here, and cannot be fetched from the hub: {cause}") from None

@@ -11,23 +11,24 @@ agent:
   command_timeout: 5
   prompts:
     - system: |-
-        You work in a Linux shell. Reply with one command in a code block.
+        You are a Linux shell assistant. Answer with exactly one bash command in a code block.
 
-        Task: List the files in the folder docs.
+        Task: Save the last lines of log.txt to end.txt.
+        Answer:
         ```bash
-        ls docs
+        tail log.txt > end.txt
         ```
-      user: "Task: {task}"
+      user: "Task: {task}\nAnswer:"
 rollout:
   tasks_per_step: 8
   group_size: 8
-  max_reply_tokens: 32
+  max_reply_tokens: 20
 learner:
-  steps: 40
+  steps: 30
   lr: 2.0e-5
 validation:
-  every: 20
+  every: 15
   group_size: 2
 checkpoint:
-  every: 20
+  every: 15
   keep: 1

@@ -22,6 +22,11 @@ def choose(device: Device, precision: Precision) -> tuple[torch.device, torch.dt
     return chosen, torch.bfloat16 if bf16 else torch.float32
 
 
+def describe(device: Device, precision: Precision) -> str:
+    chosen, dtype = choose(device, precision)
+    return f"{chosen.type} in {'bf16' if dtype == torch.bfloat16 else 'fp32'}, with torch {torch.__version__}"
+
+
 def _is_fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cpu":
         return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())

@@ -108,14 +108,14 @@ def _exercises(rng: random.Random, names: list[str]) -> Iterator[_Exercise]:
     copied = f"{_holds(a, word)} && {_holds(b, word)}"
     yield _Exercise("copy", f"Copy the file {a} to {b}.", f"cp {a} {b}", copied, {a: word})
     a, b, word = pick()
-    yield _Exercise("write", f"Write the word {word} into the file {a}.", f"echo {word} > {a}", _holds(a, word))
+    yield _Exercise("write", f'Echo "{word}" into the file {a}.', f'echo "{word}" > {a}', _holds(a, word))
     a = f"{rng.choice(names)}.sh"
     yield _Exercise("chmod", f"Make the file {a} executable.", f"chmod +x {a}", f"-f {a} && -x {a}", {a: "date\n"})
     a, b, word = pick()
     low, middle, high = sorted(rng.sample(_WORDS.split(), 3))
     yield _Exercise(
         "sort",
-        f"Sort the lines of {a} and save them to {b}.",
+        f"Sort {a} and save the output to {b}.",
         f"sort {a} > {b}",
         _holds(b, rf"{low}\n{middle}\n{high}"),
         {a: f"{middle}\n{high}\n{low}\n"},

@@ -20,7 +20,6 @@ from longrein.sandboxes.docker.images import Images
 Model = dict[str, Any]
 """A part of Compose's model, in which a literal `$` is written `$$`."""
 
-INSTALL = "install Docker's Compose plugin, as with `sudo apt-get install docker-compose-plugin`"
 _LOGS = "/longrein-logs"
 # These would clash between sandboxes, need more than the engine may have, or are the `sandbox` section's to set.
 _DROPPED = ("build", "ports", "pull_policy", "deploy", "cpus", "mem_reservation", "logging", "platform", "scale")
@@ -104,11 +103,19 @@ async def start(name: str) -> None:
     await docker("compose", "--project-name", name, "start")
 
 
+async def require_compose(why: str) -> None:
+    if not await docker("compose", "version", env=_client_variables(), check=False):
+        raise Fault(f"{why}: install Docker's Compose plugin, as with `sudo apt-get install docker-compose-plugin`")
+
+
+def _client_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _CLIENT_VARIABLES if name in os.environ}
+
+
 async def _resolve(compose: Compose) -> Model:
     """The file as Compose understands it. Harbor's files only add to the agent's service, so one is put under them."""
-    env = {name: os.environ[name] for name in _CLIENT_VARIABLES if name in os.environ}
-    if not await docker("compose", "version", env=env, check=False):
-        raise Fault(f"it needs {', '.join(compose.needs)}: {INSTALL}")
+    await require_compose(f"it needs {', '.join(compose.needs)}")
+    env = _client_variables()
     # The task's variables go in a file: in the client's environment they could change what runs on this machine.
     lines = (f"{name}={json.dumps(value, ensure_ascii=False)}\n" for name, value in _escape(compose.variables).items())
     with tempfile.TemporaryDirectory(prefix="longrein-compose-") as scratch:

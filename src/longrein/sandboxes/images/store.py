@@ -24,6 +24,11 @@ _OPTIONS = (
 )
 
 
+def require_buildah(image: str) -> None:
+    if not shutil.which("buildah"):
+        raise Fault(f"building {image} needs buildah: run `sudo apt-get install buildah`")
+
+
 class Store:
     def __init__(self, scratch: Path, passed: Passed) -> None:
         self._scratch, self._passed = scratch, passed
@@ -49,8 +54,7 @@ class Store:
         return folder
 
     async def _build(self, recipe: Recipe, output: Path | None, timeout: float) -> None:
-        if not shutil.which("buildah"):
-            raise Fault(f"building {recipe.name} needs buildah: run `sudo apt-get install buildah`")
+        require_buildah(recipe.name)
         for base in recipe.bases:
             async with _lock(self._folder / f"{base.key}.base.lock"):
                 if base.key not in self._bases:

@@ -1,0 +1,32 @@
+# The sizes of the published SETA recipe for terminal agents. docs/terminal.md says what this file has not met.
+#   longrein check examples/terminal-qwen3-8b.yaml env.train=seta/train.parquet env.val=terminal-bench/tasks
+#   longrein train examples/terminal-qwen3-8b.yaml env.train=seta/train.parquet env.val=terminal-bench/tasks \
+#       env.check_report=runs/terminal-qwen3-8b/check/report.json
+model: Qwen/Qwen3-8B
+
+env:
+  kind: terminal
+  train: ??? # A folder of tasks, or a list with the columns task_name, task_path and instruction.
+  val: ???
+  reward: share
+  pass_bonus: 1
+
+agent:
+  kind: basic
+  max_calls: 10
+  command_timeout: 20
+
+rollout:
+  tasks_per_step: 16
+  group_size: 4
+  max_context: 40000
+  max_reply_tokens: 1024
+
+learner:
+  steps: 400
+  lr: 1.7e-5
+  betas: [0.9, 0.999]
+  token_budget: 4096
+
+validation:
+  every: 20

@@ -1,0 +1,94 @@
+"""The `doctor` job: what this machine can run, and how to get what is missing. It downloads and builds nothing."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.sandbox import SandboxConfig
+from longrein.jobs.config import Config
+from longrein.jobs.model import find_model
+from longrein.jobs.tasks import load_tasks
+from longrein.sandboxes.auto import Auto
+from longrein.sandboxes.docker.compose import require_compose
+from longrein.sandboxes.images.store import require_buildah
+from longrein.sandboxes.outbound import require_outbound
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+    """What was found, or else the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    machine: list[Check]
+    config: list[Check]
+    """What the config cannot run without."""
+    ready: bool
+
+
+async def doctor(config: Config) -> Diagnosis:
+    kinds = Auto(scratch=config.sandbox.scratch).candidates()
+    machine = [await _check(kind.kind, partial(_sandbox, kind)) for kind in kinds]
+    working = [check.name for check in machine if check.ok]
+    if "docker" in working:
+        machine.append(await _check("compose", _compose))
+    if sys.platform == "linux":
+        machine += [await _check("buildah", _buildah), await _check("outbound", _outbound)]
+
+    if isinstance(config.sandbox, Auto):
+        sandbox = Check("sandbox", bool(working), working[0] if working else "no kind works on this machine")
+    else:
+        sandbox = await _check("sandbox", partial(_sandbox, config.sandbox))
+    probes = {"device": _device, "model": _model, "tasks": _tasks}
+    needed = [sandbox, *[await _check(name, partial(probe, config)) for name, probe in probes.items()]]
+    return Diagnosis(machine, needed, all(check.ok for check in needed))
+
+
+async def _check(name: str, probe: Callable[[], Awaitable[str]]) -> Check:
+    try:
+        return Check(name, True, await probe())
+    except (Fault, InputError, JobError) as error:
+        return Check(name, False, str(error).removeprefix(f"{name}: "))
+
+
+async def _sandbox(kind: SandboxConfig) -> str:
+    async with kind.open():
+        return f"{kind.kind} works"
+
+
+async def _compose() -> str:
+    await require_compose("a task of several services needs Compose")
+    return "Docker runs tasks of several services"
+
+
+async def _buildah() -> str:
+    require_buildah("a Dockerfile for bubblewrap or Apptainer")
+    return "builds Dockerfiles for bubblewrap and Apptainer"
+
+
+async def _outbound() -> str:
+    require_outbound()
+    return "bubblewrap and Apptainer can reach the internet"
+
+
+async def _device(config: Config) -> str:
+    from longrein.models.device import describe  # imports torch
+
+    return describe(config.device, config.precision)
+
+
+async def _model(config: Config) -> str:
+    return str(find_model(config) or f"{config.model} is not here yet; `longrein prepare` fetches it")
+
+
+async def _tasks(config: Config) -> str:
+    train, val = len(load_tasks(config.env, "train")), len(load_tasks(config.env, "val"))
+    if not train + val:
+        raise InputError("there are none: set env.train or env.val, or loosen the filters")
+    return f"{train} to train on, {val} held out"

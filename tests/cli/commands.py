@@ -1,0 +1,26 @@
+"""Running the real command."""
+
+import json
+import subprocess
+import sys
+
+COMMAND = [sys.executable, "-m", "longrein"]
+
+
+def longrein(folder, *arguments):
+    return subprocess.run([*COMMAND, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def result_of(folder, *arguments):
+    done = longrein(folder, *arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def started(folder, *arguments):
+    pipe = subprocess.PIPE
+    return subprocess.Popen([*COMMAND, *arguments], cwd=folder, stdout=pipe, stderr=pipe, text=True)
+
+
+def exported(folder, *arguments):
+    return [json.loads(line) for line in longrein(folder, "export", *arguments).stdout.splitlines()]

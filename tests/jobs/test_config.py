@@ -1,0 +1,102 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from longrein.core.errors import InputError
+from longrein.jobs.config import load_config
+from longrein.jobs.resume import refuse_changes
+from longrein.runs.folder import RunFolder
+
+EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.yaml"))
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(text, *overrides):
+        (path := tmp_path / "configs/job.yaml").parent.mkdir(exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(path, overrides)
+
+    return load
+
+
+def test_anchors_interpolation_and_overrides(load, monkeypatch):
+    monkeypatch.setenv("STEPS", "7")
+    text = "x-often: &often {every: 3}\nvalidation: *often\nseed: ${validation.every}\n"
+    config = load(text + "learner: {steps: '${oc.env:STEPS}', lr: 1e-5}", "validation.every=4")
+    assert (config.seed, config.learner.steps, config.learner.lr) == (4, 7, 1e-5)
+
+
+def test_paths_start_where_they_were_written(load, tmp_path):
+    config = load("env: {train: tasks}", "env.val=[held]")
+    assert (config.env.train, config.env.val) == ((f"{tmp_path}/configs/tasks",), (f"{tmp_path}/held",))
+    assert config.out == tmp_path / "runs/job"
+
+
+def test_another_kind_drops_the_old_kinds_keys_and_keeps_the_shared(load):
+    agent = load("agent: {tools: [bash], max_calls: 3}", "agent.kind=command", "agent.command=my-agent").agent
+    assert (agent.command, agent.max_calls) == (("sh", "-c", "my-agent"), 3)
+
+
+def test_a_kind_of_the_users_own_has_keys_of_its_own(load, tmp_path):
+    source = "from longrein.agents.basic import Basic\nclass Mine(Basic):\n    mood: str = 'calm'\n"
+    (tmp_path / "mine.py").write_text(source)
+    assert load("agent: {kind: ../mine.py:Mine, mood: keen}").agent.mood == "keen"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    text = "agent:\n  prompts:\n    - system: |\n        Café\n        two\n"
+    assert load(text.replace("\n", "\r\n").encode(encoding)).written() == load(text).written()
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("seed: 0\nlerner: {}", [], "job.yaml, line 2: lerner: unknown key; did you mean learner?"),
+        ("rollout:\n  groupsize: 2", [], "line 2: rollout.groupsize: unknown key; did you mean group_size?"),
+        ("learner:\n  lr: fast", [], "line 2: learner.lr: should be a valid number"),
+        ("learner:\n  lr: 1", ["learner.lr=-1"], "command line: learner.lr: should be greater than or equal to 0"),
+        ("seed: 0", ["rollout.ignore=[{outcom: done}]"], "rollout.ignore.0.outcom: unknown key; did you mean outcome?"),
+        ("seed: 0", ["seed"], "command line: expected key=value, got 'seed'"),
+        ("seed: 0\nmodel: ???", [], "line 2: model: must be given"),
+        ("model: ${oc.env:NOT_SET_ANYWHERE}", [], "NOT_SET_ANYWHERE"),
+        ("seed: 0\nseed: 1", [], "line 2: not valid YAML: found duplicate key seed"),
+        ("env:\n\tkind: terminal", [], "line 2: not valid YAML"),
+        ("", [], "expected keys and values"),
+        (b"seed: 0\n# caf\xe9", [], "line 2: not UTF-8"),
+        ("agent:\n  kind: chess", [], "line 2: agent.kind: there is no kind 'chess'; take basic, command"),
+        ("agent: {kind: absent.py:Mine}", [], "agent.kind: cannot import"),
+        ("agent: {kind: command}", [], "agent.command: must be given"),
+        ("sandbox: {memory: 4}", [], "sandbox.memory: 4 bytes is too little; give a unit"),
+    ],
+)
+def test_bad_input_names_the_place_and_the_cause(load, text, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text, *overrides)
+
+
+def test_a_stored_config_holds_no_secret_and_loads_as_it_was(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2-hunter2")
+    config = load(r"agent: {kind: command, command: 'agent --key ${oc.env:TOKEN} \${HOME}'}")
+    run = RunFolder(tmp_path)
+    run.write_config(config.written())
+    assert "hunter2" not in run.config_file.read_text()
+    assert load_config(run.config_file).agent.command[-1] == "agent --key hunter2-hunter2 ${HOME}"
+
+
+def test_a_resumed_run_may_change_how_it_runs_but_not_what_it_learns(load, tmp_path):
+    run = RunFolder(tmp_path)
+    run.write_config(load("seed: 1").written())
+    refuse_changes(run, load("seed: 1", "learner.steps=500", "rollout.concurrency=2", "gateway.port=9", "device=cpu"))
+    with pytest.raises(InputError, match=rf"learner\.lr: .* new `out`, and add model={tmp_path}"):
+        refuse_changes(run, load("seed: 1", "learner.lr=0.1"))
+
+
+def test_the_examples_load():
+    assert EXAMPLES
+    for path in EXAMPLES:
+        assert load_config(path, ["env.train=tasks", "env.val=null"]).model

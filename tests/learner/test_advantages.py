@@ -1,0 +1,50 @@
+import pytest
+
+from longrein.core.engine import Sample
+from longrein.core.errors import Fault
+from longrein.learner.advantages import centred, examples
+from longrein.learner.terms import pack
+from tests.records import call, episode, sample
+
+
+def test_each_group_is_its_own_baseline():
+    assert (centred([1, 3]), centred([5])) == ([-1, 1], [0])
+    batch = examples([[episode(1), episode(3)], [episode(5)]])
+    assert [example.advantage for example in batch] == pytest.approx([-1, 1], abs=1e-5)
+
+
+def test_an_episode_counts_once_however_many_branches_it_has():
+    success = episode(1, [call([1], [2]), call([3], [4]), call([5], [6])])
+    assert centred([1, 0]) == [0.5, -0.5]
+    batch = examples([[success, episode(0)]])
+    assert [example.advantage for example in batch] == pytest.approx([1, 1, 1, -1], abs=1e-5)
+
+
+def test_every_token_of_every_turn_carries_the_advantage():
+    history, calls = [1], []
+    for length in (2, 9, 4):
+        calls.append(call(history, [7] * length))
+        history = [*history, *[7] * length, 8]
+    _, terms = pack(examples([[episode(1, calls), episode(0)]]))
+    assert (terms.advantage > 0.99).sum() == 15
+    assert terms.weight.tolist() == [1 / 16] * 16
+
+
+def test_a_void_episode_is_no_zero():
+    assert examples([[episode(1), episode(1), episode(None)], [episode(None)]]) == []
+
+
+def test_equal_rewards_that_floats_cannot_hold_give_nothing_to_train_on():
+    assert examples([[episode(0.1)] * 3]) == []
+
+
+@pytest.mark.parametrize("logprob", [-9999, float("nan"), 0.5])
+def test_an_impossible_logprob_is_refused(logprob):
+    with pytest.raises(Fault, match="logprob"):
+        sample([1, 2], [-1, logprob])
+
+
+def test_missing_logprobs_are_refused():
+    five = sample([1] * 5)
+    with pytest.raises(Fault, match="5 ids, 4 logprobs"):
+        Sample(five.ids, five.logprobs[:4], five.versions)

@@ -1,0 +1,138 @@
+"""Whole episodes: a scripted model behind the real gateway, real agents and real sandboxes."""
+
+import asyncio
+import json
+
+import pytest
+
+from longrein.agents.basic import Basic
+from longrein.agents.command import Command
+from longrein.core.errors import Fault
+from longrein.core.line import Rules
+from longrein.envs.terminal import Terminal
+from longrein.rollout.play import play
+from longrein.sandboxes.bubblewrap import Bubblewrap
+from tests.envs.folders import harbor, passes_if
+from tests.scripted import scripted_gateway
+
+# A client for the sandbox that needs only bash.
+ASK = r"""
+address=${OPENAI_BASE_URL#http://127.0.0.1:}; body='{"messages": [{"role": "user", "content": "'$(cat)'"}]}'
+exec 3<>/dev/tcp/127.0.0.1/${address%%/*}
+printf 'POST /%s/chat/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s' "${address#*/}" ${#body} "$body" >&3
+answer=$(cat <&3)
+"""
+
+
+def fenced(command):
+    return f"Now:\n```bash\n{command}\n```"
+
+
+def native(name="bash", **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def command(script, **settings):
+    return Command(command=["bash", "-c", script], **settings)
+
+
+@pytest.fixture
+def played(templates, tmp_path):
+    async def played(agent, *replies, template="smollm2", context=8192, files=None, **sandbox):
+        env = Terminal(val=harbor(tmp_path / "task", files))
+        async with (
+            Bubblewrap(**sandbox).open() as runtime,
+            scripted_gateway(templates(template), replies, context) as (gateway, _),
+        ):
+            with gateway.open(Rules(0, 1.0, 500, agent.max_calls)) as line:
+                return await play(env, env.load("val")[0], runtime, agent, line), line.calls
+
+    return played
+
+
+def ending(result):
+    return result.outcome, result.grade and result.grade.reward
+
+
+async def test_a_model_without_tools_writes_fenced_commands_and_sees_their_output(played):
+    result, calls = await played(Basic(), fenced("name=done; echo hi"), fenced("touch $name"), "Finished.")
+    assert ending(result) == ("done", 1)
+    assert [message["content"] for message in calls[-1].messages[1::2]] == ["Make the file done.", "hi\n", "(no output)"]
+    assert not calls[0].tools
+
+
+async def test_a_model_with_tools_calls_them_and_is_told_of_its_mistakes(played):
+    replies = [native("python", code="1"), native(), native(command="touch done"), "Finished."]
+    result, calls = await played(Basic(tools="bash"), *replies, template="qwen2_5")
+    assert ending(result) == ("done", 1)
+    assert [tool["function"]["name"] for tool in calls[0].tools] == ["bash"]
+    assert [message["content"] for message in calls[-1].messages if message["role"] == "tool"] == [
+        "There is no tool 'python'. The tools are: bash.",
+        "Bad arguments. command: Field required.",
+        "(no output)",
+    ]
+
+
+async def test_prompts_replace_the_agents_own(played):
+    _, [call] = await played(Basic(prompts={"system": "Be {brief}.", "user": "Do: {task}"}), "No.")
+    assert [message["content"] for message in call.messages] == ["Be {brief}.", "Do: Make the file done.", "No."]
+
+
+async def test_at_the_limit_on_calls_the_last_command_has_run_and_counts(played):
+    result, calls = await played(Basic(max_calls=2), fenced("true"), fenced("touch done"))
+    assert (*ending(result), len(calls)) == ("max_calls", 1, 2)
+
+
+async def test_a_full_context_is_graded(played):
+    result, calls = await played(Basic(), fenced("touch done; seq 2000"), context=1000)
+    assert (*ending(result), len(calls)) == ("context_full", 1, 1)
+
+
+async def test_at_the_deadline_the_command_stops_before_the_tests(played):
+    files = {"tests/test.sh": passes_if("[ -f done ] && ! grep -qa '^sleep.600' /proc/*/cmdline")}
+    result, _ = await played(Basic(timeout=1), fenced("touch done; sleep 600"), files=files)
+    assert ending(result) == ("timeout", 1)
+
+
+async def test_waiting_for_the_model_is_not_the_agents_time(played):
+    async def slowly():
+        await asyncio.sleep(1.5)
+        return "Finished."
+
+    result, _ = await played(Basic(timeout=1), slowly)
+    assert ending(result) == ("done", 0)
+
+
+async def test_a_policy_that_ends_its_sandbox_scores_zero(played):
+    flood = fenced("touch done; for i in $(seq 40); do sleep 100 & done; wait")
+    result, _ = await played(Basic(), flood, processes=20)
+    assert ending(result) == ("agent_error", 0)
+    assert "sandbox.processes" in result.detail
+
+
+async def test_a_lost_engine_is_void_even_after_the_task_was_done(played):
+    result, _ = await played(Basic(), fenced("touch done"), Fault("the engine was lost"))
+    assert (*ending(result), result.detail) == ("void", None, "the engine was lost")
+
+
+async def test_a_command_agent_gets_the_message_and_reaches_its_endpoint(played):
+    result, [call] = await played(command(ASK + "[[ $answer = *Sesame* && $OPENAI_API_KEY ]] && touch done"), "Sesame")
+    assert ending(result) == ("done", 1)
+    assert call.messages[0]["content"] == "Make the file done."
+
+
+async def test_a_command_agent_that_crashes_is_graded(played):
+    result, _ = await played(command(ASK + "touch done; echo oops >&2; exit 3"), "Sesame")
+    assert (*ending(result), result.detail) == ("agent_error", 1, "bash ended with status 3: oops\n")
+
+
+async def test_a_command_agent_that_is_killed_for_memory(played):
+    result, _ = await played(command(ASK + "tail < <(head -c 200M /dev/zero; sleep 100)"), "Sesame", memory="64MiB")
+    assert ending(result) == ("out_of_memory", 0)
+
+
+async def test_an_agent_that_never_asks_the_model_is_void(played):
+    result, _ = await played(Command(command="touch done; my-agent"), "Sesame")
+    assert ending(result) == ("void", None)
+    assert "made no model call" in result.detail
+    assert "my-agent" in result.detail
