@@ -84,7 +84,10 @@ def test_serve_answers_until_it_is_interrupted_and_stores_the_episode(project):
             job.send_signal(signal.SIGINT)
         assert job.wait() == 0
     [episode] = exported(project, serving["out"], "--messages")
-    assert [message["content"] for message in episode["calls"][0]["messages"]] == ["hi", reply.choices[0].message.content]
+    assert [message["content"] for message in episode["calls"][0]["messages"]] == [
+        "hi",
+        reply.choices[0].message.content,
+    ]
 
 
 @pytest.mark.parametrize(

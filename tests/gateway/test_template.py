@@ -82,7 +82,9 @@ def test_the_saved_tokenizer_carries_the_tools_that_the_model_trained_with(templ
     assert (again.tokenizer.chat_template, again.native_tools) == (template.tokenizer.chat_template, False)
 
 
-@pytest.mark.parametrize(("name", "end"), [("qwen3", "<|im_end|>"), ("llama3_1", "<|eot_id|>"), ("gemma3", "<end_of_turn>")])
+@pytest.mark.parametrize(
+    ("name", "end"), [("qwen3", "<|im_end|>"), ("llama3_1", "<|eot_id|>"), ("gemma3", "<end_of_turn>")]
+)
 def test_the_token_that_closes_a_turn_stops_a_reply(templates, name, end):
     assert templates(name).stop_ids == set(templates(name).tokenizer.convert_tokens_to_ids([end, "<|endoftext|>"]))
 

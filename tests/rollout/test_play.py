@@ -57,7 +57,11 @@ def ending(result):
 async def test_a_model_without_tools_writes_fenced_commands_and_sees_their_output(played):
     result, calls = await played(Basic(), fenced("name=done; echo hi"), fenced("touch $name"), "Finished.")
     assert ending(result) == ("done", 1)
-    assert [message["content"] for message in calls[-1].messages[1::2]] == ["Make the file done.", "hi\n", "(no output)"]
+    assert [message["content"] for message in calls[-1].messages[1::2]] == [
+        "Make the file done.",
+        "hi\n",
+        "(no output)",
+    ]
     assert not calls[0].tools
 
 

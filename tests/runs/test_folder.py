@@ -93,7 +93,8 @@ def test_a_users_own_files_are_not_written_over(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("marker", "message"), [('{"format": 999, "job": "train"}', "upgrade"), ("{", "format version"), (None, "not a run")]
+    ("marker", "message"),
+    [('{"format": 999, "job": "train"}', "upgrade"), ("{", "format version"), (None, "not a run")],
 )
 def test_what_cannot_be_read_says_why(tmp_path, marker, message):
     if marker:

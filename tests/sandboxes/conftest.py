@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-pytest.register_assert_rewrite("tests.sandboxes.contract")
+pytest.register_assert_rewrite("tests.sandboxes.contract", "tests.sandboxes.jobs")
 
 
 @pytest.fixture(scope="session")
@@ -8,3 +10,11 @@ def small_root(tmp_path_factory):
     from tests.sandboxes.roots import write_root
 
     return write_root(tmp_path_factory.mktemp("root"))
+
+
+@pytest.fixture(scope="session")
+def base_root():
+    """A small Debian with Python and busybox, and beside it an archive of it."""
+    if "LONGREIN_TEST_BASE" not in os.environ:
+        pytest.fail("run this test through `make containers`, which provides an engine and a base image")
+    return os.environ["LONGREIN_TEST_BASE"]

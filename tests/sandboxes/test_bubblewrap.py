@@ -1,8 +1,7 @@
 import asyncio
 import os
+import shutil
 import signal
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,9 @@ import pytest
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Compose, SandboxLost
 from longrein.sandboxes.bubblewrap import Bubblewrap
+from tests.envs.folders import write
 from tests.sandboxes.contract import Contract, bash, reaches
+from tests.sandboxes.jobs import assert_nothing_outlives_a_job, descendants, start_job
 from tests.sandboxes.machine import (
     echo_server,
     eventually,
@@ -39,6 +40,20 @@ class TestRootFolder(Contract):
     @pytest.fixture
     def image(self):
         return "small"
+
+
+class TestWithoutOverlays(TestRootFolder):
+    @pytest.fixture(autouse=True)
+    def old_bwrap(self, tmp_path_factory, monkeypatch, caplog):
+        """Refuses the option, as versions before 0.11 do."""
+        require("bwrap")
+        folder = tmp_path_factory.mktemp("bin")
+        refusal = 'case "$*" in *--overlay-src*) echo "bwrap: Unknown option --overlay-src" >&2; exit 1; esac'
+        (folder / "bwrap").write_text(f'#!/bin/sh\n{refusal}\nexec {shutil.which("bwrap")} "$@"\n')
+        (folder / "bwrap").chmod(0o755)
+        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+        yield
+        assert any("copies its image" in record.message for record in caplog.get_records("call"))
 
 
 async def test_host_shows_no_home_or_secret_and_cannot_be_changed(configure):
@@ -161,6 +176,18 @@ async def test_without_bubblewrap_the_error_gives_the_command(tmp_path, monkeypa
             pass
 
 
+async def test_where_apparmor_blocks_it_the_error_gives_the_profile(tmp_path, monkeypatch):
+    if os.geteuid() == 0:
+        pytest.skip("AppArmor does not restrict root; test_ordinary_user.py runs this")
+    write(tmp_path, {"bwrap": "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2", "restricted": "1"})
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("longrein.sandboxes.bubblewrap.runtime._APPARMOR", tmp_path / "restricted")
+    with pytest.raises(JobError, match=r"(?s)uid map.*userns.*apparmor_parser"):
+        async with Bubblewrap().open():
+            pass
+
+
 async def test_cancelling_at_any_moment_leaves_nothing(configure, tmp_path):
     seconds = unique_seconds()
 
@@ -180,81 +207,16 @@ async def test_cancelling_at_any_moment_leaves_nothing(configure, tmp_path):
         await eventually(lambda: len(os.listdir("/proc/self/fd")) <= len(descriptors))
 
 
-JOB = """
-import asyncio, resource, sys
-from longrein.core.sandbox import Blueprint
-from longrein.sandboxes.bubblewrap import Bubblewrap
-from longrein.sandboxes.shell import open_shell
-
-scratch, root, network, seconds, count = sys.argv[1:]
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-
-async def episode(runtime, everyone):
-    async with runtime.start(Blueprint(root)) as sandbox, open_shell(sandbox) as shell:
-        await sandbox.expose("127.0.0.1", 1)
-        done = await shell.run(f"mkdir -p locked/in; chmod 0 locked; (setsid sleep {seconds} &)")
-        assert done.status == 0, done
-        if await everyone.wait() == 0:
-            print("running", flush=True)
-            await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(go), sys.stdin)
-            await go.read()
-        await everyone.wait()
-
-async def main():
-    global go
-    go, everyone = asyncio.StreamReader(), asyncio.Barrier(int(count))
-    config = Bubblewrap(scratch=scratch, network=network, test_network="none")
-    async with config.open() as runtime, asyncio.TaskGroup() as episodes:
-        for _ in range(int(count)):
-            episodes.create_task(episode(runtime, everyone))
-
-asyncio.run(main())
-"""
-
-
-def start_job(*arguments):
-    argv = [sys.executable, "-c", JOB, *map(str, arguments)]
-    job = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-    assert job.stdout.readline() == b"running\n"
-    return job
-
-
-def descendants(pid):
-    table = subprocess.check_output(["ps", "-eo", "pid=,ppid=,stat="], text=True).splitlines()
-    parents = {int(row[0]): int(row[1]) for row in map(str.split, table) if not row[2].startswith("Z")}
-    found = {pid}
-    while more := {child for child, parent in parents.items() if parent in found} - found:
-        found |= more
-    return found & set(parents)
-
-
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL])
-async def test_nothing_outlives_a_job(configure, small_root, tmp_path, ending):
-    seconds = unique_seconds()
+async def test_nothing_outlives_a_job(configure, tmp_path, ending):
     network = "outbound" if os.access("/dev/net/tun", os.W_OK) else "none"
-    with start_job(tmp_path, small_root, network, seconds, 2) as job:
-        await eventually(lambda: len(processes_with(f"sleep\0{seconds}")) == 2)
-        family = descendants(job.pid)
-        assert set(processes_with(seconds)) <= family
-        async with configure(scratch=tmp_path).open():
-            assert len(list(tmp_path.iterdir())) == 2, "a living job's folder is left alone"
-        if ending:
-            os.killpg(job.pid, ending)
-            job.wait()
-    assert job.returncode == -(ending or 0)
-    if ending == signal.SIGKILL:
-        await eventually(lambda: not family & descendants(0))
-        assert list(tmp_path.iterdir())
-        async with configure(scratch=tmp_path).open():
-            pass
-    assert not family & descendants(0)
-    assert not list(tmp_path.iterdir())
+    await assert_nothing_outlives_a_job(configure(scratch=tmp_path, network=network), "small", ending)
 
 
 @pytest.mark.integration
 def test_256_sandboxes_run_at_once_under_a_low_limit_on_descriptors(configure, tmp_path):
     seconds = unique_seconds()
-    with start_job(tmp_path, HOST, "none", seconds, 256) as job:
+    with start_job(configure(scratch=tmp_path), Blueprint(HOST), seconds, 256) as job:
         assert len(descendants(job.pid)) > 4 * 256
     assert job.returncode == 0
     assert not processes_with(seconds)

@@ -1,6 +1,5 @@
 import asyncio
 import gzip
-import hashlib
 import io
 import json
 import os
@@ -13,7 +12,6 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from aiohttp import web
 
 from longrein.core.cache import cache_folder
 from longrein.core.errors import Fault
@@ -22,6 +20,7 @@ from longrein.sandboxes.bubblewrap import Bubblewrap
 from longrein.sandboxes.images import Images
 from tests.sandboxes.contract import bash, until_sleeping
 from tests.sandboxes.machine import eventually, processes_with, require, unique_seconds
+from tests.sandboxes.oci import described, digest, image_of, registry
 
 pytestmark = pytest.mark.integration
 
@@ -57,23 +56,9 @@ def tar(files):
     return packed.getvalue()
 
 
-def digest(data):
-    return f"sha256:{hashlib.sha256(data).hexdigest()}"
-
-
 @pytest.fixture
 def saved(small_root):
-    """The small root as an OCI image: its manifest, its settings and its one layer."""
-    layer = subprocess.check_output(["tar", "--owner=0", "--group=0", "-C", small_root, "-c", "."])
-    settings = {"os": "linux", "rootfs": {"type": "layers", "diff_ids": [digest(layer)]}}
-    settings["architecture"] = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
-    config = json.dumps({**settings, "config": {"Env": ["PATH=/bin"], "WorkingDir": "/saved"}}).encode()
-    manifest = {"schemaVersion": 2, "config": described("config.v1+json", config)}
-    return json.dumps({**manifest, "layers": [described("layer.v1.tar", layer)]}).encode(), config, layer
-
-
-def described(kind, data):
-    return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest(data), "size": len(data)}
+    return image_of(small_root)
 
 
 async def test_a_dockerfile_is_built_as_docker_would(configure, task, tmp_path, monkeypatch):
@@ -156,7 +141,9 @@ async def test_an_image_is_built_once_for_its_contents(configure, task, tmp_path
     data.write_text("two")
     changed = await build()
     assert ((changed / "data").read_text(), (again / "data").read_text()) == ("two", "one")
-    if (cache_folder("images") / "store/overlay-layers").exists() and not list(cache_folder("images").glob("store/vfs")):
+    if (cache_folder("images") / "store/overlay-layers").exists() and not list(
+        cache_folder("images").glob("store/vfs")
+    ):
         assert (changed / "bin/bash").samefile(again / "bin/bash")
 
 
@@ -190,29 +177,20 @@ async def test_a_dockerfile_builds_on_the_host(configure, task):
 
 
 async def test_an_image_comes_from_a_registry_and_then_from_the_cache(configure, saved, tmp_path, monkeypatch):
-    async def serve(request):
-        if "/manifests/" in request.path:
-            return web.Response(body=saved[0], content_type="application/vnd.oci.image.manifest.v1+json")
-        return web.Response(body={digest(blob): blob for blob in saved}.get(request.path.rpartition("/")[2], b"{}"))
-
-    registry = web.ServerRunner(web.Server(serve))
-    await registry.setup()
-    await web.TCPSite(registry, "127.0.0.1", 0).start()
-    address = f"127.0.0.1:{registry.addresses[0][1]}"
-    (tmp_path / "registries.conf").write_text(f'[[registry]]\nlocation = "{address}"\ninsecure = true\n')
-    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
-    config = configure(images={"python:3": f"{address}/mirror/python:3"})
-    try:
+    async with registry(saved) as address:
+        (tmp_path / "registries.conf").write_text(f'[[registry]]\nlocation = "{address}"\ninsecure = true\n')
+        monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+        config = configure(images={"python:3": f"{address}/mirror/python:3"})
         assert await output(config, Blueprint("python:3"), "pwd") == "/saved\n"
-    finally:
-        await registry.cleanup()
     assert await output(config, Blueprint("python:3"), "pwd") == "/saved\n"
 
 
 async def test_a_failed_build_gives_its_cause_and_log(configure, task):
     async with configure().open() as runtime:
         with pytest.raises(Fault, match="no such package 42") as failure:
-            await runtime.prepare(task("FROM small\nRUN echo early $((1 + 1))\nRUN echo no such package $((6 * 7)); exit 1"))
+            await runtime.prepare(
+                task("FROM small\nRUN echo early $((1 + 1))\nRUN echo no such package $((6 * 7)); exit 1")
+            )
     assert "early 2" in Path(re.search(r"its log is (.*)", str(failure.value))[1]).read_text()
 
 

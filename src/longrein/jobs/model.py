@@ -67,7 +67,9 @@ def _download(name: str, *, offline: bool = False) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*", local_files_only=offline))
+        return Path(
+            snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*", local_files_only=offline)
+        )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model: {name} is no folder here, and cannot be fetched from the hub: {cause}") from None

@@ -1,0 +1,130 @@
+"""A real Docker engine. `.ci/containers` provides one, and the base image."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import HOST, Blueprint, Dockerfile
+from longrein.envs.terminal import Terminal
+from longrein.sandboxes.docker import Docker
+from longrein.sandboxes.docker.client import hold
+from tests.cli.commands import result_of
+from tests.envs.folders import CLIENT, tbench, write
+from tests.sandboxes.contract import Contract, bash, reaches
+from tests.sandboxes.jobs import start_job
+from tests.sandboxes.machine import eventually
+
+pytestmark = pytest.mark.containers
+
+TWO_SERVICES = Path(__file__).with_name("two-services")
+ECHO = 'read line; echo "heard $line"'
+
+
+def docker(*arguments):
+    return subprocess.check_output(["docker", *arguments], text=True).split()
+
+
+def leftovers():
+    kinds = (["container", "ls", "--all"], ["network", "ls"], ["volume", "ls"])
+    return [name for kind in kinds for name in docker(*kind, "--quiet", "--filter=label=longrein.job")]
+
+
+@pytest.fixture
+def images(base_root):
+    return dict.fromkeys([HOST, "debian"], f"{base_root}.tar")
+
+
+@pytest.fixture
+def configure(images):
+    yield partial(Docker, images=images, test_network="none")
+    assert not leftovers()
+
+
+class TestDocker(Contract):
+    @pytest.fixture
+    def image(self):
+        return HOST
+
+    @pytest.fixture
+    def brief(self):
+        return 3
+
+    @pytest.fixture
+    def several_users(self):
+        return True
+
+    @pytest.fixture
+    async def outside(self, configure):
+        """The engine's machine, at its address on the default bridge."""
+        async with configure().open() as runtime:
+            await runtime.prepare(Blueprint(HOST))
+        image = docker("images", "--quiet", "--filter=reference=localhost/longrein")[-1]
+        server = f"nc -ll -p 7777 -e sh -c '{ECHO}' & echo ready; read _"
+        async with hold("longrein-test-outside", "--network=host", image, "sh", "-c", server) as client:
+            assert await client.stdout.readline() == b"ready\n"
+            yield docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Gateway}}")[0], 7777
+
+    async def test_services_find_each_other_and_only_the_tests_get_out(self, configure, outside):
+        env = Terminal(val=TWO_SERVICES, reward="share")
+        [task] = env.load("val")
+        async with configure(test_network="outbound").open() as runtime:
+            await env.prepare(task, runtime)
+            async with env.open(task, runtime) as solved, env.open(task, runtime) as idle:
+                assert not await reaches(solved.sandbox, *outside)
+                for action in await solved.reference():
+                    await solved.tools[0].call(action.arguments, 60)
+                grades = await asyncio.gather(solved.grade(), idle.grade())
+                assert [grade.reward for grade in grades] == [1, 0.5], grades
+                assert await reaches(solved.sandbox, *outside)
+
+
+async def test_a_dockerfile_is_built_once_and_a_failure_gives_its_cause(configure, tmp_path):
+    text = "FROM debian:12\nENV WORD=hello\nWORKDIR /work\nCOPY <<EOF note\n$WORD\nEOF\nUSER nobody\n"
+    write(tmp_path, {"good/Dockerfile": text, "bad/Dockerfile": "FROM debian:12\nRUN echo no $((6 * 7)); exit 1"})
+    good, bad = (Blueprint(Dockerfile(tmp_path / name / "Dockerfile", tmp_path / name)) for name in ("good", "bad"))
+    async with configure().open() as runtime:
+        async with runtime.start(good) as sandbox:
+            assert (await bash(sandbox, "echo $PWD $WORD $(id -un) $(<note)")).output == "/work hello nobody hello\n"
+        with pytest.raises(Fault, match="no 42"):
+            await runtime.prepare(bad)
+    built = docker("images", "--quiet")
+    async with configure().open() as runtime:
+        await runtime.prepare(good)
+    assert docker("images", "--quiet") == built
+
+
+async def test_a_compose_file_may_not_open_the_engines_machine(configure, tmp_path):
+    compose = CLIENT + "  db:\n    image: host\n    privileged: true\n    volumes: ['/etc:/outer']\n"
+    env = Terminal(val=tbench(tmp_path, {"docker-compose.yaml": compose}))
+    async with configure().open() as runtime:
+        with pytest.raises(Fault, match=r"db asks for privileged, the host's /etc.*trust_compose"):
+            await env.prepare(env.load("val")[0], runtime)
+
+
+def test_auto_takes_docker_where_there_is_no_bubblewrap_and_the_starter_is_sound(images, tmp_path, monkeypatch):
+    (write(tmp_path, {"bwrap": "#!/bin/sh\nexit 1\n"}) / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    found = result_of(tmp_path, "check", "env.only=val-00-sort", f"sandbox.images.host={images[HOST]}")
+    assert [task["status"] for task in found["tasks"]] == ["sound"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+async def test_nothing_outlives_a_job(configure, ending):
+    [task] = Terminal(val=TWO_SERVICES).load("val")
+    with start_job(configure(network="outbound"), task.blueprint) as job:
+        async with configure().open():
+            held = leftovers()
+        assert leftovers() == held != [], "a living job's are left alone"
+        os.killpg(job.pid, ending)
+        job.wait()
+    if ending == signal.SIGKILL:
+        await eventually(lambda: not docker("ps", "--quiet", "--filter=name=-beacon"))
+        assert leftovers()
+        async with configure().open():
+            assert not leftovers()
