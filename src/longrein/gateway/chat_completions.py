@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
+    texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("only text parts are supported")
     return "\n".join(texts)

@@ -17,8 +17,8 @@ class SamplingResponder:
         room = self._context - len(prompt)
         if room < 1:
             # Harnesses know an overflow by the words that OpenAI's API starts it with.
-            message = f"This model's maximum context length is {self._context} tokens. The prompt has {len(prompt)}."
-            raise Refused(message, CONTEXT_FULL)
+            cause = f"This model's maximum context length is {self._context} tokens. The prompt has {len(prompt)}."
+            raise Refused(cause, CONTEXT_FULL)
         budget = min(room, rules.max_reply_tokens, request.max_tokens or room)
         sampling = Sampling(budget, rules.temperature, rules.top_p, seed, self._template.stop_ids, request.stop)
         sample = await self._engine.generate(prompt, sampling)

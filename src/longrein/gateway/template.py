@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _OWN_TOOLS = Path(__file__).with_name("tool_template.jinja").read_text().rstrip("\n")
 _OWN_MARK = "{#- longrein:"
 _QUESTION = {"role": "user", "content": "Go."}
-_CALL = {"name": "probe_tool", "arguments": {"text": "a b"}}
+_CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"text": "a b"}}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "Probes.", "parameters": _PARAMETERS}}
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import PrivateAttr, SerializeAsAny, ValidationError
+from pydantic import PrivateAttr, SerializeAsAny, SkipValidation, ValidationError
 from pydantic_core import ErrorDetails
 
 from longrein.core.agent import Agent
@@ -36,7 +36,7 @@ class Config(Settings):
     device: Device = "auto"
     precision: Precision = "auto"
     """What matrices are multiplied in. `auto` takes bf16 where the device is fast at it. Master weights are fp32."""
-    env: SerializeAsAny[Environment[Any]]
+    env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
     agent: SerializeAsAny[Agent]
     sandbox: SerializeAsAny[SandboxConfig]
     engine: SerializeAsAny[EngineConfig]

@@ -19,7 +19,7 @@ def run_job(job: Coroutine[Any, Any, T]) -> T:
         pass
     else:  # a notebook has a loop of its own
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(run_job, job).result()
+            return thread.submit(lambda: run_job(job)).result()
     try:
         return asyncio.run(_until_terminated(job))
     except asyncio.CancelledError:

@@ -21,7 +21,8 @@ from longrein.models.attention import Paths, Scoring, Span
 def backward_tree(head: Head, tree: TokenTree, terms: Terms, budget: int) -> None:
     """Add the loss's gradient to the model's weights."""
     context = _Context(head, tree, budget)
-    owed_nodes, owed = np.arange(0), []  # the context of the run taken before, and each layer's gradient on it
+    owed_nodes = np.arange(0)  # the context of the run taken before
+    owed: list[Tensor] = []  # each layer's gradient on it
     for run in reversed(tree.split(budget)):
         context.move_to(tree.path(run.start)[:-1])
         nodes = np.concatenate([context.nodes, np.arange(run.start, run.stop)])
@@ -69,7 +70,8 @@ def _forward(
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         own = torch.stack([keys.float(), values.float()])  # gradients add up here, which bf16 would round away
         layers.append(torch.cat([context[layer], own], 2) if context else own)
-        return paths.attend(queries, *layers[-1].unbind(), scoring)
+        keys, values = layers[-1].unbind()
+        return paths.attend(queries, keys, values, scoring)
 
     with head.autocast():
         tokens = torch.from_numpy(tree.tokens[new]).to(network.device, torch.long)

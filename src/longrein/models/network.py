@@ -91,9 +91,10 @@ class _NoBody(nn.Module):
 def _load(model: Model, dtype: torch.dtype) -> Any:
     disable_progress_bar()
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype, output_loading_info=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype, output_loading_info=True)
     except Exception as error:
         raise InputError(f"model: cannot load {model.folder}: {str(error).partition(chr(10))[0]}") from error
+    module, report = loaded
     if report["missing_keys"]:
         raise InputError(f"model: the weights in {model.folder} lack {min(report['missing_keys'])}")
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):

@@ -37,8 +37,8 @@ class Cohort:
             own[row, first : self._width] = path[count:]
             self._depths[row, np.searchsorted(common, path[:count])] = np.arange(count)
             self._depths[row, len(common) + first :] = np.arange(count, len(path) + _SPARE)
-        self._common = _take(store, common)
-        self._own = _take(store, own.ravel()).unflatten(3, own.shape)
+        self._common: Tensor = _take(store, common)
+        self._own: Tensor = _take(store, own.ravel()).unflatten(3, own.shape)
         self._masks: dict[int | None, Tensor] = {}
 
     @property
@@ -55,7 +55,8 @@ class Cohort:
         scores = torch.cat([common_scores, grouped @ own_keys.mT], -1)  # [K, B, H / K, common + columns]
         weights = scoring.weigh(scores, self._mask(scoring.window)).to(values.dtype)
         common_weights, own_weights = weights.split([common_keys.shape[1], own_keys.shape[2]], -1)
-        mixed = own_weights @ own_values + (common_weights.flatten(1, 2) @ common_values).view(grouped.shape)
+        mixed: Tensor = own_weights @ own_values
+        mixed += (common_weights.flatten(1, 2) @ common_values).view(grouped.shape)
         return mixed.transpose(0, 1).flatten(1, 2)
 
     def finish_step(self) -> Tensor:
