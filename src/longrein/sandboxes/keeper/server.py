@@ -84,7 +84,7 @@ class Keeper:
             linux.remount(folder, linux.MS_NOSUID | linux.MS_NODEV, in_memory)
         if not self._one_user:
             # These are the host's own nodes: `chown -R` inside must not reach them. Devices still take writes.
-            for device in ("null", "zero", "full", "random", "urandom", "tty"):
+            for device in {"null", "zero", "full", "random", "urandom", "tty"}.intersection(os.listdir("/dev")):
                 linux.remount(f"/dev/{device}", linux.MS_BIND | linux.MS_NOSUID | linux.MS_RDONLY)
         linux.drop_privileges()
         os.chmod("/dev/shm", 0o1777)

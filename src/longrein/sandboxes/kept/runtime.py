@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-import longrein
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
 from longrein.sandboxes.images import Image, Images, host
@@ -125,7 +124,7 @@ async def open_keepers() -> AsyncIterator[socket.socket]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
     program = "import sys; sys.path.append(sys.argv[1]); from longrein.sandboxes.keeper.server import serve; serve()"
-    argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, str(Path(longrein.__file__).parents[1])]
+    argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, str(Path(__file__).parents[3])]
     env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
     ours, theirs = socket.socketpair()
     with theirs:
