@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -9,6 +10,8 @@ settings.load_profile("seeded")
 
 # Tiny models gain nothing from more threads, and spinning ones starve the sandboxes beside them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Started in the background, pytest would hand an ignored Ctrl-C to the jobs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -98,6 +98,15 @@ async def test_a_user_has_the_home_and_groups_of_the_image(configure):
         assert (unknown.status, unknown.output) == (126, "true: no user eve in /etc/passwd\n")
 
 
+async def test_a_signal_that_the_trainer_ignores_is_not_ignored_inside(configure):
+    former = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        async with configure().open() as runtime, runtime.start(Blueprint(HOST)) as sandbox:
+            assert (await bash(sandbox, "kill -INT $$; echo survived")).status == 130
+    finally:
+        signal.signal(signal.SIGINT, former)
+
+
 async def test_orphans_are_reaped(configure):
     async with configure(processes=30).open() as runtime, runtime.start(Blueprint(HOST)) as sandbox:
         script = "for i in $(seq 10); do (true &); done; while grep -q zombie /proc/*/status; do sleep 0.01; done"

@@ -17,7 +17,7 @@ from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
 from longrein.sandboxes.docker.archives import pack
 from longrein.sandboxes.docker.client import docker, logged, options
-from longrein.sandboxes.images.dockerfile import HEREDOCS
+from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe, Recipes
 
 
@@ -140,7 +140,7 @@ async def _image_of(files: Mapping[str, bytes]) -> AsyncIterator[str]:
         for path, data in files.items():
             Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, path).write_bytes(data)
-            Path(folder, path).chmod(0o755)
+            Path(folder, path).chmod(mode_of(path))
         async with pack([(child, child.name) for child in Path(folder).iterdir()]) as archive:
             await docker("import", "-", name, stdin=archive)
     try:

@@ -17,6 +17,7 @@ HEREDOCS = "longrein-heredocs"
 _FLAGS = re.compile(r"((?:--\S+\s+)*)(.*)", re.DOTALL)
 _FROM_FLAG = re.compile(r"(?<=[-,=]from=)[^\s,]+")
 # Quoted text is matched too, so that a `<<` inside it is passed over.
+_SCRIPT = "longrein-script"
 _HEREDOC = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!<)<<(-?)\s*(["']?)([A-Za-z_][\w.-]*)\2""")
 _VARIABLE = re.compile(r"\\([$\\])|\$(\w+)|\$\{(\w+)(?::?([-+])([^}]*))?\}")
 
@@ -111,7 +112,7 @@ class Rewritten:
             script = "".join([step.text, "\n", *(f"{heredoc.body}{heredoc.name}\n" for heredoc in step.heredocs)])
         elif (script := step.heredocs[0].body).startswith("#!"):
             mount = f"--mount=type=bind,from={HEREDOCS},target=/run/{HEREDOCS}"
-            return f"RUN {mount} {flags}/run/{HEREDOCS}/{self._file('script', script)}"
+            return f"RUN {mount} {flags}/run/{HEREDOCS}/{self._file(_SCRIPT, script)}"
         return f"RUN {flags}{json.dumps([*self._stage.shell, script], ensure_ascii=False)}"
 
     def _copy_heredoc(self, step: _Instruction, flags: str) -> str:
@@ -122,14 +123,18 @@ class Rewritten:
             self._file(heredoc.name, heredoc.body if heredoc.quoted else _expand(heredoc.body, self._stage.variables))
             for heredoc in step.heredocs
         ]
-        mode = "" if "--chmod=" in flags else "--chmod=644 "
-        copy = f"COPY --from={HEREDOCS} {mode}{flags}{' '.join(files)} {rest[-1]}"
+        copy = f"COPY --from={HEREDOCS} {flags}{' '.join(files)} {rest[-1]}"
         return f"{copy}\n{step.keyword} {flags}{' '.join(rest)}" if len(rest) > 1 else copy
 
     def _file(self, name: str, text: str) -> str:
         path = f"{len(self.files)}/{name}"
         self.files[path] = text
         return path
+
+
+def mode_of(file: str) -> int:
+    """The mode to write one of `files` with, since Docker's classic builder has no `COPY --chmod`."""
+    return 0o755 if file.endswith(f"/{_SCRIPT}") else 0o644
 
 
 def read(path: Path) -> str:

@@ -15,7 +15,7 @@ from longrein.core.cache import cache_folder
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Passed
 from longrein.sandboxes.images import builder, host
-from longrein.sandboxes.images.dockerfile import HEREDOCS
+from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
 from longrein.sandboxes.images.recipe import SOURCE, Recipe
 from longrein.sandboxes.scratch import remove
 
@@ -81,7 +81,7 @@ class Store:
         for name, text in recipe.heredocs.items():
             (work / "heredocs" / name).parent.mkdir()
             (work / "heredocs" / name).write_text(text, encoding="utf-8", errors="surrogateescape")
-            (work / "heredocs" / name).chmod(0o755)
+            (work / "heredocs" / name).chmod(mode_of(name))
 
         pack = []
         if recipe.source and recipe.source.is_dir():

@@ -28,6 +28,10 @@ def serve() -> None:
     if os.geteuid() == 0:
         with suppress(PermissionError):
             os.setgroups([])
+    # A trainer under `nohup` or `&` ignores some signals, and every program in a sandbox would inherit that.
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # subprocess resets these two
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # Or each keeper's first collection would copy all our pages.
     while descriptors := wire.receive(trainer)[1]:
