@@ -16,7 +16,7 @@ from longrein.core.errors import Fault
 from longrein.core.sandbox import Blueprint, SandboxLost
 from longrein.sandboxes.programs import open_programs
 from longrein.sandboxes.shell import open_shell
-from tests.sandboxes.machine import echo_server, own_network
+from tests.sandboxes.machine import echo_server, own_network, require_slirp
 
 # Prints which of its arguments are the times of a `sleep` that is running.
 SLEEPING = r"""for t; do for f in /proc/[0-9]*/cmdline; do
@@ -224,6 +224,7 @@ class Contract:
 
     @pytest.mark.parametrize(("agent", "tests"), [("none", "outbound"), ("outbound", "none")])
     async def test_agent_and_tests_have_their_own_networks(self, outside, start, agent, tests):
+        require_slirp()
         async with echo_server("127.0.0.1") as loopback, start({"network": agent, "test_network": tests}) as sandbox:
             exposed = await sandbox.expose("127.0.0.1", loopback)
             for network in (agent, tests):

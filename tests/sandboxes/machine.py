@@ -24,6 +24,12 @@ def require_root(purpose):
         pytest.skip(f"only root can {purpose}")
 
 
+def require_slirp():
+    require("slirp4netns")
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        pytest.skip("this user cannot open /dev/net/tun")
+
+
 def unique_seconds():
     """An argument for `sleep` by which to find it."""
     return f"600.{secrets.randbelow(10**12)}"
@@ -62,6 +68,9 @@ async def echo_server(host):
 @contextmanager
 def own_network(address):
     """Move this thread, and what it starts, to a network that has only a loopback and one more address."""
+    if os.environ.get("LONGREIN_TEST_NETWORK") == address:  # root has made it for an ordinary user
+        yield
+        return
     require("ip")
     require_root("make a network namespace")
     libc = ctypes.CDLL(None, use_errno=True)

@@ -20,6 +20,7 @@ from tests.sandboxes.machine import (
     processes_with,
     require,
     require_root,
+    require_slirp,
     unique_seconds,
 )
 
@@ -44,7 +45,7 @@ class TestRootFolder(Contract):
 
 class TestWithoutOverlays(TestRootFolder):
     @pytest.fixture(autouse=True)
-    def old_bwrap(self, tmp_path_factory, monkeypatch, caplog):
+    def old_bwrap(self, tmp_path_factory, monkeypatch):
         """Refuses the option, as versions before 0.11 do."""
         require("bwrap")
         folder = tmp_path_factory.mktemp("bin")
@@ -52,8 +53,10 @@ class TestWithoutOverlays(TestRootFolder):
         (folder / "bwrap").write_text(f'#!/bin/sh\n{refusal}\nexec {shutil.which("bwrap")} "$@"\n')
         (folder / "bwrap").chmod(0o755)
         monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
-        yield
-        assert any("copies its image" in record.message for record in caplog.get_records("call"))
+
+    async def test_the_log_says_that_the_image_is_copied(self, start, caplog):
+        async with start():
+            assert "copies its image" in caplog.text
 
 
 async def test_host_shows_no_home_or_secret_and_cannot_be_changed(configure):
@@ -140,7 +143,7 @@ async def test_a_limit_ends_one_sandbox_and_every_method_says_why(configure, tmp
 
 
 async def test_outbound_does_not_open_the_alias_of_the_hosts_loopback(configure):
-    require("slirp4netns")
+    require_slirp()
     with own_network("192.0.2.1"):
         async with (
             echo_server("0.0.0.0") as port,

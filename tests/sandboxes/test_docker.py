@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from functools import partial
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,8 @@ class TestDocker(Contract):
         server = f"nc -ll -p 7777 -e sh -c '{ECHO}' & echo ready; read _"
         async with hold("longrein-test-outside", "--network=host", image, "sh", "-c", server) as client:
             assert await client.stdout.readline() == b"ready\n"
-            yield docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Gateway}}")[0], 7777
+            [subnet] = docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Subnet}}")
+            yield str(ip_network(subnet)[1]), 7777
 
     async def test_services_find_each_other_and_only_the_tests_get_out(self, configure, outside):
         env = Terminal(val=TWO_SERVICES, reward="share")

@@ -28,6 +28,7 @@ class Container:
     env: Mapping[str, str]
     switch_network: Callable[[], Awaitable[None]]
     open_tunnel: Callable[[str, int], Awaitable[int]]
+    _testing: bool = False
     _oom_kills: int = 0
     _oom_kills_before: int = 0
 
@@ -101,7 +102,9 @@ class Container:
     async def begin_tests(self) -> None:
         await self.look()
         self._oom_kills_before = self._oom_kills
-        await self.switch_network()
+        if not self._testing:
+            self._testing = True
+            await self.switch_network()
 
     async def look(self) -> None:
         """Bring `out_of_memory` up to date. Raises if the container has gone."""
