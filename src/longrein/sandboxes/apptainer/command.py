@@ -32,6 +32,8 @@ class Command:
         privileges = _AS_USER.split() if os.geteuid() else _AS_ROOT.split()
         if os.geteuid() == 0 and os.path.exists("/proc/sysrq-trigger"):
             privileges.append("--bind=/dev/null:/proc/sysrq-trigger:ro")
+        if os.geteuid() != 0 and not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            privileges.append("--unsquash")  # An ordinary user has no other way to mount a SIF.
         return [self.program, "--silent", "exec", *_ISOLATION.split(), *privileges]
 
     @property
