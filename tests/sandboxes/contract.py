@@ -18,6 +18,7 @@ from longrein.sandboxes.programs import open_programs
 from longrein.sandboxes.shell import open_shell
 from tests.sandboxes.machine import echo_server, own_network, require_slirp
 
+CAP_SYS_ADMIN = 21
 # Prints which of its arguments are the times of a `sleep` that is running.
 SLEEPING = r"""for t; do for f in /proc/[0-9]*/cmdline; do
   { IFS= read -rd '' a; IFS= read -rd '' b; } <"$f"; [[ $a = sleep && $b = "$t" ]] && { echo "$t"; break; }
@@ -208,6 +209,10 @@ class Contract:
             assert (await bash(sandbox, "echo x >/tmp/a; chmod 600 /tmp/a; id -u", user="root")).output == "0\n"
             assert "Permission denied" in (await sandbox.run(["cat", "/tmp/a"])).output
             assert await sandbox.get("/tmp/a", max_bytes=10) == b"x\n"
+            await bash(sandbox, 'cp "$(type -P cat)" /tmp/cat; chmod u+s /tmp/cat', user="root")
+            status = (await sandbox.run(["/tmp/cat", "/tmp/a", "/proc/self/status"])).output
+            assert status.startswith("x\n"), "a setuid program, such as sudo, works"
+            assert not int(status.partition("CapEff:")[2].split()[0], 16) & 1 << CAP_SYS_ADMIN
 
     async def test_only_the_exposed_address_is_reached_without_a_network(self, outside, start):
         async with echo_server("127.0.0.1") as ours, echo_server("127.0.0.1") as other, start() as sandbox:

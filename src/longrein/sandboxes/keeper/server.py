@@ -87,6 +87,7 @@ class Keeper:
         for folder in launch["launcher"]["in_memory"]:
             linux.remount(folder, linux.MS_NOSUID | linux.MS_NODEV, in_memory)
         if not self._one_user:
+            linux.remount("/", linux.MS_BIND | linux.MS_NODEV)  # Without nosuid, for sudo. It gains only CAPABILITIES.
             # These are the host's own nodes: `chown -R` inside must not reach them. Devices still take writes.
             for device in {"null", "zero", "full", "random", "urandom", "tty"}.intersection(os.listdir("/dev")):
                 linux.remount(f"/dev/{device}", linux.MS_BIND | linux.MS_NOSUID | linux.MS_RDONLY)
