@@ -79,7 +79,8 @@ def test_the_other_parsers(parser, output, expected):
         (b"\xef\xbb\xbf.25\r\n", 0.25),
         (b'{"reward": 0.5, "seconds": 90}', 0.5),
         (b'{"style": 1, "tests": 0}', 0.5),
-        *((bad, None) for bad in [b"", b"yes", b"nan", b"1e999", b"{}", b'{"reward": "1"}', b"[1]", b"\xff"]),
+        (b'{"reward": "1"}', 1),
+        *((bad, None) for bad in [b"", b"yes", b"nan", b"1e999", b"{}", b"[1]", b"\xff"]),
     ],
 )
 def test_reward_files(data, reward):

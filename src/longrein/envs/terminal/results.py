@@ -59,7 +59,7 @@ def parse_reward(data: bytes) -> float | None:
     try:
         text = data.decode("utf-8-sig").strip()
         values = json.loads(text) if text.startswith("{") else {"reward": float(text)}
-        reward = fmean([values["reward"]] if "reward" in values else values.values())
+        reward = fmean(map(float, [values["reward"]] if "reward" in values else values.values()))
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None
     return reward if math.isfinite(reward) else None
