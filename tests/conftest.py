@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.sandboxes.contract", "tests.sandboxes.jobs")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -42,3 +43,20 @@ def templates(tmp_path_factory):
         return ChatTemplate(folder)
 
     return load
+
+
+@pytest.fixture
+def played(templates, tmp_path):
+    """Plays an agent against scripted replies, by default on the task of making the file `done`."""
+    from longrein.envs.terminal import Terminal
+    from longrein.sandboxes.bubblewrap import Bubblewrap
+    from tests.envs.folders import harbor
+    from tests.episodes import play_once
+    from tests.scripted import scripted_gateway
+
+    async def played(agent, *replies, template="smollm2", context=8192, files=None, env=None, **sandbox):
+        env = env or Terminal(val=harbor(tmp_path / "task", files))
+        async with scripted_gateway(templates(template), replies, context) as (gateway, _):
+            return await play_once(gateway, env, agent, Bubblewrap(**sandbox))
+
+    return played

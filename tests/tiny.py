@@ -90,7 +90,7 @@ def write_model(name, folder, seed=0, **changes):
     return Model(folder, VOCABULARY, 4096, "cpu", "fp32")
 
 
-def write_chat_model(folder):
+def write_chat_model(folder, **changes):
     """A Llama with a token for each letter, and a chat template that knows no tools."""
     special = ["<unk>", "<turn>", "<end>"]
     vocabulary = {text: number for number, text in enumerate([*special, *string.ascii_lowercase, *string.digits, "\n"])}
@@ -103,7 +103,7 @@ def write_chat_model(folder):
         "{% if add_generation_prompt %}<turn>assistant{{ '\\n' }}{% endif %}"
     )
     tokenizer.save_pretrained(folder)
-    write_model("llama", folder, num_hidden_layers=1, hidden_size=16, intermediate_size=16)
+    write_model("llama", folder, num_hidden_layers=1, hidden_size=16, intermediate_size=16, **changes)
 
 
 def reference_model(model, dtype=torch.float32):

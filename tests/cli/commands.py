@@ -3,6 +3,9 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+
+from longrein.runs.folder import RunFolder
 
 COMMAND = [sys.executable, "-m", "longrein"]
 
@@ -20,6 +23,11 @@ def result_of(folder, *arguments):
 def started(folder, *arguments):
     pipe = subprocess.PIPE
     return subprocess.Popen([*COMMAND, *arguments], cwd=folder, stdout=pipe, stderr=pipe, text=True)
+
+
+def metric(run, name):
+    with RunFolder(Path(run)).reading() as database:
+        return database.metric(name)
 
 
 def exported(folder, *arguments):

@@ -10,13 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longrein as library
 from longrein.runs.folder import RunFolder
-from tests.cli.commands import exported, longrein, result_of, started
+from tests.cli.commands import exported, longrein, metric, result_of, started
 from tests.envs.folders import harbor
-
-
-def metric(run, name):
-    with RunFolder(run).reading() as database:
-        return database.metric(name)
 
 
 def weights(result):

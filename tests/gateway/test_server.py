@@ -3,64 +3,24 @@
 import asyncio
 import io
 import json
-from contextlib import asynccontextmanager
-from dataclasses import replace
-from types import SimpleNamespace
 
 import aiohttp
 import openai
 import pytest
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.line import Rules
-from longrein.core.tree import TokenTree
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.server import Gateway
-from tests.scripted import scripted_gateway
-
-RULES = Rules(seed=0, temperature=0.7, max_reply_tokens=500)
-HELLO = [{"role": "user", "content": "hello"}]
-PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}, "lines": {"type": "integer"}}}
-TOOLS = [{"type": "function", "function": {"name": "read", "description": "Reads.", "parameters": PARAMETERS}}]
-ARGUMENTS = {"path": "7", "lines": 7}
-JSON_CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "7", "lines": 7}}\n</tool_call>'
-XML_CALL = (
-    "<tool_call>\n<function=read>\n<parameter=path>\n7\n</parameter>\n<parameter=lines>\n7\n</parameter>\n"
-    "</function>\n</tool_call>"
+from tests.gateway.chats import (
+    ARGUMENTS,
+    FORMS,
+    HELLO,
+    JSON_CALL,
+    RULES,
+    TOOLS,
+    XML_CALL,
+    branches,
 )
-BARE_CALL = '{"name": "read", "parameters": {"path": "7", "lines": 7}}'
-FORMS = {
-    "qwen2_5": JSON_CALL,
-    "qwen3": f"<think>\nWhy.\n</think>\n\n{JSON_CALL}",
-    "qwen3_coder": XML_CALL,
-    "qwen3_5_think": f"Why.\n</think>\n\n{XML_CALL}",
-    "llama3_1": BARE_CALL,
-    "llama3_2": BARE_CALL,
-    "smollm2": JSON_CALL,
-    "llama3": JSON_CALL,
-    "gemma3": JSON_CALL,
-}
-
-
-@pytest.fixture
-def serve(templates):
-    @asynccontextmanager
-    async def serve(*replies, template="qwen3", context=8192, **rules):
-        async with scripted_gateway(templates(template), replies, context) as (gateway, engine):
-            with gateway.open(replace(RULES, **rules)) as line:
-                async with openai.AsyncOpenAI(base_url=line.endpoint.base_url, api_key="EMPTY") as client:
-
-                    async def ask(messages=HELLO, **options):
-                        return await client.chat.completions.create(model="any", messages=messages, **options)
-
-                    yield SimpleNamespace(ask=ask, client=client, line=line, engine=engine, gateway=gateway)
-
-    return serve
-
-
-def branches(line):
-    tree = TokenTree.of([call.tokens[:-1] for call in line.calls])
-    return len(tree.starts)
 
 
 @pytest.mark.parametrize("template", FORMS)

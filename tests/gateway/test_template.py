@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from longrein.core.chat import Request
 from longrein.core.tokens import as_tokens
-from longrein.gateway.chat import Request
 from longrein.gateway.encoding import Encoder
 from longrein.gateway.template import ChatTemplate
 from tests.scripted import published_template, write_tokenizer

@@ -1,76 +1,33 @@
-"""Whole episodes: a scripted model behind the real gateway, real agents and real sandboxes."""
+"""How episodes end."""
 
 import asyncio
-import json
 
 import pytest
 
 from longrein.agents.basic import Basic
 from longrein.agents.command import Command
 from longrein.core.errors import Fault
-from longrein.core.line import Rules
-from longrein.envs.terminal import Terminal
-from longrein.rollout.play import play
-from longrein.sandboxes.bubblewrap import Bubblewrap
-from tests.envs.folders import harbor, passes_if
-from tests.scripted import scripted_gateway
-
-# A client for the sandbox that needs only bash.
-ASK = r"""
-address=${OPENAI_BASE_URL#http://127.0.0.1:}; body='{"messages": [{"role": "user", "content": "'$(cat)'"}]}'
-exec 3<>/dev/tcp/127.0.0.1/${address%%/*}
-printf 'POST /%s/chat/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s' "${address#*/}" ${#body} "$body" >&3
-answer=$(cat <&3)
-"""
-
-
-def fenced(command):
-    return f"Now:\n```bash\n{command}\n```"
-
-
-def native(name="bash", **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
-def command(script, **settings):
-    return Command(command=["bash", "-c", script], **settings)
-
-
-@pytest.fixture
-def played(templates, tmp_path):
-    async def played(agent, *replies, template="smollm2", context=8192, files=None, **sandbox):
-        env = Terminal(val=harbor(tmp_path / "task", files))
-        async with (
-            Bubblewrap(**sandbox).open() as runtime,
-            scripted_gateway(templates(template), replies, context) as (gateway, _),
-        ):
-            with gateway.open(Rules(0, 1.0, 500, agent.max_calls)) as line:
-                return await play(env, env.load("val")[0], runtime, agent, line), line.calls
-
-    return played
-
-
-def ending(result):
-    return result.outcome, result.grade and result.grade.reward
+from tests.envs.folders import passes_if
+from tests.episodes import ASK, command, ending, fenced, native
 
 
 async def test_a_model_without_tools_writes_fenced_commands_and_sees_their_output(played):
-    result, calls = await played(Basic(), fenced("name=done; echo hi"), fenced("touch $name"), "Finished.")
+    result, line = await played(Basic(), fenced("name=done; echo hi"), fenced("touch $name"), "Finished.")
     assert ending(result) == ("done", 1)
-    assert [message["content"] for message in calls[-1].messages[1::2]] == [
+    assert [message["content"] for message in line.calls[-1].messages[1::2]] == [
         "Make the file done.",
         "hi\n",
         "(no output)",
     ]
-    assert not calls[0].tools
+    assert not line.calls[0].tools
 
 
 async def test_a_model_with_tools_calls_them_and_is_told_of_its_mistakes(played):
     replies = [native("python", code="1"), native(), native(command="touch done"), "Finished."]
-    result, calls = await played(Basic(tools="bash"), *replies, template="qwen2_5")
+    result, line = await played(Basic(tools="bash"), *replies, template="qwen2_5")
     assert ending(result) == ("done", 1)
-    assert [tool["function"]["name"] for tool in calls[0].tools] == ["bash"]
-    assert [message["content"] for message in calls[-1].messages if message["role"] == "tool"] == [
+    assert [tool["function"]["name"] for tool in line.calls[0].tools] == ["bash"]
+    assert [message["content"] for message in line.calls[-1].messages if message["role"] == "tool"] == [
         "There is no tool 'python'. The tools are: bash.",
         "Bad arguments. command: Field required.",
         "(no output)",
@@ -78,18 +35,19 @@ async def test_a_model_with_tools_calls_them_and_is_told_of_its_mistakes(played)
 
 
 async def test_prompts_replace_the_agents_own(played):
-    _, [call] = await played(Basic(prompts={"system": "Be {brief}.", "user": "Do: {task}"}), "No.")
+    _, line = await played(Basic(prompts={"system": "Be {brief}.", "user": "Do: {task}"}), "No.")
+    [call] = line.calls
     assert [message["content"] for message in call.messages] == ["Be {brief}.", "Do: Make the file done.", "No."]
 
 
 async def test_at_the_limit_on_calls_the_last_command_has_run_and_counts(played):
-    result, calls = await played(Basic(max_calls=2), fenced("true"), fenced("touch done"))
-    assert (*ending(result), len(calls)) == ("max_calls", 1, 2)
+    result, line = await played(Basic(max_calls=2), fenced("true"), fenced("touch done"))
+    assert (*ending(result), len(line.calls)) == ("max_calls", 1, 2)
 
 
 async def test_a_full_context_is_graded(played):
-    result, calls = await played(Basic(), fenced("touch done; seq 2000"), context=1000)
-    assert (*ending(result), len(calls)) == ("context_full", 1, 1)
+    result, line = await played(Basic(), fenced("touch done; seq 2000"), context=1000)
+    assert (*ending(result), len(line.calls)) == ("context_full", 1, 1)
 
 
 async def test_at_the_deadline_the_command_stops_before_the_tests(played):
@@ -120,9 +78,9 @@ async def test_a_lost_engine_is_void_even_after_the_task_was_done(played):
 
 
 async def test_a_command_agent_gets_the_message_and_reaches_its_endpoint(played):
-    result, [call] = await played(command(ASK + "[[ $answer = *Sesame* && $OPENAI_API_KEY ]] && touch done"), "Sesame")
+    result, line = await played(command(ASK + "[[ $answer = *Sesame* && $OPENAI_API_KEY ]] && touch done"), "Sesame")
     assert ending(result) == ("done", 1)
-    assert call.messages[0]["content"] == "Make the file done."
+    assert line.calls[0].messages[0]["content"] == "Make the file done."
 
 
 async def test_a_command_agent_that_crashes_is_graded(played):
@@ -140,3 +98,15 @@ async def test_an_agent_that_never_asks_the_model_is_void(played):
     assert ending(result) == ("void", None)
     assert "made no model call" in result.detail
     assert "my-agent" in result.detail
+
+
+async def test_the_stderr_of_an_agent_that_hangs_is_kept(played):
+    result, line = await played(command(ASK + "echo stuck >&2; sleep 600", timeout=1), "Sesame")
+    assert (*ending(result), line.endpoint.stderr.text()) == ("timeout", 0, "stuck\n")
+
+
+@pytest.mark.parametrize(("message", "outcome"), [("$(seq -s . 2000)", "context_full"), ("'\"'", "agent_error")])
+async def test_an_agent_that_keeps_sending_what_is_refused_is_stopped(played, message, outcome):
+    script = f"ask() {{ {ASK} }}; ask; while true; do echo {message} | ask; done"
+    result, line = await played(command(script), "Sesame", context=1000)
+    assert (*ending(result), len(line.calls)) == (outcome, 0, 1)

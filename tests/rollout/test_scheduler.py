@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from longrein.core.agent import Endpoint
 from longrein.core.errors import JobError
 from longrein.core.line import Rules
 from longrein.core.progress import Progress
@@ -24,7 +25,7 @@ PASSED, VOID = Result("done", Grade(1.0, True)), Result("void", None, "the sandb
 class Lines:
     @contextmanager
     def open(self, rules):
-        yield SimpleNamespace(rules=rules, calls=[])
+        yield SimpleNamespace(rules=rules, calls=[], endpoint=Endpoint("", "", native_tools=True))
 
 
 def scheduler(runner, **settings):

@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.sandboxes.contract", "tests.sandboxes.jobs")
-
 
 @pytest.fixture(scope="session")
 def small_root(tmp_path_factory):

@@ -2,18 +2,15 @@
 
 import json
 import re
-import zlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import aiohttp
-from pydantic import AfterValidator, BeforeValidator, Field
 
-from longrein.core.agent import Agent, AgentError, Conversation, Endpoint
+from longrein.core.agent import Agent, AgentError, Conversation, Endpoint, pick_tools
 from longrein.core.errors import Fault
-from longrein.core.settings import Settings, as_list
-from longrein.core.world import Tool, World
+from longrein.core.world import World
 
 _SHELL = "bash"
 _FENCE = re.compile(r"```(?:bash|sh|shell)?[ \t]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
@@ -24,25 +21,8 @@ _FENCED_SYSTEM = (
 )
 
 
-def _has_task(template: str) -> str:
-    if "{task}" not in template:
-        raise ValueError("must contain {task}, which stands for the task's text")
-    return template
-
-
-class Prompt(Settings):
-    system: str | None = None
-    """Replaces the agent's own system prompt."""
-    user: Annotated[str, AfterValidator(_has_task)] = "{task}"
-    """The first user message."""
-
-
 class Basic(Agent):
     kind: str = "basic"
-    prompts: Annotated[tuple[Prompt, ...], BeforeValidator(as_list), Field(min_length=1)] = (Prompt(),)
-    """Each task always gets the same one of these."""
-    tools: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """The names of the World's tools to offer. By default all."""
     tool_style: Literal["auto", "native", "fenced"] = "auto"
     """Tool calls, or shell commands in code blocks. `auto` takes tool calls if the model's template has them."""
 
@@ -55,22 +35,14 @@ class Basic(Agent):
 class _Loop:
     def __init__(self, agent: Basic, world: World, endpoint: Endpoint, session: aiohttp.ClientSession) -> None:
         self._endpoint, self._session, self._timeout = endpoint, session, agent.command_timeout
-        offered = {tool.name: tool for tool in world.tools}
-        if missing := [name for name in agent.tools if name not in offered]:
-            raise Fault(f"agent.tools: the task has no tool {missing[0]!r}, only {', '.join(offered)}")
-        self._tools = {name: offered[name] for name in agent.tools or offered}
+        self._tools = {tool.name: tool for tool in pick_tools(world.tools, agent.tools)}
         wants_fences = agent.tool_style == "fenced" or (agent.tool_style == "auto" and not endpoint.native_tools)
         self._fenced = wants_fences and _SHELL in self._tools
-
-        prompt = agent.prompts[zlib.crc32(world.opening.encode()) % len(agent.prompts)]
-        own = _FENCED_SYSTEM if self._fenced else _NATIVE_SYSTEM
-        system = "\n\n".join(filter(None, [own if prompt.system is None else prompt.system, world.instructions]))
+        system = agent.system_prompt(world, _FENCED_SYSTEM if self._fenced else _NATIVE_SYSTEM)
         self._messages: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
-        self._user_template = prompt.user
 
     async def answer(self, text: str) -> str:
-        self._messages.append({"role": "user", "content": self._user_template.replace("{task}", text)})
-        self._user_template = "{task}"
+        self._messages.append({"role": "user", "content": text})
         while True:
             reply = await self._ask()
             results = await (self._run_block(reply) if self._fenced else self._run_calls(reply))
@@ -81,7 +53,7 @@ class _Loop:
     async def _ask(self) -> Mapping[str, Any]:
         request: dict[str, Any] = {"model": self._endpoint.model, "messages": self._messages}
         if self._tools and not self._fenced:
-            request["tools"] = [_schema(tool) for tool in self._tools.values()]
+            request["tools"] = [tool.schema for tool in self._tools.values()]
         try:
             async with self._session.post(f"{self._endpoint.base_url}/chat/completions", json=request) as response:
                 body = await response.json()
@@ -108,8 +80,3 @@ class _Loop:
                 output = f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}."
             results.append({"role": "tool", "tool_call_id": call["id"], "content": output})
         return results
-
-
-def _schema(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": dict(tool.parameters)}
-    return {"type": "function", "function": function}

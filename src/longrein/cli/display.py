@@ -75,6 +75,8 @@ class _Display(Progress, logging.Handler):
             self._seconds.append(metrics["seconds"])
         formats = {"reward": "reward {:.2f}", "val_reward": "held-out {:.2f}", "tokens_per_second": "{:.0f} tokens/s"}
         parts = [text.format(self._latest[name]) for name, text in formats.items() if name in self._latest]
+        if "warm_start_loss" in metrics:
+            parts.insert(0, f"warm start, loss {metrics['warm_start_loss']:.2f}")
         if recent := self._seconds[-10:]:
             parts.append(f"{timedelta(seconds=round((steps - step) * sum(recent) / len(recent)))} left")
         self._draw("step", step, steps, "  ".join(parts))

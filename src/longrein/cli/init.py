@@ -13,7 +13,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def init(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="The kind of environment: terminal.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="The kind of environment: terminal or custom.")],
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
 ) -> None:
     """Write longrein.yaml and sample tasks that run as they are. Never overwrites."""
@@ -21,7 +21,7 @@ def init(
     if kind not in kinds:
         raise InputError(f"there is no template for {kind!r}; take {', '.join(kinds)}")
     template = _TEMPLATES / kind
-    files = {folder / path.relative_to(template): path for path in sorted(template.rglob("*")) if path.is_file()}
+    files = {folder / path.relative_to(template): path for path in sorted(template.rglob("*")) if _is_source(path)}
     for target in files:
         blocked = (path for path in target.parents if os.path.lexists(path) and not path.is_dir())
         if in_the_way := target if os.path.lexists(target) else next(blocked, None):
@@ -34,3 +34,7 @@ def init(
     typer.echo(f"Wrote {config} and its sample tasks. Next:")
     for command in ("check", "eval", "train"):
         typer.echo(f"  longrein {command} {config}")
+
+
+def _is_source(path: Path) -> bool:
+    return path.is_file() and path.suffix != ".pyc"  # pip compiles what it installs

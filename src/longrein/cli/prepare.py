@@ -6,7 +6,7 @@ from longrein.cli.options import Arguments, DryRun, Json, print_json, read_confi
 
 
 def prepare(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
-    """Fetch the model and build the tasks' images, so that a run needs no network for them."""
+    """Fetch the model and the agent, and build the tasks' images, so that a run needs no network for them."""
     from longrein.cli.display import display, printable
     from longrein.jobs import prepare as job
     from longrein.jobs.running import run_job

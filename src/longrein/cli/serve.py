@@ -18,6 +18,8 @@ def serve(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = 
             print_json(serving)
         else:
             typer.echo(f"export OPENAI_BASE_URL={serving.base_url} OPENAI_API_KEY={serving.api_key}")
+            root = serving.base_url.removesuffix("/v1")
+            typer.echo(f"export ANTHROPIC_BASE_URL={root} ANTHROPIC_API_KEY={serving.api_key}")
 
     with display():
         run_job(job.serve(config, announce))

@@ -1,14 +1,20 @@
 """What an agent is to longrein: something that answers a user, given a World and a model's address."""
 
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, StringConstraints
 
-from longrein.core.settings import Seconds, Settings
-from longrein.core.world import World
+from longrein.core.errors import Fault
+from longrein.core.output import Output
+from longrein.core.sandbox import MAX_OUTPUT, Runtime
+from longrein.core.settings import Seconds, Settings, as_list
+from longrein.core.world import Action, Tool, World
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,21 @@ class Endpoint:
     native_tools: bool
     """Whether the model's own chat template knows tools."""
     api_key: str = "longrein"
+    context: int | None = None
+    """The most tokens in a call, if that is known."""
+    max_reply_tokens: int | None = None
+    stderr: Output = field(default_factory=lambda: Output(MAX_OUTPUT), compare=False)
+    """What is added here is stored with the episode, however that ends."""
+
+    def variables(self) -> dict[str, str]:
+        """What the official clients read."""
+        return {
+            "OPENAI_BASE_URL": self.base_url,
+            "OPENAI_API_KEY": self.api_key,
+            "OPENAI_MODEL": self.model,
+            "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": self.api_key,
+        }
 
 
 Conversation = Callable[[str], Awaitable[str]]
@@ -30,8 +51,32 @@ class AgentError(Exception):
     """The agent gave up or crashed. The World is still graded."""
 
 
+def _has_task(template: str) -> str:
+    if "{task}" not in template:
+        raise ValueError("must contain {task}, which stands for the task's text")
+    return template
+
+
+def _unshared(names: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    for name, count in Counter(name for choices in names.values() for name in set(choices)).items():
+        if count > 1:
+            raise ValueError(f"{name} is given to {count} tools, and can stand for only one")
+    return names
+
+
+ToolName = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")]
+Choices = Annotated[tuple[ToolName, ...], BeforeValidator(as_list), Field(min_length=1)]
+
+
+class Prompt(Settings):
+    system: str | None = None
+    """Replaces the agent's own system prompt."""
+    user: Annotated[str, AfterValidator(_has_task)] = "{task}"
+    """The first user message."""
+
+
 class Agent(Settings, ABC):
-    """The `agent` section. It holds settings and no state, and knows nothing of tokens or training."""
+    """The `agent` section. It holds no episode's state, and knows nothing of tokens or training."""
 
     kind: str
     max_calls: PositiveInt = 100
@@ -40,7 +85,50 @@ class Agent(Settings, ABC):
     """The agent's time, not counting waits for the model. By default the task's own limit, or else 1800."""
     command_timeout: Seconds = 300
     """The time for one tool call."""
+    tools: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """The names of the tools to offer. By default all."""
+    prompts: Annotated[tuple[Prompt, ...], BeforeValidator(as_list), Field(min_length=1)] = (Prompt(),)
+    """An episode gets one of these."""
+    rename_tools: Annotated[dict[ToolName, Choices], AfterValidator(_unshared)] = {}
+    """For a tool's name, what the model sees in its place: one name, or a list of which an episode gets one."""
+    vary: Literal["per_task", "random"] = "per_task"
+    """Whether a task always gets the same prompt and names, or each episode draws its own."""
+
+    @asynccontextmanager
+    async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:
+        """Do what a job needs once, such as installing. Gives the agent that plays the job's episodes."""
+        yield self
 
     @abstractmethod
     def open(self, world: World, endpoint: Endpoint) -> AbstractAsyncContextManager[Conversation]:
         """Start the agent for one episode. Leaving the context stops it."""
+
+    def translate(self, action: Action) -> Action:
+        """A step of a reference solution, in this agent's tools."""
+        return action
+
+    def variant(self, task: str, seed: int) -> Self:
+        """This agent as one episode has it: with one prompt, and one name for each tool."""
+        draw = random.Random(task if self.vary == "per_task" else seed).choice
+        prompt, names = draw(self.prompts), {tool: (draw(names),) for tool, names in self.rename_tools.items()}
+        return self.model_copy(update={"prompts": (prompt,), "rename_tools": names})
+
+    @property
+    def tool_names(self) -> Mapping[str, str]:
+        return {tool: names[0] for tool, names in self.rename_tools.items()}
+
+    def first_message(self, world: World) -> str:
+        return self.prompts[0].user.replace("{task}", world.opening)
+
+    def system_prompt(self, world: World, own: str = "") -> str:
+        """The config's system prompt, or else the agent's own, and then the World's standing rules."""
+        system = self.prompts[0].system
+        return "\n\n".join(filter(None, [own if system is None else system, world.instructions]))
+
+
+def pick_tools(tools: Sequence[Tool], names: Sequence[str]) -> list[Tool]:
+    """The tools of these names, or all of them."""
+    offered = {tool.name: tool for tool in tools}
+    if missing := [name for name in names if name not in offered]:
+        raise Fault(f"agent.tools: the task has no tool {missing[0]!r}; it has {', '.join(offered) or 'none'}")
+    return [offered[name] for name in names or offered]

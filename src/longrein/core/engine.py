@@ -64,6 +64,17 @@ class Sample:
             raise Fault(f"the engine gave a sampled token the logprob {impossible[0]}")
 
 
+class Unsampled(Sample):
+    """A reply that a teacher gave. It has no logprobs and no versions."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    @classmethod
+    def of(cls, ids: Tokens) -> "Unsampled":
+        return cls(ids, np.empty(0, np.float32), np.empty(0, np.int32))
+
+
 @dataclass(frozen=True)
 class Weights:
     """A handle to the learner's weights. It holds until the learner's next step."""

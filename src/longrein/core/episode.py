@@ -50,10 +50,16 @@ class Episode:
     """Its place in the group."""
     trained: bool = False
     """Whether it was given to the learner."""
+    stderr: str = ""
+    """The start and the end of the agent's."""
 
     @property
     def reward(self) -> float | None:
         return self.grade.reward if self.grade else None
+
+    @property
+    def passed(self) -> bool:
+        return self.grade is not None and self.grade.passed
 
 
 Group = Sequence[Episode]

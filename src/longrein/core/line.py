@@ -1,13 +1,14 @@
 """A Line is one attempt's private connection to the model: its endpoint, its limits and its record."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from longrein.core.agent import Endpoint
 from longrein.core.episode import Call, Outcome
+from longrein.core.world import Action
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,20 @@ class Rules:
     max_reply_tokens: int
     max_calls: int | None = None
     top_p: float = 1.0
+    tool_names: Mapping[str, str] = field(default_factory=dict)
+    """What the model sees in place of the agent's names."""
+    reference: Sequence[Action] = ()
+    """The task's solution, on a Line that needs it."""
 
 
 class Line(Protocol):
+    rules: Rules
+    """They may be replaced until the agent starts."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether its replies come from the task's solution, and not from a model."""
+
     @property
     def endpoint(self) -> Endpoint: ...
 
@@ -34,7 +46,7 @@ class Line(Protocol):
         """Why the latest request was refused, if it was."""
 
     async def limit(self, seconds: float) -> Outcome:
-        """Wait until the agent asks for a call too many, or has used this much time of its own.
+        """Wait until the agent asks for a call too many, keeps being refused, or has used this much time of its own.
 
         Raises Fault if the engine fails.
         """

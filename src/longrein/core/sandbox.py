@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, StringConstraints
 
+from longrein.core.output import Output
 from longrein.core.settings import LocalPath, PathOrName, Seconds, Settings, as_list
 
 Network = Literal["none", "outbound"]
@@ -103,11 +104,13 @@ class Sandbox(Protocol):
         user: str | None = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
+        stderr: Output | None = None,
     ) -> Completed:
         """Run a program in the working folder, and return when it ends, whatever it has left in the background.
 
         A time-out or cancelling stops it and its children; services that have detached themselves stay.
         A program that is not found gives status 127, and one that a signal ended 128 plus the signal.
+        Its standard error also goes to `stderr` as it comes, so that cancelling does not lose it.
         """
 
     def spawn(
@@ -157,6 +160,13 @@ def _assignments(value: Any) -> Any:
 
 Size = Annotated[ByteSize, Field(ge=2**20), BeforeValidator(_with_unit)]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*(=[^\x00]*)?$")]
+Variables = Annotated[list[Variable], BeforeValidator(_assignments)]
+
+
+def assigned(variables: Sequence[str]) -> dict[str, str]:
+    """NAME has our own value, if we have one, and NAME=value has that."""
+    entries = (entry.partition("=") for entry in variables)
+    return {name: value if given else os.environ[name] for name, given, value in entries if given or name in os.environ}
 
 
 @dataclass(frozen=True)
@@ -184,7 +194,7 @@ class SandboxConfig(Settings, ABC):
     """What one sandbox may write."""
     images: dict[str, PathOrName] = {}
     """Stand-ins for images: a name or glob, and what to use for it."""
-    env: Annotated[list[Variable], BeforeValidator(_assignments)] = []
+    env: Variables = []
     """Variables for builds and sandboxes, such as proxy and CA settings: NAME passes ours on, NAME=value sets one."""
     scratch: LocalPath | None = None
     """Where running sandboxes keep their files. By default the system's folder for temporary files."""
@@ -215,12 +225,8 @@ class SandboxConfig(Settings, ABC):
         return self.build_timeout or blueprint.build_timeout or 1800
 
     def passed(self) -> Passed:
-        env, files = {}, {}
-        for entry in self.env:
-            name, given, value = entry.partition("=")
-            if not given and name not in os.environ:
-                continue
-            env[name] = value if given else os.environ[name]
+        env, files = assigned(self.env), {}
+        for name in env:
             if any(word in name for word in ("CERT", "CA_BUNDLE", "CAINFO")) and os.path.isfile(env[name]):
                 inside = f"/etc/longrein/{name}.pem"
                 files[inside], env[name] = Path(env[name]).resolve(), inside

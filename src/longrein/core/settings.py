@@ -27,6 +27,14 @@ def locate(value: str | Path) -> Path:
     return Path(os.path.abspath(folder / os.path.expanduser(value)))
 
 
+def located_in(name: str) -> str:
+    """`file.py:Name` with the file as an absolute path. Anything else stays."""
+    source, _, attribute = name.rpartition(":")
+    if not source.endswith(".py"):
+        return str(name)
+    return f"{locate(name.folder / source if isinstance(name, Written) else source)}:{attribute}"
+
+
 def _path(value: Any) -> Any:
     return locate(value) if isinstance(value, str | Path) else value
 

@@ -12,6 +12,9 @@ from longrein.core.settings import Settings
 Split = Literal["train", "val"]
 Verdict = Literal["graded", "skipped", "test_timeout", "test_out_of_memory", "no_result", "empty_patch", "bad_patch"]
 
+REPLY = "<reply>"
+"""In place of a tool's name: the action is to answer the user."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -38,14 +41,26 @@ class Tool:
     """A JSON schema."""
     call: Callable[[Mapping[str, Any], float], Awaitable[str]]
     """Takes arguments and a time limit. Bad arguments give a text that says so. Cancelling stops the work."""
+    is_shell: bool = False
+    """Whether it only gives access to the sandbox, which an agent that runs inside has anyway."""
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """As Chat Completions takes it."""
+        function = {"name": self.name, "description": self.description, "parameters": dict(self.parameters)}
+        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
 class Action:
-    """One step of a reference solution: a call of one of the World's tools."""
+    """One step of a reference solution: a call of one of the World's tools, or a reply to the user."""
 
     tool: str
     arguments: Mapping[str, Any]
+
+    @classmethod
+    def reply(cls, text: str) -> "Action":
+        return cls(REPLY, {"text": text})
 
 
 @dataclass(frozen=True)

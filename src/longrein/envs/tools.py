@@ -1,20 +1,11 @@
 """The tools of a World that has a sandbox."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from functools import cache
-from typing import Any, TypeVar
+from pydantic import Field
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
+from longrein.core.tools import Arguments, checked_tool
 from longrein.core.world import Tool
 from longrein.sandboxes.programs import Programs
 from longrein.sandboxes.shell import Shell
-
-
-class Arguments(BaseModel):
-    """A tool's arguments. The model reads the class's docstring, and each field's."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 class Bash(Arguments):
@@ -66,28 +57,9 @@ def shell_tools(shell: Shell, programs: Programs) -> tuple[Tool, ...]:
     async def type_(call: Type, timeout: float) -> str:
         return await programs.type(call.name, call.text)
 
-    return _tool(Bash, bash), _tool(Start, start), _tool(View, view), _tool(Type, type_)
-
-
-ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
-
-
-def _tool(arguments: type[ArgumentsT], act: Callable[[ArgumentsT, float], Awaitable[str]]) -> Tool:
-    async def call(given: Mapping[str, Any], timeout: float) -> str:
-        try:
-            checked = arguments.model_validate(given)
-        except ValidationError as error:
-            problems = (f"{'.'.join(map(str, e['loc'])) or 'arguments'}: {e['msg']}" for e in error.errors())
-            return f"Bad arguments. {'; '.join(problems)}."
-        return await act(checked, timeout)
-
-    return Tool(arguments.__name__.lower(), *_describe(arguments), call)
-
-
-@cache
-def _describe(arguments: type[Arguments]) -> tuple[str, Mapping[str, Any]]:
-    """The description and the JSON schema, without pydantic's titles: the model pays for every token of them."""
-    schema = arguments.model_json_schema()
-    for part in (schema, *schema["properties"].values()):
-        del part["title"]
-    return " ".join(schema.pop("description").split()), schema
+    return (
+        checked_tool("bash", Bash, bash, is_shell=True),
+        checked_tool("start", Start, start, is_shell=True),
+        checked_tool("view", View, view, is_shell=True),
+        checked_tool("type", Type, type_, is_shell=True),
+    )

@@ -4,21 +4,30 @@ import asyncio
 import logging
 import time
 from dataclasses import replace
+from typing import Any
 
 from longrein.core.agent import Endpoint
+from longrein.core.chat import Request, Responder, Response
 from longrein.core.episode import Call, Message, Outcome
 from longrein.core.errors import Fault
-from longrein.core.line import Refused, Rules, derive_seed
-from longrein.gateway.chat import Request, Responder, Response
+from longrein.core.line import CONTEXT_FULL, Refused, Rules, derive_seed
+from longrein.gateway.renaming import Renaming
 
 log = logging.getLogger(__name__)
+
+_MOST_REFUSALS = 32
+"""In a row. An agent that trims its history a little at a time needs several; one that needs more is in a loop."""
 
 
 class RecordingLine:
     def __init__(self, endpoint: Endpoint, rules: Rules, responder: Responder) -> None:
-        self.endpoint, self._rules, self._responder = endpoint, rules, responder
+        self.endpoint, self.rules, self._responder = endpoint, rules, responder
+        self.needs_reference = responder.needs_reference
+        self.stored: dict[str, Any] = {}
+        """What a dialect keeps for later requests to refer to."""
         self.calls: list[Call] = []
         self.refusal: Refused | None = None
+        self._refusals = 0
         self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None
@@ -27,14 +36,15 @@ class RecordingLine:
     async def answer(self, request: Request) -> Response:
         """Cancelling stops the generation and records nothing, so the agent's retry takes the call's place."""
         taken = self._answered | self._under_way.keys()
-        if len(taken) == self._rules.max_calls:
+        if len(taken) == self.rules.max_calls:
             self._finish("max_calls")
-            raise Refused(f"The episode has made all its {self._rules.max_calls} model calls.", "max_calls")
+            raise Refused(f"The episode has made all its {self.rules.max_calls} model calls.", "max_calls")
         if self._end:
             raise Refused("The episode has ended.", "episode_ended")
         number = min(set(range(len(taken) + 1)) - taken)
-        seed = derive_seed(self._rules.seed, number)
-        self._under_way[number] = asyncio.create_task(self._responder.respond(request, self._rules, seed))
+        seed, renaming = derive_seed(self.rules.seed, number), Renaming(self.rules.tool_names)
+        request = replace(renaming.for_model(request), earlier=self.calls)
+        self._under_way[number] = asyncio.create_task(self._responder.respond(request, self.rules, seed))
         self._changed.set()
         try:
             response = await self._under_way[number]
@@ -50,7 +60,15 @@ class RecordingLine:
             self._changed.set()
         self._answered.add(number)
         self._record(response.call)
-        return response
+        return renaming.for_agent(response)
+
+    def count_tokens(self, request: Request) -> int:
+        return self._responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
+
+    def note(self, refusal: Refused) -> None:
+        self.refusal, self._refusals = refusal, self._refusals + 1
+        if self._refusals >= _MOST_REFUSALS and self.rules.max_calls:
+            self._finish("context_full" if refusal.code == CONTEXT_FULL else "agent_error")
 
     async def limit(self, seconds: float | None) -> Outcome:
         while not self._end:
@@ -85,4 +103,4 @@ class RecordingLine:
             tools = last.tools if last.tools == call.tools else call.tools
             call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
         self.calls.append(call)
-        self.refusal = None
+        self.refusal, self._refusals = None, 0

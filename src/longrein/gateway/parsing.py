@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
+from longrein.core.chat import Tool
 from longrein.core.episode import Message
-from longrein.gateway.chat import Tool
 
 ResponseTemplate = Mapping[str, Any]
 

@@ -1,26 +1,63 @@
-"""The main Responder: render, sample from an Engine, parse."""
+"""The Responders that know the model's tokens."""
 
-from longrein.core.engine import Engine, Sampling
+from abc import ABC
+from dataclasses import replace
+
+from longrein.core.chat import Request, Responder, Response
+from longrein.core.engine import Engine, Sampling, Unsampled
 from longrein.core.episode import Call
 from longrein.core.line import CONTEXT_FULL, Refused, Rules
-from longrein.gateway.chat import Request, Response
+from longrein.core.tokens import Tokens
 from longrein.gateway.template import ChatTemplate
 
 
-class SamplingResponder:
+class _Rendering(Responder, ABC):
+    context: int
+
+    def __init__(self, template: ChatTemplate, context: int) -> None:
+        self._template, self.context, self.native_tools = template, context, template.native_tools
+
+    def count_tokens(self, request: Request) -> int:
+        return len(self._template.render(request))
+
+    def _room(self, prompt: Tokens, needed: int = 1) -> int:
+        if len(prompt) + needed > self.context:
+            # Harnesses know an overflow by the words that OpenAI's API starts it with.
+            cause = f"This model's maximum context length is {self.context} tokens. The prompt has {len(prompt)}."
+            raise Refused(cause, CONTEXT_FULL)
+        return self.context - len(prompt)
+
+
+class SamplingResponder(_Rendering):
+    """Render, sample from an Engine, parse."""
+
     def __init__(self, template: ChatTemplate, engine: Engine, context: int) -> None:
-        self._template, self._engine, self._context = template, engine, context
-        self.native_tools = template.native_tools
+        super().__init__(template, context)
+        self._engine = engine
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         prompt = self._template.render(request)
-        room = self._context - len(prompt)
-        if room < 1:
-            # Harnesses know an overflow by the words that OpenAI's API starts it with.
-            cause = f"This model's maximum context length is {self._context} tokens. The prompt has {len(prompt)}."
-            raise Refused(cause, CONTEXT_FULL)
+        room = self._room(prompt)
         budget = min(room, rules.max_reply_tokens, request.max_tokens or room)
         sampling = Sampling(budget, rules.temperature, rules.top_p, seed, self._template.stop_ids, request.stop)
         sample = await self._engine.generate(prompt, sampling)
         message, cut = self._template.parse(request, prompt, sample.ids)
-        return Response(Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools), cut)
+        call = Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools)
+        return Response(call, cut, len(prompt), len(sample.ids), self._template.stop_text(request, sample.ids))
+
+
+class Demonstrating(_Rendering):
+    """A teacher's replies, recorded as the tokens with which the model would have given them."""
+
+    def __init__(self, template: ChatTemplate, teacher: Responder, context: int) -> None:
+        super().__init__(template, context)
+        self._teacher, self.needs_reference = teacher, teacher.needs_reference
+
+    async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
+        prompt = self._template.render(request)
+        self._room(prompt)
+        response = await self._teacher.respond(request, rules, seed)
+        reply = self._template.write(request, response.message)[: -1 if response.cut else None]
+        self._room(prompt, len(reply))
+        call = replace(response.call, prompt=prompt, reply=Unsampled.of(reply))
+        return Response(call, response.cut, len(prompt), len(reply))

@@ -1,9 +1,11 @@
 """The server. Each Line has a secret in its URL's path, since agents often hard-code their API key."""
 
+import copy
 import json
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 import orjson
@@ -11,16 +13,27 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from longrein.core.agent import Endpoint
+from longrein.core.chat import Responder
 from longrein.core.errors import Fault, JobError
 from longrein.core.line import Refused, Rules
-from longrein.gateway import chat_completions
-from longrein.gateway.chat import Responder
 from longrein.gateway.config import GatewayConfig
+from longrein.gateway.dialects import chat_completions, messages, responses
 from longrein.gateway.line import RecordingLine
 
 _MODEL = "policy"
 """What agents are told that the model is called. They may ask for any name."""
 _MAX_REQUEST = 16 * 1024**2
+
+Dialect = Callable[[Any, RecordingLine], Awaitable[web.Response]]
+_ROUTES: dict[str, Dialect] = {
+    "chat/completions": chat_completions.complete,
+    "responses": responses.respond,
+    "messages": messages.create,
+    "messages/count_tokens": messages.count_tokens,
+    # Anthropic's clients add /v1 themselves, and may have been given the same URL as OpenAI's.
+    "v1/messages": messages.create,
+    "v1/messages/count_tokens": messages.count_tokens,
+}
 
 
 class Gateway:
@@ -34,7 +47,8 @@ class Gateway:
     @asynccontextmanager
     async def listening(self, config: GatewayConfig) -> AsyncIterator["Gateway"]:
         app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_REQUEST)
-        app.router.add_post("/{secret}/v1/chat/completions", self._chat_completions)
+        for path, dialect in _ROUTES.items():
+            app.router.add_post(f"/{{secret}}/v1/{path}", partial(self._answer, dialect))
         app.router.add_get("/{secret}/v1/models", self._models)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -50,22 +64,34 @@ class Gateway:
         finally:
             await runner.cleanup()
 
+    def answered_by(self, responder: Responder) -> "Gateway":
+        """This listening server, as a Switchboard whose Lines go to another Responder."""
+        other = copy.copy(self)
+        other._responder = responder
+        return other
+
     @contextmanager
     def open(self, rules: Rules) -> Iterator[RecordingLine]:
         secret = secrets.token_hex(16)
-        endpoint = Endpoint(f"{self._url}/{secret}/v1", _MODEL, self._responder.native_tools)
+        endpoint = Endpoint(
+            f"{self._url}/{secret}/v1",
+            _MODEL,
+            self._responder.native_tools,
+            context=self._responder.context,
+            max_reply_tokens=rules.max_reply_tokens,
+        )
         self._lines[secret] = RecordingLine(endpoint, rules, self._responder)
         try:
             yield self._lines[secret]
         finally:
             self._lines.pop(secret).close()
 
-    async def _chat_completions(self, request: web.Request) -> web.Response:
+    async def _answer(self, dialect: Dialect, request: web.Request) -> web.Response:
         line = self._line(request)
         try:
-            return await chat_completions.complete(_json(await request.read()), line)
+            return await dialect(_json(await request.read()), line)
         except Refused as refusal:
-            line.refusal = refusal
+            line.note(refusal)
             raise
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -94,13 +120,13 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except Refused as refusal:
-        return _error(400, str(refusal), refusal.code)
+        return _error(request, 400, str(refusal), refusal.code)
     except Fault as fault:
-        return _error(503, str(fault), "engine_failed")
+        return _error(request, 503, str(fault), "engine_failed")
     except web.HTTPClientError as error:
-        return _error(error.status, error.text or error.reason, error.reason.lower().replace(" ", "_"))
+        return _error(request, error.status, error.text or error.reason, error.reason.lower().replace(" ", "_"))
 
 
-def _error(status: int, message: str, code: str) -> web.Response:
-    error = {"message": message, "type": "invalid_request_error" if status < 500 else "server_error", "code": code}
-    return web.json_response({"error": {**error, "param": None}}, status=status, headers={"x-should-retry": "false"})
+def _error(request: web.Request, status: int, message: str, code: str) -> web.Response:
+    shape = messages.error if "/v1/messages" in request.path else chat_completions.error
+    return web.json_response(shape(status, message, code), status=status, headers={"x-should-retry": "false"})

@@ -1,20 +1,22 @@
 """A model's way of writing a conversation: messages to tokens, and sampled tokens to a message."""
 
+import inspect
 import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from longrein.core.chat import Request, Tool
 from longrein.core.episode import Message
-from longrein.core.errors import InputError
+from longrein.core.errors import Fault, InputError
 from longrein.core.line import Refused
 from longrein.core.tokens import Tokens
 from longrein.gateway import parsing
-from longrein.gateway.chat import Request, Tool
 from longrein.gateway.encoding import Encoder
 
 log = logging.getLogger(__name__)
@@ -22,14 +24,19 @@ log = logging.getLogger(__name__)
 _OWN_TOOLS = Path(__file__).with_name("tool_template.jinja").read_text().rstrip("\n")
 _OWN_MARK = "{#- longrein:"
 _QUESTION = {"role": "user", "content": "Go."}
+_CALL_ID = "a" * 9
 _CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"text": "a b"}}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "Probes.", "parameters": _PARAMETERS}}
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, arguments: Mapping[str, Any] | None = None) -> None:
         self.tokenizer = _load(folder)
+        self._variables = _variables(self.tokenizer)
+        for name in (arguments or {}).keys() - self._variables:
+            log.warning("rollout.template_args: the model's chat template takes no %s, so it is left out.", name)
+        self._arguments = arguments or {}
         self._encoder = Encoder(self.tokenizer)
         try:
             stops = [*_configured_stops(folder), *self._turn_end(), self.tokenizer.eos_token_id]
@@ -48,30 +55,59 @@ class ChatTemplate:
             else message
             for message in request.messages
         ]
-        return self._encoder.encode(self._text(messages, request.tools, add_generation_prompt=True))
+        return self._encoder.encode(self._text(messages, request.tools, request.template_args, ask=True))
+
+    def write(self, request: Request, reply: Message) -> Tokens:
+        """The tokens that the model would sample to give this reply, with the one that ends its turn."""
+        prompt = self._text([_QUESTION], request.tools, request.template_args, ask=True)
+        if "tool_calls" in reply:
+            reply = {**reply, "tool_calls": [{"id": _CALL_ID, **call} for call in reply["tool_calls"]]}
+        # With thinking off, the prompt has closed the thought, and a teacher's has no place.
+        for message in (reply, {key: value for key, value in reply.items() if key != "reasoning_content"}):
+            whole = self._text([_QUESTION, message], request.tools, request.template_args)
+            if whole.startswith(prompt):
+                ids = self._encoder.encode(whole.removeprefix(prompt))
+                if ends := [place for place, id in enumerate(ids.tolist()) if id in self.stop_ids]:
+                    return ids[: ends[0] + 1]
+        raise Fault("the model's chat template does not write a reply as a continuation of its prompt")
+
+    def stop_text(self, request: Request, reply: Tokens) -> str | None:
+        """The first of the request's stop texts in the reply."""
+        text = self._decode(reply) if request.stop else ""
+        return min((stop for stop in request.stop if stop in text), key=text.index, default=None)
 
     def parse(self, request: Request, prompt: Tokens, reply: Tokens) -> tuple[Message, bool]:
         """The message, and whether it was cut. A tool call that was cut or does not parse stays text."""
         ended = int(reply[-1]) in self.stop_ids
         text = self._decode(reply[:-1] if ended else reply)
-        if stops := [text.index(stop) for stop in request.stop if stop in text]:
-            text, ended = text[: min(stops)], True
+        if stop := self.stop_text(request, reply):
+            text, ended = text.partition(stop)[0], True
         prefix, message = self._decode(prompt[-32:]), None
         tools = request.tools if ended and request.may_call_tools else ()
         if self._own_response:
             message = parsing.parse(self.tokenizer, self._own_response, prefix, self._decode(reply), tools)
-            if message and (tools or "tool_calls" not in message) and not stops and self.native_tools:
+            if message and (tools or "tool_calls" not in message) and not stop and self.native_tools:
                 return message, not ended
         opened = parsing.THINK if prefix.rstrip().endswith(parsing.THINK) else ""
         message = parsing.parse(self.tokenizer, self._tool_response, opened, text, tools) if tools else None
         message = message or parsing.parse(self.tokenizer, parsing.NO_TOOLS, opened, text, ())
-        if not message or message.keys() == {"role", "content"}:
+        if not message or (message.keys() == {"role", "content"} and message["content"] == text.strip()):
             message = {"role": "assistant", "content": text}  # unstripped, so that the next prompt continues it
         return message, not ended
 
-    def _text(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+    def _text(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        ask: bool = False,
+    ) -> str:
+        given = {**(arguments or {}), **self._arguments}
+        options = {name: value for name, value in given.items() if name in self._variables}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, list(tools) or None, tokenize=False, **options))
+            render = self.tokenizer.apply_chat_template
+            return str(render(messages, list(tools) or None, tokenize=False, add_generation_prompt=ask, **options))
         except (TemplateError, TypeError, ValueError) as error:
             raise Refused(f"the model's chat template refuses these messages: {error}") from error
 
@@ -89,10 +125,10 @@ class ChatTemplate:
         call = {
             "role": "assistant",
             "content": "",
-            "tool_calls": [{"id": "a" * 9, "type": "function", "function": _CALL}],
+            "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
         }
         try:
-            prompt = self._text([_QUESTION], [_TOOL], add_generation_prompt=True)
+            prompt = self._text([_QUESTION], [_TOOL], ask=True)
             whole = self._text([_QUESTION, call], [_TOOL])
         except Refused:
             prompt = whole = ""
@@ -121,6 +157,13 @@ def _load(folder: Path) -> Any:
     if not tokenizer.chat_template:
         raise InputError(f"model: {folder} has no chat template; take the model's instruct or chat version")
     return tokenizer
+
+
+def _variables(tokenizer: Any) -> set[str]:
+    """The names that may be set. Requests come from inside sandboxes, so none may reach transformers' own arguments."""
+    reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
+    words = re.findall(r"\w+", tokenizer.get_chat_template(tools=[_TOOL]))
+    return {word for word in words if word not in reserved and not word.endswith(("_token", "_tokens", "_mask"))}
 
 
 def _configured_stops(folder: Path) -> list[int]:

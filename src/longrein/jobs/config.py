@@ -10,14 +10,15 @@ from pydantic import PrivateAttr, SerializeAsAny, SkipValidation, ValidationErro
 from pydantic_core import ErrorDetails
 
 from longrein.core.agent import Agent
+from longrein.core.chat import Teacher
 from longrein.core.engine import Device, EngineConfig, Precision
 from longrein.core.errors import InputError
 from longrein.core.sandbox import SandboxConfig
-from longrein.core.settings import LocalPath, PathOrName, Settings
+from longrein.core.settings import LocalPath, PathOrName, Settings, located_in
 from longrein.core.world import Environment
 from longrein.gateway.config import GatewayConfig
 from longrein.jobs.config_file import ConfigFile, Key
-from longrein.jobs.kinds import KINDS, default_kind, find_kind, full_kind
+from longrein.jobs.kinds import KINDS, default_kind, find_kind
 from longrein.learner.config import LearnerConfig
 from longrein.rollout.config import RolloutConfig, ValidationConfig
 from longrein.runs.config import CheckpointConfig
@@ -39,7 +40,7 @@ class Config(Settings):
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
     agent: SerializeAsAny[Agent]
     sandbox: SerializeAsAny[SandboxConfig]
-    engine: SerializeAsAny[EngineConfig]
+    engine: SerializeAsAny[EngineConfig | Teacher]
     gateway: GatewayConfig = GatewayConfig()
     rollout: RolloutConfig = RolloutConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -73,7 +74,9 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     data.setdefault("out", Path("runs", file.path.stem))
     _refuse_unknown_sections(file, data)
     for section in KINDS:
-        data[section] = _build_section(file, section, data.get(section, {}))
+        data[section] = _build_section(file, (section,), data.get(section, {}), default_kind(section))
+    if isinstance(learner := data.get("learner"), dict) and isinstance(warm_start := learner.get("warm_start"), dict):
+        warm_start["engine"] = _build_teacher(file, warm_start.get("engine") or {})
     config = _validate(file, Config, data, ())
     assert isinstance(config, Config)
     config._variables.update(file.variables())
@@ -87,19 +90,28 @@ def _refuse_unknown_sections(file: ConfigFile, data: dict[str, Any]) -> None:
             raise file.error((key,), _unknown_key(Config, (key,)))
 
 
-def _build_section(file: ConfigFile, section: str, values: Any) -> Settings:
+def _build_section(file: ConfigFile, at: Key, values: Any, default: str) -> Settings:
     if not isinstance(values, dict):
-        raise file.error((section,), f"expected keys and values, such as `kind: {default_kind(section)}`")
-    kind = values.get("kind") or default_kind(section)
+        raise file.error(at, f"expected keys and values, such as `kind: {default}`")
+    kind = values.get("kind") or default
     try:
         if not isinstance(kind, str):
             raise ValueError(f"expected a name, got {kind!r}")
-        cls = find_kind(section, kind)
+        cls = find_kind(str(at[-1]), kind)
     except ValueError as error:
-        raise file.error((section, "kind"), str(error)) from None
-    if kind != file.own_kinds.get(section, default_kind(section)):
-        values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((section, k))}
-    return _validate(file, cls, {**values, "kind": full_kind(kind)}, (section,))
+        raise file.error((*at, "kind"), str(error)) from None
+    if kind != (file.own_value((*at, "kind")) or default):
+        values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}
+    return _validate(file, cls, {**values, "kind": located_in(kind)}, at)
+
+
+def _build_teacher(file: ConfigFile, values: Any) -> Settings:
+    at = ("learner", "warm_start", "engine")
+    if not isinstance(teacher := _build_section(file, at, values, "reference"), Teacher):
+        raise file.error(
+            (*at, "kind"), "a warm start learns from another source than the model; take reference or openai"
+        )
+    return teacher
 
 
 def _validate(file: ConfigFile, cls: type[Settings], values: dict[str, Any], at: Key) -> Settings:

@@ -1,6 +1,7 @@
 """A config as it was written: a YAML file and overrides, and where each value came from."""
 
 import codecs
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -28,9 +29,7 @@ class ConfigFile:
         self._overrides = overrides
         self._overridden: list[Key] = []
         self._tree = self._parse()
-        own: Any = OmegaConf.to_container(self._tree)
-        self.own_kinds = {name: keys["kind"] for name, keys in own.items() if isinstance(keys, dict) and "kind" in keys}
-        """Each section's `kind` before the overrides."""
+        self._own = OmegaConf.to_container(self._tree)
         for override in overrides:
             self._apply(override)
 
@@ -48,6 +47,13 @@ class ConfigFile:
         """The environment variables that it reads."""
         names = re.findall(r"\$\{\s*oc\.env:\s*(\w+)", "\n".join([self._text, *self._overrides]))
         return {name: os.environ[name] for name in names if name in os.environ}
+
+    def own_value(self, key: Key) -> Any:
+        """What the file itself says, before the overrides."""
+        value: Any = self._own
+        for part in key:
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
 
     def is_overridden(self, key: Key) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self._overridden)
@@ -75,9 +81,11 @@ class ConfigFile:
             raise self.error(_split(error.full_key), rf"{_first_line(error)}; a literal ${{ is written \${{") from None
 
     def _apply(self, override: str) -> None:
-        key, equals, _ = override.partition("=")
+        key, equals, value = override.partition("=")
         if not (key and equals):
             raise InputError(f"command line: expected key=value, got {override!r}")
+        if value.startswith("*"):  # a glob; YAML would take it for an alias
+            override = f"{key}={json.dumps(value)}"
         try:
             self._tree.merge_with_dotlist([override])
         except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:

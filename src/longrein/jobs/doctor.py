@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from longrein.core.chat import Teacher
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.sandbox import SandboxConfig
 from longrein.jobs.config import Config
@@ -84,6 +85,8 @@ async def _device(config: Config) -> str:
 
 
 async def _model(config: Config) -> str:
+    if isinstance(config.engine, Teacher):
+        return f"the engine {config.engine.kind} needs none"
     return str(find_model(config) or f"{config.model} is not here yet; `longrein prepare` fetches it")
 
 

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from longrein.core.errors import InputError
 from longrein.core.progress import Progress
 from longrein.jobs.config import Config
-from longrein.jobs.model import fetch_model
-from longrein.jobs.stage import open_policy, scheduler_for, validation_round
+from longrein.jobs.stage import model_to_sample, open_gateway, open_runner, validation_round
 from longrein.jobs.tasks import load_tasks, prepare_tasks
+from longrein.rollout.scheduler import Scheduler
 from longrein.rollout.scores import Scores, score
 from longrein.runs.folder import RunFolder
 
@@ -21,14 +21,14 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
     tasks = load_tasks(config.env, "val")[: config.validation.limit]
     if not tasks:
         raise InputError("env.val: there is no task to evaluate on")
-    folder = fetch_model(config)
+    folder = model_to_sample(config)
     run = RunFolder(config.out).beside("eval")
     with run.writing("eval") as database:
         run.write_config(config.written())
-        async with config.sandbox.open() as runtime:
+        async with open_runner(config) as (runtime, runner):
             tasks = await prepare_tasks(config.env, tasks, runtime, progress)
-            async with open_policy(config, folder) as policy:
-                scheduler = scheduler_for(config, policy, runtime, progress)
+            async with open_gateway(config, folder) as gateway:
+                scheduler = Scheduler(config.rollout, gateway, runner, progress)
                 groups = await scheduler.play(validation_round(config, 0, tasks))
         database.add(0, [episode for group in groups for episode in group], {})
         scheduler.account_for_voids(groups)

@@ -9,29 +9,41 @@ from pathlib import Path
 from types import ModuleType
 
 from longrein.core.agent import Agent
+from longrein.core.chat import Teacher
 from longrein.core.engine import EngineConfig
 from longrein.core.sandbox import SandboxConfig
-from longrein.core.settings import Settings, Written, locate
+from longrein.core.settings import Settings, located_in
 from longrein.core.world import Environment
 
 KINDS: dict[str, dict[str, str]] = {
     "env": {"terminal": "longrein.envs.terminal:Terminal"},
-    "agent": {"basic": "longrein.agents.basic:Basic", "command": "longrein.agents.command:Command"},
+    "agent": {
+        "basic": "longrein.agents.basic:Basic",
+        "command": "longrein.agents.command:Command",
+        "python": "longrein.agents.python:Python",
+        "opencode": "longrein.agents.opencode:Opencode",
+        "camel": "longrein.agents.camel:Camel",
+        "strands": "longrein.agents.strands:Strands",
+    },
     "sandbox": {
         "auto": "longrein.sandboxes.auto:Auto",
         "bubblewrap": "longrein.sandboxes.bubblewrap:Bubblewrap",
         "docker": "longrein.sandboxes.docker:Docker",
         "apptainer": "longrein.sandboxes.apptainer:Apptainer",
     },
-    "engine": {"embedded": "longrein.engines.embedded:Embedded"},
+    "engine": {
+        "embedded": "longrein.engines.embedded:Embedded",
+        "openai": "longrein.engines.openai:OpenAI",
+        "reference": "longrein.engines.reference:Reference",
+    },
 }
 """The first kind of each section is its default. A class is imported only when it is asked for."""
 
-_BASES: dict[str, type[Settings]] = {
-    "env": Environment,
-    "agent": Agent,
-    "sandbox": SandboxConfig,
-    "engine": EngineConfig,
+_BASES: dict[str, tuple[type[Settings], ...]] = {
+    "env": (Environment,),
+    "agent": (Agent,),
+    "sandbox": (SandboxConfig,),
+    "engine": (EngineConfig, Teacher),
 }
 
 
@@ -39,26 +51,18 @@ def default_kind(section: str) -> str:
     return next(iter(KINDS[section]))
 
 
-def full_kind(kind: str) -> str:
-    """The kind with its file, if it names one, as an absolute path."""
-    source, _, name = kind.rpartition(":")
-    if not source.endswith(".py"):
-        return str(kind)
-    return f"{locate(kind.folder / source if isinstance(kind, Written) else source)}:{name}"
-
-
 def find_kind(section: str, kind: str) -> type[Settings]:
     """Raises ValueError with the cause."""
-    source, _, name = KINDS[section].get(kind, full_kind(kind)).rpartition(":")
+    source, _, name = KINDS[section].get(kind, located_in(kind)).rpartition(":")
     if not source:
         raise ValueError(f"there is no kind {kind!r}; take {', '.join(KINDS[section])} or your own file.py:Class")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
         raise ValueError(f"cannot import {source}: {type(error).__name__}: {error}") from error
-    found, base = getattr(module, name, None), _BASES[section]
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise ValueError(f"{source} has no subclass of {base.__name__} named {name!r}")
+    found, bases = getattr(module, name, None), _BASES[section]
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        raise ValueError(f"{source} has no subclass of {bases[0].__name__} named {name!r}")
     if inspect.isabstract(found):
         raise ValueError(f"{name} in {source} lacks the method {min(found.__abstractmethods__)}")
     return found

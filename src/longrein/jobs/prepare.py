@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from longrein.core.errors import InputError
 from longrein.core.progress import Progress
 from longrein.jobs.config import Config
-from longrein.jobs.model import fetch_model
+from longrein.jobs.stage import model_to_sample, open_runner
 from longrein.jobs.tasks import load_tasks, prepare_tasks
 
 
@@ -24,9 +24,9 @@ async def prepare(config: Config, progress: Progress) -> Prepared:
     tasks = [*load_tasks(config.env, "train"), *load_tasks(config.env, "val")]
     if not tasks:
         raise InputError("there is no task to prepare: set env.train or env.val, or loosen the filters")
-    async with config.sandbox.open() as runtime:
+    async with open_runner(config) as (runtime, _):
         # The model comes first, since a wrong name should not wait for an hour of builds.
-        model = str(await asyncio.to_thread(fetch_model, config)) if config.model else None
+        model = await asyncio.to_thread(model_to_sample, config) if config.model else None
         ready = await prepare_tasks(config.env, tasks, runtime, progress)
     kept = {id(task) for task in ready}
-    return Prepared(len(ready), [task.id for task in tasks if id(task) not in kept], model)
+    return Prepared(len(ready), [task.id for task in tasks if id(task) not in kept], str(model) if model else None)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from longrein.core.episode import Episode
 from longrein.core.line import Rules
 from longrein.jobs.config import Config
-from longrein.jobs.model import fetch_model
-from longrein.jobs.stage import open_policy
+from longrein.jobs.stage import model_to_sample, open_gateway
 from longrein.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -26,13 +25,14 @@ class Serving:
 
 async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
     """Answer until cancelled, then store the episode. It samples as training does, and takes any number of calls."""
-    folder = fetch_model(config)
+    folder = model_to_sample(config)
     run = RunFolder(config.out).beside("serve")
-    rules = Rules(config.seed, config.rollout.temperature, config.rollout.max_reply_tokens)
+    names = config.agent.variant("serve", config.seed).tool_names
+    rules = Rules(config.seed, config.rollout.temperature, config.rollout.max_reply_tokens, tool_names=names)
     with run.writing("serve") as database:
         run.write_config(config.written())
-        async with open_policy(config, folder) as policy:
-            with policy.gateway.open(rules) as line:
+        async with open_gateway(config, folder) as gateway:
+            with gateway.open(rules) as line:
                 started, endpoint = time.monotonic(), line.endpoint
                 try:
                     announce(Serving(endpoint.base_url, endpoint.api_key, endpoint.model, str(run.path)))

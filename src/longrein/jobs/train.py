@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from longrein.core.chat import Teacher
 from longrein.core.errors import InputError
 from longrein.core.progress import Progress
 from longrein.core.world import Task
 from longrein.jobs.config import Config
 from longrein.jobs.model import fetch_model
 from longrein.jobs.resume import refuse_changes
-from longrein.jobs.stage import open_policy, scheduler_for
+from longrein.jobs.stage import open_policy, open_runner
 from longrein.jobs.tasks import load_tasks, prepare_tasks
+from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
+from longrein.rollout.scheduler import Scheduler
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
 
@@ -31,10 +34,16 @@ class Trained:
 
 
 async def train(config: Config, progress: Progress) -> Trained:
+    if isinstance(config.engine, Teacher):
+        raise InputError(
+            f"engine.kind: {config.engine.kind} does not sample from the model, so it serves `eval` and not `train`. "
+            "To learn from it, name it as learner.warm_start.engine."
+        )
     train_tasks = load_tasks(config.env, "train")
     val_tasks = load_tasks(config.env, "val")[: config.validation.limit]
     if not train_tasks:
         raise InputError("env.train: there is no task to train on")
+    tasks_to_show(config, train_tasks)
     run = RunFolder(config.out)
     initial = None if run.checkpoints.latest() else fetch_model(config)
 
@@ -68,7 +77,7 @@ async def _run(
         log.info("Resuming %s after step %d.", run.path, start)
     database.supersede_after(start)
 
-    async with config.sandbox.open() as runtime:
+    async with open_teacher(config, start) as teacher, open_runner(config) as (runtime, runner):
         train_tasks = await prepare_tasks(config.env, train_tasks, runtime, progress)
         val_tasks = await prepare_tasks(config.env, val_tasks, runtime, progress)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
@@ -79,6 +88,7 @@ async def _run(
             learner = await asyncio.to_thread(Learner, config.learner, policy.model, start)
             if checkpoint:
                 learner.restore(checkpoint.optimizer)
-            scheduler = scheduler_for(config, policy, runtime, progress)
-            loop = Loop(config, train_tasks, val_tasks, scheduler, policy, learner, database, run.checkpoints, progress)
-            await loop.run(start)
+            scheduler = Scheduler(config.rollout, policy.gateway, runner, progress)
+            teaching = Scheduler(config.rollout, taught_by(teacher, policy), runner, progress) if teacher else None
+            parts = (scheduler, teaching, policy, learner, database, run.checkpoints, progress)
+            await Loop(config, train_tasks, val_tasks, *parts).run(start)

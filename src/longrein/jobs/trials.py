@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from longrein.core.sandbox import SandboxLost
-from longrein.core.world import Grade, World
+from longrein.core.world import REPLY, Grade, World
 from longrein.jobs.findings import Finding, Status
 
 _FAILED_FETCH = re.compile(
@@ -53,7 +53,9 @@ async def try_reference(world: World, seconds: float) -> Trial | None:
     deadline, transcript = time.monotonic() + seconds, ""
     try:
         for action in actions:
-            if (left := deadline - time.monotonic()) > 0:
+            if action.tool == REPLY:
+                transcript += f"#### the user\n{await world.respond(action.arguments['text'])}\n"
+            elif (left := deadline - time.monotonic()) > 0:
                 transcript += f"#### {action.tool}\n{await tools[action.tool].call(action.arguments, left)}\n"
     except SandboxLost as error:
         transcript += f"#### {error}\n"

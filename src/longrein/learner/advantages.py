@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, pstdev
 
-from longrein.core.episode import Call, Group
+from longrein.core.episode import Call, Episode, Group
 
 _EPSILON = 1e-6
 
@@ -38,3 +38,10 @@ def examples(groups: Sequence[Group]) -> list[Example]:
             if advantage:
                 batch += [Example(call, advantage / scale, 1 / tokens) for call in episode.calls]
     return batch
+
+
+def demonstrations(episodes: Sequence[Episode]) -> list[Example]:
+    """Plain likelihood, which is the policy gradient with every advantage 1."""
+    calls = [call for episode in episodes for call in episode.calls if len(call.reply.ids)]
+    tokens = sum(len(call.reply.ids) for call in calls)
+    return [Example(call, 1.0, 1 / tokens) for call in calls]

@@ -18,7 +18,7 @@ from longrein.learner.config import LearnerConfig
 from longrein.learner.head import Head
 from longrein.learner.loss import policy_loss
 from longrein.learner.sequence_pass import backward_calls, backward_leaves
-from longrein.learner.terms import pack
+from longrein.learner.terms import pack, sampled_logprobs
 from longrein.learner.tree_pass import backward_tree
 from longrein.models.device import choose, keep_freed_memory
 from longrein.models.network import Network
@@ -44,6 +44,8 @@ class Learner:
         """One update. An empty batch changes nothing but the version."""
         metrics = self._update(batch) if batch else {}
         self._version += 1
+        if self._version == self._config.warm_steps:
+            self._optimizer.state.clear()  # the moments of another loss would set the size of RL's first steps
         return metrics
 
     def backward(self, batch: Sequence[Example]) -> NDArray[np.float32]:
@@ -76,7 +78,7 @@ class Learner:
 
     def _update(self, batch: Sequence[Example]) -> dict[str, float]:
         logprobs = self.backward(batch)
-        gap = float(np.abs(logprobs - np.concatenate([example.call.reply.logprobs for example in batch])).mean())
+        gap = float(np.abs(logprobs - sampled_logprobs(batch)).mean())  # NaN on a teacher's tokens
         norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm))
         if not math.isfinite(norm):
             raise JobError(f"the gradient of step {self._version + 1} is not finite; lower learner.lr")
@@ -85,6 +87,8 @@ class Learner:
                 f"sampler and learner differ by {gap:.3f} in mean logprob at step {self._version + 1}, which is past "
                 f"learner.max_gap ({self._config.max_gap}); precision=fp32 shows whether rounding is the cause"
             )
+        self._optimizer.param_groups[0]["lr"] = self._config.lr_of(self._version + 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return {"gap": gap, "grad_norm": norm, "trained_tokens": len(logprobs)}
+        fit = {"warm_start_loss": -float(logprobs.mean())} if math.isnan(gap) else {"gap": gap}
+        return {**fit, "grad_norm": norm, "trained_tokens": len(logprobs)}

@@ -23,7 +23,7 @@ class Terms:
     target: Indices
     temperature: NDArray[np.float32]
     sampled: NDArray[np.float32]
-    """The logprob that the sampler gave it."""
+    """The logprob that the sampler gave it, or NaN if a teacher wrote it."""
     advantage: NDArray[np.float32]
     weight: NDArray[np.float32]
 
@@ -38,6 +38,11 @@ class Terms:
         return self[slice(*np.searchsorted(self.node, [nodes.start, nodes.stop]))]
 
 
+def sampled_logprobs(batch: Sequence[Example]) -> NDArray[np.float32]:
+    replies = [example.call.reply for example in batch]
+    return np.concatenate([r.logprobs if len(r.logprobs) else np.full(len(r.ids), np.nan, np.float32) for r in replies])
+
+
 def pack(batch: Sequence[Example]) -> tuple[TokenTree, Terms]:
     """All calls as one tree. A reply's last token predicts nothing, so it needs no node."""
     tree = TokenTree.of([example.call.tokens[:-1] for example in batch])
@@ -49,7 +54,7 @@ def pack(batch: Sequence[Example]) -> tuple[TokenTree, Terms]:
         node=np.concatenate([tree.path(end)[-length:].copy() for end, length in zip(tree.ends, lengths, strict=True)]),
         target=np.concatenate([reply.ids for reply in replies], dtype=np.int64),
         temperature=np.repeat([example.call.temperature for example in batch], lengths).astype(np.float32),
-        sampled=np.concatenate([reply.logprobs for reply in replies]),
+        sampled=sampled_logprobs(batch),
         advantage=np.repeat([example.advantage for example in batch], lengths).astype(np.float32),
         weight=np.repeat([example.weight for example in batch], lengths).astype(np.float32),
     )

@@ -1,6 +1,6 @@
 """The `rollout` and `validation` sections."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -35,6 +35,8 @@ class RolloutConfig(Settings):
     max_reply_tokens: PositiveInt = 1024
     max_context: PositiveInt | None = None
     """Tokens in a call, prompt and reply together. By default, and at most, the model's own context."""
+    template_args: dict[str, Any] = {}
+    """Variables for the model's chat template, such as `enable_thinking: false`."""
     retries: NonNegativeInt = 1
     """How often a void episode is played again."""
     ignore: Annotated[tuple[Matcher, ...], BeforeValidator(as_list)] = ()

@@ -94,4 +94,5 @@ class Scheduler:
             seconds=time.monotonic() - started,
             group=group,
             sample=sample,
+            stderr=line.endpoint.stderr.text(),
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from longrein.core.engine import Sample
+from longrein.core.engine import Sample, Unsampled
 from longrein.core.episode import Call
 from longrein.core.tokens import common_prefix
 
@@ -18,6 +18,7 @@ _INT, _FLOAT = "<i4", "<f4"
 def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
     earlier = [call.tokens for call in calls]
     for number, call in enumerate(calls):
+        # A teacher's calls may have no tokens. They all tie then, and the latest is the base.
         matches = [(common_prefix(earlier[index], call.prompt), index) for index in range(number)]
         tokens, base = max(matches) if matches else (0, None)
         pairs = zip(calls[base].messages, call.messages, strict=False) if base is not None else ()
@@ -47,6 +48,6 @@ def decode_calls(rows: Sequence[Row]) -> list[Call]:
             messages = [*calls[row["base"]].messages[: row["shared_messages"]], *messages]
         tools = calls[row["base"]].tools if row["tools"] is None else orjson.loads(row["tools"])
         ids, versions = np.frombuffer(row["reply"], _INT), np.frombuffer(row["versions"], _INT)
-        reply = Sample(ids, np.frombuffer(row["logprobs"], _FLOAT), versions)
+        reply = Sample(ids, np.frombuffer(row["logprobs"], _FLOAT), versions) if row["logprobs"] else Unsampled.of(ids)
         calls.append(Call(prompt, reply, row["temperature"], messages, tools))
     return calls

@@ -18,7 +18,7 @@ CREATE TABLE IF NOT EXISTS episodes (
     id INTEGER PRIMARY KEY, task TEXT NOT NULL, split TEXT NOT NULL, step INTEGER NOT NULL,
     group_index INTEGER NOT NULL, sample INTEGER NOT NULL, outcome TEXT NOT NULL, detail TEXT NOT NULL,
     seconds REAL NOT NULL, trained INTEGER NOT NULL, superseded INTEGER NOT NULL DEFAULT 0,
-    verdict TEXT, passed INTEGER, reward REAL, tests TEXT, log TEXT
+    verdict TEXT, passed INTEGER, reward REAL, tests TEXT, log TEXT, stderr TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX IF NOT EXISTS episodes_by_step ON episodes (split, step);
 CREATE TABLE IF NOT EXISTS calls (
@@ -31,6 +31,7 @@ CREATE TABLE IF NOT EXISTS metrics (
     step INTEGER NOT NULL, name TEXT NOT NULL, value REAL NOT NULL, PRIMARY KEY (name, step)
 );
 """
+_AS_THEY_ARE = ("task", "split", "step", "sample", "outcome", "detail", "seconds", "stderr")
 
 
 class Database:
@@ -96,8 +97,8 @@ class Database:
 
 
 def _columns(episode: Episode) -> dict[str, Any]:
-    columns = {name: getattr(episode, name) for name in ("task", "split", "step", "sample", "outcome", "detail")}
-    columns |= {"group_index": episode.group, "seconds": episode.seconds, "trained": episode.trained}
+    columns = {name: getattr(episode, name) for name in _AS_THEY_ARE}
+    columns |= {"group_index": episode.group, "trained": episode.trained}
     if grade := episode.grade:
         columns |= {"verdict": grade.verdict, "passed": grade.passed, "reward": grade.reward, "log": grade.log}
         columns |= {"tests": orjson.dumps(dict(grade.tests)).decode()}
@@ -109,7 +110,7 @@ def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:
     if row["verdict"]:
         grade = Grade(row["reward"], bool(row["passed"]), row["verdict"], orjson.loads(row["tests"]), row["log"])
     return Episode(
-        **{name: row[name] for name in ("task", "split", "step", "sample", "outcome", "detail", "seconds")},
+        **{name: row[name] for name in _AS_THEY_ARE},
         grade=grade,
         calls=decode_calls(calls),
         group=row["group_index"],

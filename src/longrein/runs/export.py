@@ -18,6 +18,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "passed": grade.passed if grade else None,
                 "reward": episode.reward,
                 "detail": episode.detail,
+                "stderr": episode.stderr,
                 "tests": grade.tests if grade else {},
                 "test_log": grade.log if grade else "",
                 "calls": [

@@ -26,14 +26,14 @@ from longrein.envs.terminal.world import open_world
 
 log = logging.getLogger(__name__)
 
-_STARTER: dict[str, Split] = {"starter:train": "train", "starter:val": "val"}
+_STARTER = tuple(f"starter:{name}" for name in starter.SETS)
 
 
 def _source(value: object) -> object:
     if not isinstance(value, str | Path) or value in _STARTER:
         return value
     if not str(value).strip() or str(value).startswith(("starter:", "hf:")):
-        raise ValueError(f"expected a folder, a list of tasks in a file, or {' or '.join(_STARTER)}")
+        raise ValueError(f"expected a folder, a list of tasks in a file, or one of {', '.join(_STARTER)}")
     return str(locate(value))
 
 
@@ -105,7 +105,7 @@ class Terminal(Environment[Any], Selection):
 
 
 def _path(source: str) -> Path:
-    return starter.folder(_STARTER[source]) if source in _STARTER else Path(source)
+    return starter.folder(source.removeprefix("starter:")) if source in _STARTER else Path(source)
 
 
 def _any(wanted: Sequence[str], present: Sequence[str]) -> bool:

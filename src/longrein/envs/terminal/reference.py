@@ -10,6 +10,8 @@ from longrein.envs.terminal.scripts import command_line, put_script
 from longrein.envs.terminal.task import Keystrokes, Solution, TerminalTask
 
 _SAYS_NOTHING = re.compile(r"\s*(#.*|set( +-[euxo]+| +pipefail)+ *)?")
+TURN_BY_TURN = "# longrein: one line a turn"
+"""In a script, this line makes each command a tool call of its own."""
 _TERMINAL = "terminal"
 _DONE = "/tmp/.command-ended"
 _LAST_PAUSE = 2.0
@@ -25,7 +27,7 @@ async def reference_actions(task: TerminalTask, sandbox: Sandbox) -> list[Action
     if not isinstance(task.solution, Solution):
         return _keystrokes(task.solution, same_shell=task.tests.same_shell)
     if task.solution.text is not None:
-        return [_bash(_inline(task.solution.text))]
+        return [_bash(command) for command in _inline(task.solution.text)]
     await put_script(sandbox, task.solution.script)
     return [_bash(command_line(task.solution.script))]
 
@@ -34,16 +36,16 @@ def _bash(command: str) -> Action:
     return Action("bash", {"command": command})
 
 
-def _inline(script: str) -> str:
+def _inline(script: str) -> list[str]:
     """A script of one command is that command. A longer one gets its own bash, as it may `exit` or `set -e`."""
     lines = script.rstrip("\n").split("\n")
     commands = [line for line in lines if not _SAYS_NOTHING.fullmatch(line)]
-    if len(commands) == 1 and not re.search(r"\b(exit|exec)\b", commands[0]):
-        return commands[0].strip()
+    if TURN_BY_TURN in lines or (len(commands) == 1 and not re.search(r"\b(exit|exec)\b", commands[0])):
+        return [command.strip() for command in commands]
     end = "SCRIPT"
     while end in lines:
         end += "_"
-    return "\n".join([f"cat > /tmp/solve.sh <<'{end}'", *lines, end, "bash /tmp/solve.sh"])
+    return ["\n".join([f"cat > /tmp/solve.sh <<'{end}'", *lines, end, "bash /tmp/solve.sh"])]
 
 
 def _keystrokes(steps: Sequence[Keystrokes], *, same_shell: bool) -> list[Action]:

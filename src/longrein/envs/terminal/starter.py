@@ -1,16 +1,21 @@
-"""The starter: eight kinds of one-command file task, written as ordinary Harbor task folders."""
+"""The starter: eight kinds of one-command file task, written as ordinary Harbor task folders.
+
+In the `look` sets the instruction lies in the sandbox, so the second command depends on what the first one prints.
+"""
 
 import hashlib
 import random
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from longrein.core.cache import cache_folder
-from longrein.core.world import Split
+from longrein.envs.terminal.reference import TURN_BY_TURN
+
+SETS = ("train", "val", "look-train", "look-val")
 
 _TASKS_OF_EACH_KIND = {"train": 40, "val": 16}
 _NAMES = {
@@ -58,22 +63,23 @@ class _Exercise:
     files: dict[str, str] = field(default_factory=dict)
 
 
-def folder(split: Split) -> Path:
-    """The folder of a split's tasks, written to the cache on first use."""
+def folder(name: str) -> Path:
+    """The folder of a set's tasks, written to the cache on first use."""
     version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
-    target = cache_folder("starter") / f"{split}-{version}"
+    target = cache_folder("starter") / f"{name}-{version}"
     with FileLock(f"{target}.lock"):
         if not target.exists():
             with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                _write(Path(scratch, "tasks"), split)
+                _write(Path(scratch, "tasks"), name)
                 Path(scratch, "tasks").rename(target)
     return target
 
 
-def _write(root: Path, split: Split) -> None:
-    rng = random.Random(split)
+def _write(root: Path, set_name: str) -> None:
+    rng, split = random.Random(set_name), set_name.removeprefix("look-")
     for number in range(_TASKS_OF_EACH_KIND[split]):
-        for exercise in _exercises(rng, _NAMES[split].split()):
+        for plain in _exercises(rng, _NAMES[split].split()):
+            exercise = plain if split == set_name else _hidden(plain, rng, _NAMES[split].split())
             files = {
                 "task.toml": _TASK_TOML.format(kind=exercise.kind),
                 "instruction.md": f"{exercise.instruction}\n",
@@ -83,7 +89,7 @@ def _write(root: Path, split: Split) -> None:
                 **{f"environment/{name}": text for name, text in exercise.files.items()},
             }
             for name, text in files.items():
-                path = root / f"{split}-{number:02}-{exercise.kind}" / name
+                path = root / f"{set_name}-{number:02}-{exercise.kind}" / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, newline="\n")
 
@@ -120,6 +126,19 @@ def _exercises(rng: random.Random, names: list[str]) -> Iterator[_Exercise]:
         _holds(b, rf"{low}\n{middle}\n{high}"),
         {a: f"{middle}\n{high}\n{low}\n"},
     )
+
+
+def _hidden(exercise: _Exercise, rng: random.Random, names: list[str]) -> _Exercise:
+    """The same exercise, with its instruction in a note or behind a script."""
+    name = rng.choice([name for name in names if name not in exercise.instruction])
+    if rng.random() < 0.5:
+        file, text = f"{name}.md", exercise.instruction
+        instruction, look = f"Read {file} and do what it says.", f"cat {file}"
+    else:
+        file, text = f"{name}.cmd", f"echo '{exercise.instruction}'"
+        instruction, look = f"Run {file} with sh and do what it prints.", f"sh {file}"
+    solution = f"{TURN_BY_TURN}\n{look}\n{exercise.solution}"
+    return replace(exercise, instruction=instruction, solution=solution, files={**exercise.files, file: f"{text}\n"})
 
 
 def _holds(name: str, text: str) -> str:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.errors import Fault
+from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
 from longrein.sandboxes.docker.archives import copy_in
 from longrein.sandboxes.docker.client import PATIENCE
 from longrein.sandboxes.docker.control import Control
 from longrein.sandboxes.docker.programs import Plan, Program, on_terminal, over_pipes
-from longrein.sandboxes.output import Output
 
 _PATH = {"PATH": "/usr/bin:/bin"}
 
@@ -45,6 +45,7 @@ class Container:
         user: str | None = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
+        stderr: Output | None = None,
     ) -> Completed:
         both, stdout = Output(max_output), Output(max_output)
         status = None
@@ -54,7 +55,7 @@ class Container:
                 async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
                     tasks.create_task(client.feed(stdin))
                     tasks.create_task(_pour(client.stdout, both, stdout))
-                    tasks.create_task(_pour(client.stderr, both))
+                    tasks.create_task(_pour(client.stderr, both, stderr or Output(0)))
                 status = await program.wait()
         await self.look()
         return Completed(status, both.text(), stdout.text())

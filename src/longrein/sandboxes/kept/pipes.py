@@ -6,8 +6,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+from longrein.core.output import Output
 from longrein.sandboxes.keeper import wire
-from longrein.sandboxes.output import Output
 
 
 class Pipe:

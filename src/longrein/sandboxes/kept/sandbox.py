@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import Fault
+from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
 from longrein.sandboxes.keeper import wire
 from longrein.sandboxes.kept.pipes import Pipe, hand_over, reply
 from longrein.sandboxes.outbound import outbound
-from longrein.sandboxes.output import Output
 from longrein.sandboxes.relay import relay
 
 
@@ -70,11 +70,12 @@ class KeptSandbox:
         user: str | None = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
+        stderr: Output | None = None,
     ) -> Completed:
         both, stdout = Output(max_output), Output(max_output)
         status = None
         async with self._spawn(self._plan(argv, env, user, "apart")) as process:
-            streams = list(zip(process.outputs, [(both, stdout), (both,)], strict=True))
+            streams = list(zip(process.outputs, [(both, stdout), (both, stderr or Output(0))], strict=True))
             tasks = [asyncio.create_task(pipe.pour(outputs)) for pipe, outputs in streams]
             tasks.append(asyncio.create_task(process.feed(stdin)))
             try:

@@ -1,0 +1,35 @@
+"""CAMEL's ChatAgent. The part that imports CAMEL is `python/worker/camel_agent.py`."""
+
+from collections.abc import Sequence
+
+from longrein.agents.camel.terminal import terminal_tools
+from longrein.agents.python import InWorker
+from longrein.core.agent import pick_tools
+from longrein.core.world import Action, Tool, World
+
+
+class Camel(InWorker):
+    kind: str = "camel"
+
+    def _function(self) -> str:
+        return "longrein_worker.camel_agent:run"
+
+    def _packages(self) -> str:
+        return "camel-ai==0.2.90 'mcp<2'"
+
+    def _tools(self, world: World) -> Sequence[Tool]:
+        toolkit = terminal_tools(world.sandbox) if world.sandbox else ()
+        return pick_tools([*toolkit, *(tool for tool in world.tools if not tool.is_shell)], self.tools)
+
+    def translate(self, action: Action) -> Action:
+        match action.tool, action.arguments:
+            case "bash", {"command": command}:
+                limit = round(self.command_timeout) or 1
+                return Action("shell_exec", {"id": "run", "command": command, "block": True, "timeout": limit})
+            case "start", {"name": name, "command": command}:
+                return Action("shell_exec", {"id": name, "command": command, "block": False})
+            case "type", {"name": name, "text": text}:
+                return Action("shell_write_to_process", {"id": name, "command": text.removesuffix("\n")})
+            case "view", {"name": name}:
+                return Action("shell_view", {"id": name})
+        return action

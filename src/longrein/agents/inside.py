@@ -1,0 +1,71 @@
+"""What the agents that run inside a sandbox share."""
+
+import importlib
+from abc import ABC
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+from urllib.parse import urlsplit
+
+from pydantic import PrivateAttr
+
+from longrein.core.agent import Agent, AgentError, Endpoint
+from longrein.core.errors import Fault
+from longrein.core.sandbox import HOST, Blueprint, Completed, Runtime, Sandbox
+from longrein.core.world import Tool, World
+
+_LAST_WORDS = 2000
+
+
+@dataclass(frozen=True)
+class Place:
+    """A sandbox, and the episode's addresses as they are there."""
+
+    sandbox: Sandbox
+    endpoint: Endpoint
+    mcp_url: str | None
+
+
+class Inside(Agent, ABC):
+    _runtime: Runtime | None = PrivateAttr(default=None)
+
+    @asynccontextmanager
+    async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:
+        agent = self.model_copy()
+        agent._runtime = runtime
+        yield agent
+
+    @asynccontextmanager
+    async def _place(self, world: World, endpoint: Endpoint, tools: Sequence[Tool]) -> AsyncIterator[Place]:
+        """The World's sandbox, or an empty one if it has none. `tools` are served there over MCP."""
+        async with AsyncExitStack() as stack:
+            sandbox, mcp_url = world.sandbox, None
+            if sandbox is None:
+                assert self._runtime, "the agent was not made ready"
+                sandbox = await stack.enter_async_context(self._runtime.start(Blueprint(HOST)))
+            if tools:
+                _require_mcp()
+                from longrein.agents.mcp_server import serve_tools
+
+                outside = await stack.enter_async_context(serve_tools(tools, self.command_timeout))
+                mcp_url = await _reach(sandbox, outside)
+            yield Place(sandbox, replace(endpoint, base_url=await _reach(sandbox, endpoint.base_url)), mcp_url)
+
+
+def failure(program: str, done: Completed) -> AgentError:
+    return AgentError(f"{program} ended with status {done.status}: {done.output[-_LAST_WORDS:]}")
+
+
+async def _reach(sandbox: Sandbox, outside: str) -> str:
+    url = urlsplit(outside)
+    if url.scheme != "http" or not url.hostname:
+        raise Fault("an agent in a sandbox reaches the gateway over plain HTTP; leave gateway.public_url unset")
+    return url._replace(netloc=f"127.0.0.1:{await sandbox.expose(url.hostname, url.port or 80)}").geturl()
+
+
+def _require_mcp() -> None:
+    try:
+        importlib.import_module("longrein.agents.mcp_server")
+    except ImportError:
+        raise Fault("the task's tools reach this agent over MCP: run `pip install 'longrein[mcp]'`") from None

@@ -1,0 +1,92 @@
+"""A World's tools as an MCP server of one episode, on loopback, with a secret in its URL."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, MutableMapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+from longrein.core.world import Tool
+
+_MAX_REQUEST = 4 * 1024**2
+
+
+@asynccontextmanager
+async def serve_tools(tools: Sequence[Tool], timeout: float) -> AsyncIterator[str]:
+    """Gives the URL. The SDK would hand a tool's own failure to the agent, so the first is raised on leaving."""
+    handlers = _Handlers(tools, timeout)
+    server = Server("world", on_list_tools=handlers.list_tools, on_call_tool=handlers.call_tool)
+    manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
+    path = f"/{secrets.token_hex(16)}/mcp"
+    app = web.Application(client_max_size=_MAX_REQUEST)
+    app.router.add_post(path, partial(_as_asgi, manager))
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
+    started = asyncio.Event()
+    running = asyncio.create_task(_run(manager, started))
+    try:
+        await started.wait()
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}{path}"
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+        await runner.cleanup()
+        if handlers.failure:
+            raise handlers.failure
+
+
+async def _run(manager: StreamableHTTPSessionManager, started: asyncio.Event) -> None:
+    """In a task of its own, or its task group would wrap the episode's errors."""
+    async with manager.run():
+        started.set()
+        await asyncio.Future()
+
+
+class _Handlers:
+    def __init__(self, tools: Sequence[Tool], timeout: float) -> None:
+        self._tools, self._timeout = {tool.name: tool for tool in tools}, timeout
+        self.failure: Exception | None = None
+
+    async def list_tools(self, context: object, request: object) -> types.ListToolsResult:
+        tools = [
+            types.Tool(name=tool.name, description=tool.description, input_schema=dict(tool.parameters))
+            for tool in self._tools.values()
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(self, context: object, request: types.CallToolRequestParams) -> types.CallToolResult:
+        if request.name not in self._tools:
+            return _result(f"There is no tool {request.name!r}.", failed=True)
+        try:
+            return _result(await self._tools[request.name].call(request.arguments or {}, self._timeout))
+        except Exception as error:
+            self.failure = self.failure or error
+            return _result("The tool is out of order.", failed=True)
+
+
+def _result(text: str, *, failed: bool = False) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)
+
+
+async def _as_asgi(manager: StreamableHTTPSessionManager, request: web.Request) -> web.Response:
+    """With no state and no streams, an exchange is one body in and one body out."""
+    incoming: asyncio.Queue[MutableMapping[str, Any]] = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": await request.read()})
+    outgoing: list[MutableMapping[str, Any]] = []
+
+    async def send(event: MutableMapping[str, Any]) -> None:
+        outgoing.append(event)
+
+    headers = [(name.lower(), value) for name, value in request.raw_headers]
+    scope = {"type": "http", "method": "POST", "path": request.path, "query_string": b"", "headers": headers}
+    await manager.handle_request(scope, incoming.get, send)
+    head, *parts = outgoing
+    body = b"".join(part.get("body", b"") for part in parts)
+    return web.Response(status=head["status"], body=body, content_type="application/json")

@@ -1,0 +1,166 @@
+"""Stock opencode, inside the task's sandbox."""
+
+import asyncio
+import json
+import platform
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from longrein.agents.inside import Inside, Place, failure
+from longrein.agents.opencode import release
+from longrein.core.agent import AgentError, Conversation, Endpoint
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.sandbox import Completed, Runtime, Sandbox, Variables, assigned
+from longrein.core.settings import LocalPath
+from longrein.core.world import Tool, World
+
+_HOME = "/tmp/.opencode"
+_PROGRAM = f"{_HOME}/opencode"
+_RULES = f"{_HOME}/rules.md"
+_SERVER = "world"
+"""opencode puts this in front of the names of the World's tools."""
+_DISABLED = "AUTOUPDATE SHARE MODELS_FETCH LSP_DOWNLOAD DEFAULT_PLUGINS EXTERNAL_SKILLS CLAUDE_CODE"
+_ASSUMED_CONTEXT = 128_000
+_MAX_EVENTS = 2**20
+
+
+class Opencode(Inside):
+    kind: str = "opencode"
+    version: Annotated[str, Field(pattern=r"^\d[\w.-]*$")] = release.VERSION
+    """The npm release."""
+    binary: LocalPath | None = None
+    """A Linux build of your own, in place of the release."""
+    subagents: bool = False
+    compaction: bool = False
+    """Whether it summarises its history when the context is nearly full."""
+    config: dict[str, Any] = {}
+    """More of opencode's own config. It is merged over ours."""
+    env: Variables = []
+    """Variables for it: NAME passes ours on, NAME=value sets one."""
+
+    @asynccontextmanager
+    async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:
+        if self.binary and not self.binary.is_file():
+            raise InputError(f"agent.binary: there is no file {self.binary}")
+        try:
+            await asyncio.to_thread(self._programs, platform.machine())
+        except Fault as error:
+            raise JobError(f"{error}. Run `longrein prepare` where it can be reached, or name agent.binary.") from None
+        async with super().ready(runtime) as agent:
+            yield agent
+
+    @asynccontextmanager
+    async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
+        tools = [tool for tool in world.tools if self._serves(tool)]
+        async with self._place(world, endpoint, tools) as place:
+            env = self._variables(self._config(place, tools, bool(world.instructions)))
+            await self._install(place.sandbox, world.instructions)
+            # Given a title, it does not ask the model for one.
+            session = ["--title", "task"]
+
+            async def answer(message: str) -> str:
+                nonlocal session
+                argv, session = [_PROGRAM, "run", "--format", "json", *session], ["--continue"]
+                done = await place.sandbox.run(
+                    argv, stdin=message.encode(), env=env, max_output=_MAX_EVENTS, stderr=endpoint.stderr
+                )
+                return _reply(done)
+
+            yield answer
+
+    def _serves(self, tool: Tool) -> bool:
+        return tool.name in self.tools and tool.name != "bash" if self.tools else not tool.is_shell
+
+    def _programs(self, machine: str) -> dict[str, Path]:
+        """By their paths inside."""
+        if self.binary:
+            return {_PROGRAM: self.binary}
+        ripgrep = f"{_HOME}/cache/opencode/bin/rg"
+        return {_PROGRAM: release.opencode(self.version, machine), ripgrep: release.ripgrep(machine)}
+
+    async def _install(self, sandbox: Sandbox, rules: str) -> None:
+        script = 'mkdir -p "$0/cache/opencode/bin" && cat >"$1" && uname -m'
+        done = await sandbox.run(["sh", "-c", script, _HOME, _RULES], stdin=rules.encode())
+        if done.status:
+            raise Fault(str(failure("setting up opencode", done)))
+        for target, source in (await asyncio.to_thread(self._programs, done.stdout.strip())).items():
+            await sandbox.put(source, target)
+
+    def _config(self, place: Place, tools: Sequence[Tool], has_rules: bool) -> Mapping[str, Any]:
+        endpoint = place.endpoint
+        context = endpoint.context or _ASSUMED_CONTEXT
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": endpoint.base_url, "apiKey": endpoint.api_key, "timeout": False},
+            # It compacts when less than `output` is left.
+            "models": {
+                endpoint.model: {
+                    "limit": {"context": context, "output": min(endpoint.max_reply_tokens or context, context // 4)}
+                }
+            },
+        }
+        config: dict[str, Any] = {
+            "provider": {"longrein": provider},
+            "enabled_providers": ["longrein"],
+            "model": f"longrein/{endpoint.model}",
+            "permission": self._permissions(tools),
+            "compaction": {"auto": self.compaction},
+            "agent": {"title": {"disable": True}},
+            "instructions": [_RULES] if has_rules else [],
+            **dict.fromkeys(["autoupdate", "snapshot", "lsp", "formatter"], False),
+            "share": "disabled",
+        }
+        if (system := self.prompts[0].system) is not None:
+            config["agent"]["build"] = {"prompt": system or " "}
+        if place.mcp_url:
+            server = {"type": "remote", "url": place.mcp_url, "oauth": False}
+            config["mcp"] = {_SERVER: {**server, "timeout": round(1000 * self.command_timeout) + 60_000}}
+        return dict(_merged(config, self.config))
+
+    def _permissions(self, served: Sequence[Tool]) -> dict[str, str]:
+        """The last rule that matches wins, and a denied tool is not offered. Nobody is there to be asked."""
+        allowed = [*self.tools, *(f"{_SERVER}_{tool.name}" for tool in served), "external_directory", "doom_loop"]
+        rules = {"*": "deny", **dict.fromkeys(allowed, "allow")} if self.tools else {"*": "allow", "question": "deny"}
+        return {**rules, "task": "allow" if self.subagents else "deny"}
+
+    def _variables(self, config: Mapping[str, Any]) -> dict[str, str]:
+        return {
+            **{f"OPENCODE_DISABLE_{name}": "1" for name in _DISABLED.split()},
+            **{f"XDG_{name.upper()}_HOME": f"{_HOME}/{name}" for name in ("cache", "config", "data", "state")},
+            "OPENCODE_EXPERIMENTAL_DISABLE_FILEWATCHER": "1",
+            "OPENCODE_EXPERIMENTAL_BASH_DEFAULT_TIMEOUT_MS": str(round(1000 * self.command_timeout)),
+            "OPENCODE_CONFIG_CONTENT": json.dumps(config),
+            **assigned(self.env),
+        }
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
+        return over
+    return {**base, **{key: _merged(base.get(key), value) for key, value in over.items()}}
+
+
+def _reply(done: Completed) -> str:
+    """The text of the last step. opencode ends with status 1 after any error, even one that it recovered from."""
+    texts: list[str] = []
+    error, finished = None, False
+    for line in done.stdout.split("\n"):
+        with suppress(ValueError):
+            match json.loads(line):
+                case {"type": "step_start"}:
+                    texts, finished = [], False
+                case {"type": "text", "part": {"text": str(text)}}:
+                    texts.append(text)
+                case {"type": "step_finish", "part": {"reason": reason}}:
+                    error, finished = None, reason != "tool-calls"
+                case {"type": "error", "error": cause}:
+                    error = cause
+    if error:
+        raise AgentError(f"opencode failed: {json.dumps(error):.2000}")
+    if done.status and not (done.status == 1 and finished):
+        raise failure("opencode", done)
+    return "\n".join(texts)

@@ -1,0 +1,107 @@
+"""Imports the agent once, and forks a process for each episode.
+
+The trainer asks for one by sending three sockets: a channel for lines of JSON, a leash, and one for its output. When
+the leash closes, however the trainer ends, the process's group is killed, and its status is written to the leash.
+"""
+
+import gc
+import importlib
+import importlib.util
+import inspect
+import os
+import selectors
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .session import converse
+
+
+def serve(descriptor: int, name: str) -> None:
+    control = socket.socket(fileno=descriptor)
+    control.set_inheritable(False)
+    function = _load(name)
+    gc.freeze()  # or each collection in a fork would copy the pages that the imports filled
+    control.sendall(b".")
+    watched = selectors.PollSelector()
+    watched.register(control, selectors.EVENT_READ)
+    try:
+        while True:
+            for key, _ in watched.select():
+                if key.fileobj is not control:
+                    _end(watched.unregister(key.fd))
+                elif sockets := socket.recv_fds(control, 1, 3)[1]:
+                    _fork(function, watched, *sockets)
+                else:
+                    return
+    finally:
+        watched.unregister(control)
+        for key in watched.get_map().values():
+            _end(key)
+        os._exit(0)  # threads that the imports started must not keep it
+
+
+def _load(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":")
+    if source.endswith(".py") and not os.path.isfile(source):
+        sys.exit("there is no such file")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if frame.filename != __file__]
+        places = traceback.format_list([frame for frame in frames if "importlib" not in frame.filename])
+        sys.exit("".join([*places, *traceback.format_exception_only(error)]))
+    function: Any = getattr(module, attribute, None)
+    try:
+        inspect.signature(function).bind("message", "session")
+    except (TypeError, ValueError):
+        sys.exit(f"it has no function {attribute}(message, session)")
+    return function  # type: ignore[no-any-return]
+
+
+def _import_file(path: Path) -> Any:
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(path.stem + "_" * (path.stem in sys.modules), path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    return sys.modules[spec.name]
+
+
+def _fork(function: Callable[..., Any], watched: selectors.BaseSelector, channel: int, leash: int, output: int) -> None:
+    if not (pid := os.fork()):
+        _live(function, channel, output, [leash, *(key.fd for key in watched.get_map().values())])
+    with suppress(OSError):
+        os.setpgid(pid, pid)
+    os.close(channel)
+    os.close(output)
+    watched.register(leash, selectors.EVENT_READ, pid)
+
+
+def _live(function: Callable[..., Any], channel: int, output: int, others: list[int]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        for descriptor in (output, *others):
+            os.close(descriptor)
+        os.set_inheritable(channel, False)
+        converse(function, socket.socket(fileno=channel))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _end(leash: selectors.SelectorKey) -> None:
+    for kill in (os.killpg, os.kill):  # it may have left its group
+        with suppress(OSError):
+            kill(leash.data, signal.SIGKILL)
+    with suppress(OSError):
+        os.write(leash.fd, b"%d" % os.waitstatus_to_exitcode(os.waitpid(leash.data, 0)[1]))
+    os.close(leash.fd)

@@ -1,0 +1,136 @@
+"""One episode, as the agent's function sees it."""
+
+import asyncio
+import inspect
+import itertools
+import json
+import keyword
+import os
+import queue
+import socket
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
+
+_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+
+
+class Session:
+    def __init__(self, channel: "_Channel", settings: Mapping[str, Any]) -> None:
+        self._channel = channel
+        self.base_url: str = settings["base_url"]
+        self.api_key: str = settings["api_key"]
+        self.model: str = settings["model"]
+        self.context: int | None = settings["context"]
+        self.system: str = settings["system"]
+        self.options: dict[str, Any] = settings["options"]
+        self.schemas: list[dict[str, Any]] = settings["schemas"]
+        """The World's tools, as Chat Completions takes them."""
+        self.tools = [self._as_function(schema["function"]) for schema in self.schemas]
+        """The same as functions, with names, docstrings and signatures."""
+        self.messages: list[Any] = [{"role": "system", "content": self.system}] if self.system else []
+        self.state: dict[str, Any] = {}
+        """This and `messages` are the agent's own, and last from one user message to the next."""
+
+    def call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        """Call a tool. The arguments may be JSON text."""
+        return self._channel.call(name, arguments).result()
+
+    async def acall(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        return await asyncio.shield(asyncio.wrap_future(self._channel.call(name, arguments)))
+
+    def complete(self, messages: list[Any], **fields: Any) -> dict[str, Any]:
+        """The model's next message, for an agent with no client library."""
+        body = json.dumps({"model": self.model, "messages": messages, **fields}).encode()
+        request = Request(f"{self.base_url}/chat/completions", body, {"Content-Type": "application/json"})
+        try:
+            with build_opener(ProxyHandler({})).open(request) as response:
+                return dict(json.load(response)["choices"][0]["message"])
+        except HTTPError as error:
+            raise RuntimeError(json.load(error)["error"]["message"]) from None
+
+    def _as_function(self, schema: Mapping[str, Any]) -> Callable[..., str]:
+        properties, required = schema["parameters"].get("properties", {}), schema["parameters"].get("required", ())
+        names = sorted(filter(_is_name, properties), key=lambda name: name not in required)
+
+        def function(*values: Any, **arguments: Any) -> str:
+            given = {**dict(zip(names, values, strict=False)), **arguments}
+            return self.call(schema["name"], {k: v for k, v in given.items() if v is not None or k in required})
+
+        parameters = [_parameter(name, properties[name], name in required) for name in names]
+        notes = [
+            f"    {name}: {properties[name]['description']}" for name in names if "description" in properties[name]
+        ]
+        function.__name__ = function.__qualname__ = schema["name"]
+        function.__doc__ = "\n".join([schema["description"], *(["", "Args:", *notes] if notes else ())])
+        function.__annotations__ = {**{parameter.name: parameter.annotation for parameter in parameters}, "return": str}
+        vars(function)["__signature__"] = inspect.Signature(parameters, return_annotation=str)
+        return function
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _parameter(name: str, schema: Mapping[str, Any], required: bool) -> inspect.Parameter:
+    default = inspect.Parameter.empty if required else schema.get("default")
+    kind = _TYPES.get(str(schema.get("type")), Any)
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=kind)
+
+
+class _Channel:
+    """Tool calls may come from several threads at once, so one thread reads for all."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._sending, self._numbers = connection, threading.Lock(), itertools.count()
+        self._calls: dict[int, Future[str]] = {}
+        self.inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, **data: Any) -> None:
+        # Half a character can be neither stored nor given to a program.
+        line = json.dumps(data, ensure_ascii=False).encode(errors="replace") + b"\n"
+        with self._sending:
+            self._connection.sendall(line)
+
+    def call(self, name: str, arguments: Mapping[str, Any] | str) -> "Future[str]":
+        number = next(self._numbers)
+        result = self._calls[number] = Future()
+        self.send(
+            call=number, name=name, arguments=dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
+        )
+        return result
+
+    def _listen(self) -> None:
+        try:
+            for data in map(json.loads, self._connection.makefile("rb")):
+                if "result" in data:
+                    self._calls.pop(data["result"]).set_result(data["text"])
+                else:
+                    self.inbox.put(data)
+        finally:
+            os._exit(1)
+
+
+def converse(function: Callable[..., Any], connection: socket.socket) -> None:
+    """Answer user messages until the process is killed."""
+    channel = _Channel(connection)
+    settings = channel.inbox.get()
+    direct = [urlsplit(settings["base_url"]).hostname, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]
+    os.environ.update(settings["variables"], **dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join(filter(None, direct))))
+    session, loop = Session(channel, settings), asyncio.new_event_loop()
+    while True:
+        message = channel.inbox.get()["message"]
+        try:
+            reply = function(message, session)
+            if inspect.isawaitable(reply):
+                reply = loop.run_until_complete(reply)
+            channel.send(reply="" if reply is None else str(reply))
+        except BaseException as error:
+            traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+            channel.send(error=f"{type(error).__name__}: {error}"[:2000])

@@ -1,0 +1,179 @@
+"""The trainer's side of the worker processes. `worker/server.py` says how the two talk."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import Any
+
+from longrein.core.agent import AgentError, Conversation, Endpoint
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.output import Output
+from longrein.core.world import Tool
+
+# The folder is loaded as a package of its own, so that nothing else of our environment enters the agent's.
+_START = """\
+import importlib, importlib.util, sys
+spec = importlib.util.spec_from_file_location("longrein_worker", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module("longrein_worker.server").serve(int(sys.argv[2]), sys.argv[3])
+"""
+_PACKAGE = Path(__file__).with_name("worker") / "__init__.py"
+_NO_ENDPOINT = Endpoint("unset://make-the-client-inside-your-function/v1", "policy", native_tools=True)
+"""A client that is made on import would else call the real API, with the user's own key."""
+_IMPORT_TIME = 300
+_LONGEST_LINE = 64 * 1024**2
+_LAST_WORDS = 2000
+
+
+@asynccontextmanager
+async def open_workers(python: str, function: str, packages: str) -> AsyncIterator["Workers"]:
+    """Start the server, which imports the function once. Raises InputError if it cannot."""
+    if not hasattr(os, "fork"):
+        raise JobError("Python agents run in forked processes, which Windows lacks; use WSL, or agent.kind=command")
+    ours, theirs = socket.socketpair()
+    with ours, tempfile.TemporaryFile() as log:
+        with theirs:
+            server = await asyncio.create_subprocess_exec(
+                *(python, "-u", "-c", _START, _PACKAGE, str(theirs.fileno()), function),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **_NO_ENDPOINT.variables()},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C ends episodes in order, and they end their workers
+            )
+        ready = b""
+        try:
+            ours.setblocking(False)
+            with suppress(TimeoutError):
+                ready = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(ours, 1), _IMPORT_TIME)
+            if not ready:
+                log.seek(0)
+                raise InputError(_why_not(python, function, packages, log.read().decode(errors="replace")))
+            ours.setblocking(True)
+            yield Workers(ours)
+        finally:
+            ours.close()
+            if not ready:
+                with suppress(ProcessLookupError):
+                    os.killpg(server.pid, signal.SIGKILL)
+            await server.wait()
+
+
+def _why_not(python: str, function: str, packages: str, output: str) -> str:
+    cause = output.strip()[-_LAST_WORDS:] or f"the import ended its process, or took more than {_IMPORT_TIME} s"
+    if packages:
+        fix = f"Run `{python} -m pip install {packages}`, or name another interpreter as agent.python."
+        return f"agent: {cause.splitlines()[-1]}. {fix}"
+    return f"agent.function: {python} cannot load {function}:\n{cause}"
+
+
+class Workers:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+
+    @asynccontextmanager
+    async def start(
+        self, endpoint: Endpoint, tools: Sequence[Tool], timeout: float, settings: Mapping[str, Any]
+    ) -> AsyncIterator[Conversation]:
+        """A fresh process. Leaving the context kills it and its process group."""
+        with ExitStack() as stack:
+            channel, leash, output = (stack.enter_context(end) for end in self._fork())
+            reader, writer = await asyncio.open_connection(sock=channel, limit=_LONGEST_LINE)
+            stack.enter_context(closing(writer))
+            worker = _Worker(reader, writer, leash, tools, timeout)
+            copying = asyncio.create_task(_copy(output, endpoint.stderr))
+            try:
+                worker.send({**settings, **_described(endpoint), "schemas": [tool.schema for tool in tools]})
+                yield worker.answer
+            finally:
+                await worker.end()
+                await asyncio.wait([copying], timeout=1)  # a process that left the group may hold the output open
+                copying.cancel()
+                await asyncio.wait([copying])
+
+    def _fork(self) -> list[socket.socket]:
+        ours, theirs = map(list, zip(*(socket.socketpair() for _ in range(3)), strict=True))
+        try:
+            socket.send_fds(self._control, [b"."], [end.fileno() for end in theirs])
+        except OSError as error:
+            theirs += ours
+            raise Fault(f"the process that starts the agent's workers has ended: {error.strerror}") from None
+        finally:
+            for end in theirs:
+                end.close()
+        for end in ours:
+            end.setblocking(False)
+        return ours
+
+
+def _described(endpoint: Endpoint) -> dict[str, Any]:
+    fields = {name: getattr(endpoint, name) for name in ("base_url", "api_key", "model", "context")}
+    return {**fields, "variables": endpoint.variables()}
+
+
+async def _copy(source: socket.socket, output: Output) -> None:
+    while data := await asyncio.get_running_loop().sock_recv(source, 2**16):
+        output.add(data)
+        await output.pace()
+
+
+class _Worker:
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        leash: socket.socket,
+        tools: Sequence[Tool],
+        timeout: float,
+    ) -> None:
+        self._reader, self._writer, self._leash, self._timeout = reader, writer, leash, timeout
+        self._tools = {tool.name: tool for tool in tools}
+
+    def send(self, data: Mapping[str, Any]) -> None:
+        self._writer.write(json.dumps(data).encode() + b"\n")
+
+    async def answer(self, message: str) -> str:
+        self.send({"message": message})
+        try:
+            async with asyncio.TaskGroup() as group:
+                calls = []
+                while "call" in (heard := await self._hear()):
+                    calls.append(group.create_task(self._call(heard["call"], heard["name"], heard["arguments"])))
+                for call in calls:
+                    call.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        if "reply" not in heard:
+            raise AgentError(heard.get("error") or f"the agent's process ended with status {await self.end()}")
+        return str(heard["reply"])
+
+    async def end(self) -> str:
+        """Have the server kill the process, and give its status."""
+        with suppress(OSError):
+            self._leash.shutdown(socket.SHUT_WR)
+            return (await asyncio.get_running_loop().sock_recv(self._leash, 16)).decode()
+        return "unknown"
+
+    async def _hear(self) -> dict[str, Any]:
+        try:
+            line = await self._reader.readline()
+            return dict(json.loads(line)) if line.endswith(b"\n") else {}
+        except ConnectionError:
+            return {}
+        except ValueError:
+            return {"error": f"the agent sent more than {_LONGEST_LINE >> 20} MiB at once"}
+
+    async def _call(self, number: int, name: str, arguments: Mapping[str, Any]) -> None:
+        if name in self._tools:
+            text = await self._tools[name].call(arguments, self._timeout)
+        else:
+            text = f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}."
+        self.send({"result": number, "text": text})

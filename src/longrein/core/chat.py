@@ -1,0 +1,105 @@
+"""The one neutral form that every API dialect is turned into, and what answers it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from longrein.core.engine import Unsampled
+from longrein.core.episode import Call, Message
+from longrein.core.line import Rules
+from longrein.core.settings import Settings
+from longrein.core.tokens import as_tokens
+
+Tool = Mapping[str, Any]
+"""`{"type": "function", "function": {name, description, parameters}}`, as chat templates take it."""
+
+_CHARACTERS_A_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    may_call_tools: bool = True
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    earlier: Sequence[Call] = ()
+    """The calls of its episode that have been answered."""
+
+    def estimate_tokens(self) -> int:
+        return _estimate([self.messages, self.tools])
+
+
+@dataclass(frozen=True)
+class Response:
+    call: Call
+    cut: bool
+    """Whether the reply ran out of tokens."""
+    prompt_tokens: int
+    reply_tokens: int
+    stop: str | None = None
+    """The request's stop text that ended the reply, if one did."""
+
+    @property
+    def message(self) -> Message:
+        return self.call.messages[-1]
+
+    @classmethod
+    def without_tokens(cls, request: Request, message: Message, *, cut: bool = False) -> "Response":
+        """A teacher's answer, with its usage estimated."""
+        call = Call(as_tokens([]), Unsampled.of(as_tokens([])), 1.0, [*request.messages, message], request.tools)
+        return cls(call, cut, request.estimate_tokens(), _estimate(message))
+
+
+def _estimate(data: object) -> int:
+    return len(orjson.dumps(data)) // _CHARACTERS_A_TOKEN
+
+
+class Responder(ABC):
+    """Messages in, a message out."""
+
+    native_tools = True
+    """Whether the model's own chat template knows tools."""
+    context: int | None = None
+    """The most tokens in a call, if that is known."""
+    needs_reference = False
+
+    @abstractmethod
+    async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
+        """Raises Refused if the request is at fault, and Fault if we are."""
+
+    def count_tokens(self, request: Request) -> int:
+        return request.estimate_tokens()
+
+
+class Teacher(Settings, ABC):
+    """An `engine` section that answers in place of the model. With no logprobs, it serves eval and warm starts."""
+
+    kind: str
+
+    @abstractmethod
+    def open(self) -> AbstractAsyncContextManager[Responder]: ...
+
+
+def as_arguments(arguments: Any) -> Any:
+    """A tool call's arguments as the object that templates want. A harness may send back any text in its place."""
+    try:
+        parsed = orjson.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    except orjson.JSONDecodeError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+
+
+def tool_call(name: str, arguments: Any, id: str | None = None) -> dict[str, Any]:
+    call = {"type": "function", "function": {"name": name, "arguments": as_arguments(arguments)}}
+    return {"id": id, **call} if id else call
+
+
+def with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool call as OpenAI's API writes it."""
+    return {**call, "function": {**call["function"], "arguments": orjson.dumps(call["function"]["arguments"]).decode()}}

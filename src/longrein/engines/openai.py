@@ -1,0 +1,119 @@
+"""Another model, behind any API that speaks OpenAI's Chat Completions."""
+
+import asyncio
+import os
+import random
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Annotated, Any
+
+import aiohttp
+import orjson
+from pydantic import Field, PositiveInt
+
+from longrein.core.chat import Request, Responder, Response, Teacher, tool_call, with_json_arguments
+from longrein.core.episode import Message
+from longrein.core.errors import Fault, InputError
+from longrein.core.line import CONTEXT_FULL, Refused, Rules
+from longrein.core.settings import Seconds
+
+_TRANSIENT = (408, 409, 429)
+_LONGEST_PAUSE = 30.0
+
+
+class OpenAI(Teacher):
+    kind: str = "openai"
+    base_url: Annotated[str, Field(pattern=r"^https?://[^/]")]
+    model: str
+    api_key_env: str | None = None
+    """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""
+    extra: dict[str, Any] = {}
+    """More fields for each request. They replace ours, and null removes one."""
+    timeout: Seconds = 600
+    """The time for one request."""
+    attempts: PositiveInt = 6
+    """How often a request is sent while the API is throttled or down."""
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Responder]:
+        key = os.environ.get(self.api_key_env or "OPENAI_API_KEY", "").strip()
+        if self.api_key_env and not key:
+            raise InputError(f"engine.api_key_env: the variable {self.api_key_env} is not set")
+        async with aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(total=self.timeout),
+            connector=aiohttp.TCPConnector(limit=0),
+            trust_env=True,
+        ) as session:
+            yield _Client(self, session, key)
+
+
+class _Client(Responder):
+    def __init__(self, config: OpenAI, session: aiohttp.ClientSession, key: str) -> None:
+        self._config, self._session, self._key = config, session, key
+
+    async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
+        body = {
+            "model": self._config.model,
+            "messages": list(map(_outgoing, request.messages)),
+            "tools": request.tools or None,
+            "tool_choice": None if request.may_call_tools or not request.tools else "none",
+            "stop": request.stop or None,
+            "temperature": rules.temperature,
+            "top_p": rules.top_p if rules.top_p < 1 else None,
+            "max_tokens": min(rules.max_reply_tokens, request.max_tokens or rules.max_reply_tokens),
+            **self._config.extra,
+        }
+        text = await self._post({key: value for key, value in body.items() if value is not None})
+        try:
+            return _incoming(request, orjson.loads(text))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._fault(f"gave no chat completion: {text}") from None
+
+    async def _post(self, body: Mapping[str, Any]) -> str:
+        url, pause = f"{self._config.base_url.rstrip('/')}/chat/completions", 0.0
+        for attempt in range(self._config.attempts):
+            await asyncio.sleep(min(pause, _LONGEST_PAUSE))
+            pause = random.uniform(0.5, 1) * 2**attempt
+            try:
+                async with self._session.post(url, json=body, allow_redirects=False) as response:
+                    text = await response.text(errors="replace")
+            except (aiohttp.ClientError, TimeoutError) as error:
+                cause = f"cannot be reached: {error or 'it timed out'}"
+                continue
+            if response.status == 200:
+                return text
+            if response.status == 400 and (CONTEXT_FULL in text or "context length" in text):
+                raise Refused(f"This model's maximum context length is passed: {text:.300}", CONTEXT_FULL)
+            cause = f"answered {response.status}: {text}"
+            if response.status < 500 and response.status not in _TRANSIENT:
+                break
+            if (wanted := response.headers.get("Retry-After", "")).isdigit():
+                pause = float(wanted)
+        raise self._fault(cause)
+
+    def _fault(self, cause: str) -> Fault:
+        cause = cause.replace(self._key, "...") if self._key else cause
+        return Fault(f"the API of {self._config.model} {cause:.400}")
+
+
+def _outgoing(message: Message) -> Message:
+    sent = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return {**sent, "tool_calls": list(map(with_json_arguments, sent["tool_calls"]))} if "tool_calls" in sent else sent
+
+
+def _incoming(request: Request, body: Any) -> Response:
+    choice, usage = body["choices"][0], body.get("usage") or {}
+    given = choice["message"]
+    message: dict[str, Any] = {"role": "assistant", "content": "".join(given.get("content") or "")}
+    if reasoning := given.get("reasoning_content") or given.get("reasoning"):
+        message["reasoning_content"] = str(reasoning)
+    if calls := [call["function"] for call in given.get("tool_calls") or ()]:
+        message["tool_calls"] = [tool_call(call["name"], call.get("arguments")) for call in calls]
+    response = Response.without_tokens(request, message, cut=choice.get("finish_reason") == "length")
+    return replace(
+        response,
+        prompt_tokens=usage.get("prompt_tokens") or response.prompt_tokens,
+        reply_tokens=usage.get("completion_tokens") or response.reply_tokens,
+    )

@@ -1,0 +1,205 @@
+"""OpenAI's Responses API. What it stores lasts as long as the episode."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+
+from longrein.core.chat import Request, Response, tool_call, with_json_arguments
+from longrein.core.episode import Message
+from longrein.core.line import Refused
+from longrein.gateway.dialects import wire
+from longrein.gateway.dialects.wire import Json
+from longrein.gateway.line import RecordingLine
+
+
+class _Said(BaseModel):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: wire.Text = ""
+
+
+class _Reasoning(BaseModel):
+    type: Literal["reasoning"]
+    content: wire.Text = ""
+    summary: wire.Text = ""
+
+
+class _Call(BaseModel):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str = ""
+
+
+class _Result(BaseModel):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: wire.Text = ""
+
+
+class _Reference(BaseModel):
+    type: Literal["item_reference"]
+    id: str
+
+
+_Item = Annotated[_Said | _Reasoning | _Call | _Result | _Reference, Field(discriminator="type")]
+
+
+def _as_items(given: Any) -> Any:
+    if isinstance(given, str):
+        return [{"type": "message", "role": "user", "content": given}]
+    if not isinstance(given, list):
+        return given
+    return [{"type": "message" if "role" in i else "item_reference", **i} if isinstance(i, dict) else i for i in given]
+
+
+class _Input(BaseModel):
+    input: Annotated[list[_Item], BeforeValidator(_as_items), Field(min_length=1)]
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class _Body(_Input):
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: None = None
+    background: Literal[False] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Any = None
+    text: dict[str, Any] | None = None
+    max_output_tokens: PositiveInt | None = None
+    store: bool | None = None
+    stream: bool | None = None
+
+
+async def respond(data: Any, line: RecordingLine) -> web.Response:
+    body = wire.read(_Body, data)
+    items = _recall(line, body.previous_response_id) if body.previous_response_id else []
+    for item in body.input:
+        items += _recall(line, item.id) if isinstance(item, _Reference) else [item]
+    response = await line.answer(_request(body, items))
+    answer = _answer(response, body, line.endpoint.model)
+    if body.store is not False:
+        output = wire.read(_Input, {"input": answer["output"]}).input
+        line.stored[answer["id"]] = [*items, *output]
+        line.stored |= {sent["id"]: [item] for sent, item in zip(answer["output"], output, strict=True)}
+    if not body.stream:
+        return wire.whole(answer)
+    return wire.stream({**event, "sequence_number": number} for number, event in enumerate(_events(answer)))
+
+
+def _recall(line: RecordingLine, id: str) -> list[_Item]:
+    if id not in line.stored:
+        raise Refused(f"This episode has stored nothing with the id {id!r}.", "previous_response_not_found")
+    return list(line.stored[id])
+
+
+def _request(body: _Body, items: Sequence[_Item]) -> Request:
+    if body.tool_choice not in (None, "auto", "none"):
+        wire.warn_unenforced("tool_choice")
+    if (body.text or {}).get("format") not in (None, {"type": "text"}):
+        wire.warn_unenforced("text.format")
+    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    return Request(
+        messages=[*system, *_messages(items)],
+        tools=[wire.function_tool(tool.name, tool.description, tool.parameters) for tool in body.tools or ()],
+        may_call_tools=body.tool_choice != "none",
+        max_tokens=body.max_output_tokens,
+    )
+
+
+def _messages(items: Sequence[_Item]) -> Sequence[Message]:
+    """One reply comes as several items, in the order reasoning, text, calls."""
+    messages: list[Json] = []
+
+    def reply(*unless_it_has: str) -> Json:
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unless_it_has)):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        match item:
+            case _Reasoning():
+                reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = item.content or item.summary
+            case _Said(role="assistant"):
+                reply("content")["content"] = item.content
+            case _Call():
+                reply().setdefault("tool_calls", []).append(tool_call(item.name, item.arguments, item.call_id))
+            case _Result():
+                messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            case _Said():
+                messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
+    return messages
+
+
+def _answer(response: Response, body: _Body, model: str) -> Json:
+    return {
+        "id": _id("resp"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "incomplete" if response.cut else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if response.cut else None,
+        "error": None,
+        "output": list(_output(response)),
+        "previous_response_id": body.previous_response_id,
+        "parallel_tool_calls": True,
+        "tool_choice": body.tool_choice or "auto",
+        "tools": [tool.model_dump() for tool in body.tools or ()],
+        "usage": {
+            "input_tokens": response.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": response.reply_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": response.prompt_tokens + response.reply_tokens,
+        },
+    }
+
+
+def _output(response: Response) -> Iterator[Json]:
+    message, status = response.message, "incomplete" if response.cut else "completed"
+    if reasoning := message.get("reasoning_content"):
+        content = [{"type": "reasoning_text", "text": reasoning}]
+        yield {"type": "reasoning", "id": _id("rs"), "summary": [], "content": content}
+    if message["content"] or "tool_calls" not in message:
+        content = [{"type": "output_text", "text": message["content"], "annotations": []}]
+        yield {"type": "message", "id": _id("msg"), "role": "assistant", "status": status, "content": content}
+    for call in map(with_json_arguments, wire.tool_calls(response)):
+        yield {"type": "function_call", "id": _id("fc"), "call_id": call["id"], "status": status, **call["function"]}
+
+
+def _id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+def _events(answer: Json) -> Iterator[Json]:
+    begun: Json = {**answer, "status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    yield {"type": "response.created", "response": begun}
+    yield {"type": "response.in_progress", "response": begun}
+    for index, item in enumerate(answer["output"]):
+        empty: Json = {"arguments": ""} if "arguments" in item else {"content": []}
+        yield {"type": "response.output_item.added", "output_index": index, "item": {**item, **empty}}
+        yield from ({**event, "item_id": item["id"], "output_index": index} for event in _filling(item))
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+    yield {"type": f"response.{answer['status']}", "response": answer}
+
+
+def _filling(item: Json) -> Iterator[Json]:
+    if "arguments" in item:
+        yield {"type": "response.function_call_arguments.delta", "delta": item["arguments"]}
+        yield {"type": "response.function_call_arguments.done", "arguments": item["arguments"], "name": item["name"]}
+        return
+    [part] = item["content"]
+    yield {"type": "response.content_part.added", "content_index": 0, "part": {**part, "text": ""}}
+    yield {"type": f"response.{part['type']}.delta", "content_index": 0, "delta": part["text"], "logprobs": []}
+    yield {"type": f"response.{part['type']}.done", "content_index": 0, "text": part["text"], "logprobs": []}
+    yield {"type": "response.content_part.done", "content_index": 0, "part": part}

@@ -1,0 +1,101 @@
+"""Real opencode, CAMEL and Strands."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from longrein.envs.terminal import Terminal
+from tests.cli.commands import exported, metric, result_of
+from tests.envs.folders import harbor, passes_if
+from tests.episodes import Counting, ending, native, play_reference
+from tests.harnesses import NAMES, harness, settings_of
+from tests.tiny import write_chat_model
+
+pytestmark = pytest.mark.harnesses
+each_harness = pytest.mark.parametrize("name", NAMES)
+
+
+def shell(name, command):
+    return native("shell_exec", id="a", command=command) if name == "camel" else native(command=command)
+
+
+def tools_of(call):
+    return [tool["function"]["name"] for tool in call.tools]
+
+
+@each_harness
+def test_it_solves_a_terminal_task_with_the_reference_engine(name, tmp_path):
+    agent = [f"agent.{key}={value}" for key, value in settings_of(name).items()]
+    tasks = ["env.val=starter:look-val", "env.only=*-00-sort", "validation.group_size=1", "agent.max_calls=3"]
+    result = result_of(tmp_path, "eval", "engine.kind=reference", "model=null", *agent, *tasks)
+    assert (result["mean_reward"], result["outcomes"]) == (1, {"done": 1})
+
+
+@each_harness
+async def test_it_holds_a_conversation_with_a_worlds_own_tools_and_rules(name):
+    result, line = await play_reference(Counting(), harness(name, prompts={"system": "Be brief."}))
+    assert ending(result) == ("done", 1)
+    system, *history = line.calls[-1].messages
+    assert system["content"].startswith("Be brief.")
+    assert "Never subtract." in system["content"]
+    assert [message["content"].strip() for message in history if message["role"] == "user"] == ["Add 2.", "Now 3 more."]
+
+
+@each_harness
+async def test_its_tools_can_be_chosen_and_renamed(name, tmp_path):
+    own = "shell_exec" if name == "camel" else "bash"
+    result, line = await play_reference(
+        Terminal(val=harbor(tmp_path)), harness(name, tools=own, rename_tools={own: "do"})
+    )
+    assert (*ending(result), tools_of(line.calls[0])) == ("done", 1, ["do"])
+
+
+@each_harness
+def test_it_completes_a_training_step(name, tmp_path):
+    write_chat_model(tmp_path / "model", max_position_embeddings=32768)
+    shutil.copy(Path(__file__).parents[1] / "letters.py", tmp_path)
+    agent = {**settings_of(name), "tools": ["glob"] if name == "opencode" else [], "prompts": {"system": "Talk."}}
+    rollout = {"tasks_per_step": 1, "group_size": 4, "max_reply_tokens": 400}
+    config = {"model": "./model", "precision": "fp32", "env": {"kind": "letters.py:Letters"}, "agent": agent}
+    config |= {"rollout": rollout, "learner": {"steps": 1, "lr": 0.01}, "validation": {"limit": 1}, "out": "run"}
+    (tmp_path / "job.yaml").write_text(repr(config))
+    result = result_of(tmp_path, "train", "job.yaml")
+    assert metric(tmp_path / "run", "gap")[1] < 1e-4
+    assert metric(tmp_path / "run", "grad_norm")[1] > 0
+    assert (
+        Path(result["model"], "model.safetensors").read_bytes() != (tmp_path / "model/model.safetensors").read_bytes()
+    )
+    assert [episode["outcome"] for episode in exported(tmp_path, "run")] == ["done"] * 6
+
+
+@each_harness
+async def test_a_loop_ends_at_the_limit_on_calls(name, played):
+    result, line = await played(harness(name, max_calls=5), shell(name, "touch done"), context=10**5)
+    assert (*ending(result), len(line.calls)) == ("max_calls", 1, 5)
+
+
+@each_harness
+async def test_a_full_context_ends_it_promptly(name, played):
+    tools = "shell_exec" if name == "camel" else "bash"
+    agent = harness(name, tools=tools, prompts={"system": "Go."}, timeout=30, max_calls=20)
+    result, _ = await played(agent, "x" * 400 + shell(name, "touch done"), env=None, context=50)
+    assert (result.outcome, "maximum context length" in result.detail) == ("void", True)
+
+
+@each_harness
+async def test_at_the_deadline_its_command_stops_and_its_service_stays(name, played):
+    running = "grep -qa '^sleep.{}' /proc/*/cmdline".format
+    files = {"tests/test.sh": passes_if(f"[ -f done ] && {running(601)} && ! {running(602)}")}
+    replies = shell(name, "setsid sleep 601 &>/dev/null &"), shell(name, "touch done; sleep 602")
+    result, _ = await played(
+        harness(name, timeout=15 if name == "opencode" else 3), *replies, files=files, context=10**5
+    )
+    assert ending(result) == ("timeout", 1)
+
+
+async def test_camel_offers_the_terminal_toolkits_own_schemas(played):
+    _, line = await played(harness("camel"), "Hi.")
+    assert len(tools_of(line.calls[0])) == 6
+    assert list(line.calls[0].tools[0]["function"]["parameters"]["properties"]) == ["id", "command", "block", "timeout"]
+    assert "non-blocking mode" in line.calls[0].tools[0]["function"]["description"]

@@ -1,0 +1,67 @@
+"""Learning from a teacher first, and `init custom`."""
+
+import pytest
+
+from tests.cli.commands import exported, longrein, metric, result_of
+
+WARM = ["learner.warm_start={steps: 8, lr: 0.03}", "learner.lr=0", "learner.steps=10", "validation.every=100"]
+
+
+def test_a_run_imitates_what_passed_and_goes_on_with_rl_across_a_resume(project):
+    (project / "taught.py").write_text(
+        (project / "letters.py").read_text().replace("import Env", "import Action, Env")
+        + """
+async def reference(self):
+    return [Action.reply("b" * 8 if self.opening == "train-0" else "a" * 8)]
+
+Saying.reference = reference
+"""
+    )
+    result_of(project, "train", "job.yaml", "env.kind=taught.py:Letters", *WARM, "learner.steps=3")
+    result = result_of(project, "train", "job.yaml", "env.kind=taught.py:Letters", *WARM)
+    rewards = {entry["step"]: entry["mean_reward"] for entry in result["val"]}
+    assert list(rewards) == [0, 3, 8, 10]
+    assert rewards[0] < 0.2 < 0.6 < rewards[8]
+
+    losses = metric(project / "run", "warm_start_loss")
+    assert list(losses) == list(metric(project / "run", "teacher_reward")) == list(range(1, 9))
+    assert losses[8] < losses[1] / 2
+    assert list(metric(project / "run", "reward")) == [9, 10]
+    assert max(metric(project / "run", "gap").values()) < 1e-4
+    shown = [episode for episode in exported(project, "run") if episode["split"] == "train" and episode["step"] <= 8]
+    assert len(shown) == 16
+    for episode in shown:
+        [call] = episode["calls"]
+        assert (call["trained"], len(call["reply_ids"]), call["logprobs"]) == (episode["task"] != "train-0", 9, [])
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("engine.kind=reference", "name it as learner.warm_start.engine"),
+        ("learner.warm_start.engine.kind=embedded", "learner.warm_start.engine.kind: a warm start learns from"),
+        ("learner.warm_start.engine.kind=openai", "learner.warm_start.engine.base_url: must be given"),
+        ("learner.warm_start.only=none", "learner.warm_start.only: it matches no task"),
+        ("agent={kind: python, function: run}", "agent.function: expected file.py:function"),
+        ("agent={kind: camel}", "No module named 'camel'. Run `"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, argument, message):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("{}")
+    done = longrein(tmp_path, "train", "model=./model", "env.limit=1", argument)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_the_custom_template_is_sound_and_its_agent_plays_it(tmp_path):
+    assert longrein(tmp_path, "init", "custom").returncode == 0
+    assert {task["status"] for task in result_of(tmp_path, "check", "longrein.yaml")["tasks"]} == {"sound"}
+    assert result_of(tmp_path, "eval", "longrein.yaml", "engine.kind=reference", "env.orders=4")["mean_reward"] == 1
+
+
+@pytest.mark.integration
+def test_the_custom_template_trains(tmp_path):
+    longrein(tmp_path, "init", "custom")
+    result = result_of(tmp_path, "train", "longrein.yaml", "learner.steps=5", "validation.limit=8")
+    losses = metric(result["out"], "warm_start_loss")
+    assert (result["steps"], losses[4] < losses[1] / 2) == (5, True)

@@ -1,0 +1,88 @@
+"""Whole episodes: a scripted model behind the real gateway, real agents and real sandboxes."""
+
+import json
+from contextlib import asynccontextmanager
+
+from longrein.agents.command import Command
+from longrein.core.line import Rules
+from longrein.core.tools import tool
+from longrein.core.world import Action, Environment, Grade, Task, World
+from longrein.engines.reference import Reference
+from longrein.gateway.config import GatewayConfig
+from longrein.gateway.server import Gateway
+from longrein.rollout.play import play
+from longrein.sandboxes.bubblewrap import Bubblewrap
+
+# A client for the sandbox that needs only bash.
+ASK = r"""
+address=${OPENAI_BASE_URL#http://127.0.0.1:}; body='{"messages": [{"role": "user", "content": "'$(cat)'"}]}'
+exec 3<>/dev/tcp/127.0.0.1/${address%%/*}
+printf 'POST /%s/chat/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s' "${address#*/}" ${#body} "$body" >&3
+answer=$(cat <&3)
+"""
+
+
+def fenced(command):
+    return f"Now:\n```bash\n{command}\n```"
+
+
+def native(name="bash", **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def command(script, **settings):
+    return Command(command=["bash", "-c", script], **settings)
+
+
+def ending(result):
+    return result.outcome, result.grade and result.grade.reward
+
+
+async def play_once(gateway, env, agent, sandbox=None, seed=0):
+    """Gives the Result and the Line."""
+    async with (sandbox or Bubblewrap()).open() as runtime, agent.ready(runtime) as ready:
+        with gateway.open(Rules(seed, 1.0, 500, agent.max_calls)) as line:
+            task = env.load("val")[0]
+            await env.prepare(task, runtime)
+            return await play(env, task, runtime, ready, line), line
+
+
+async def play_reference(env, agent, sandbox=None):
+    async with Reference().open() as teacher, Gateway(teacher).listening(GatewayConfig()) as gateway:
+        return await play_once(gateway, env, agent, sandbox)
+
+
+class Counter(World):
+    """Has no sandbox, a tool of its own, standing rules, and a user who speaks twice."""
+
+    opening, instructions = "Add 2.", "Never subtract."
+
+    def __init__(self):
+        self.total, self.heard, self.tools = 0, [], [tool(self.add)]
+
+    def add(self, amount: int):
+        """Add to the total."""
+        self.total += amount
+        return f"The total is {self.total}."
+
+    async def respond(self, text):
+        self.heard.append((text.strip(), self.total))
+        return "Now 3 more." if len(self.heard) == 1 else None
+
+    async def reference(self):
+        return [Action("add", {"amount": 2}), Action.reply("Two."), Action("add", {"amount": 3}), Action.reply("Five.")]
+
+    async def grade(self):
+        passed = self.heard == [("Two.", 2), ("Five.", 5)]
+        return Grade(float(passed), passed, log=repr(self.heard))
+
+
+class Counting(Environment):
+    kind: str = "counting"
+
+    def load(self, split):
+        return [Task("count")]
+
+    @asynccontextmanager
+    async def open(self, task, runtime):
+        yield Counter()
