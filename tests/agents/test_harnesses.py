@@ -76,11 +76,29 @@ async def test_a_loop_ends_at_the_limit_on_calls(name, played):
 
 
 @each_harness
-async def test_a_full_context_ends_it_promptly(name, played):
-    tools = "shell_exec" if name == "camel" else "bash"
-    agent = harness(name, tools=tools, prompts={"system": "Go."}, timeout=30, max_calls=20)
-    result, _ = await played(agent, "x" * 400 + shell(name, "touch done"), env=None, context=50)
-    assert (result.outcome, "maximum context length" in result.detail) == ("void", True)
+async def test_a_full_context_ends_it_and_is_graded(name, played):
+    agent = harness(name, tools="shell_exec" if name == "camel" else "bash", prompts={"system": "Go."}, max_calls=20)
+    result, _ = await played(agent, shell(name, "touch done; seq -s . 9000"), context=8000)
+    # Strands shortens the tool's output, and goes on.
+    assert ending(result) == ("max_calls" if name == "strands" else "context_full", 1)
+
+
+async def test_an_opencode_that_does_not_start_is_void_with_its_stderr(played):
+    result, line = await played(harness("opencode", config={"agent": "none"}), "Hi.")
+    assert (result.outcome, "made no model call" in result.detail) == ("void", True)
+    assert "agent" in line.endpoint.stderr.text()
+
+
+async def test_an_opencode_that_is_killed_is_graded(played):
+    result, _ = await played(harness("opencode"), shell("opencode", "touch done; kill -9 $PPID"), context=10**5)
+    assert (*ending(result), "status 137" in result.detail) == ("agent_error", 1, True)
+
+
+async def test_opencode_searches_with_no_network(played):
+    replies = shell("opencode", "echo needle >hay"), native("grep", pattern="needle"), "Found."
+    _, line = await played(harness("opencode"), *replies, context=10**5)
+    assert "/app/hay" in line.calls[-1].messages[-2]["content"]
+    assert {"task", "question"}.isdisjoint(tools_of(line.calls[0]))
 
 
 @each_harness

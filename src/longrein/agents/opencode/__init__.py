@@ -21,9 +21,17 @@ from longrein.core.world import Tool, World
 _HOME = "/tmp/.opencode"
 _PROGRAM = f"{_HOME}/opencode"
 _RULES = f"{_HOME}/rules.md"
+# opencode would try to install its plugin package, and read a catalogue of all providers' models, at every start.
+_FURNISH = f"""
+mkdir -p {_HOME}/cache/opencode/bin {_HOME}/config/opencode/node_modules && cd {_HOME} && cat >{_RULES} &&
+echo '{{"packages": {{"": {{"dependencies": {{"@opencode-ai/plugin": "*"}}}}}}}}' >config/opencode/package-lock.json &&
+echo '{{}}' >models.json && uname -m
+"""
 _SERVER = "world"
 """opencode puts this in front of the names of the World's tools."""
 _DISABLED = "AUTOUPDATE SHARE MODELS_FETCH LSP_DOWNLOAD DEFAULT_PLUGINS EXTERNAL_SKILLS CLAUDE_CODE"
+_NO_TIMEOUTS = {"timeout": False, "headerTimeout": False}
+"""A reply may wait long for its turn in the engine."""
 _ASSUMED_CONTEXT = 128_000
 _MAX_EVENTS = 2**20
 
@@ -83,8 +91,7 @@ class Opencode(Inside):
         return {_PROGRAM: release.opencode(self.version, machine), ripgrep: release.ripgrep(machine)}
 
     async def _install(self, sandbox: Sandbox, rules: str) -> None:
-        script = 'mkdir -p "$0/cache/opencode/bin" && cat >"$1" && uname -m'
-        done = await sandbox.run(["sh", "-c", script, _HOME, _RULES], stdin=rules.encode())
+        done = await sandbox.run(["sh", "-c", _FURNISH], stdin=rules.encode())
         if done.status:
             raise Fault(str(failure("setting up opencode", done)))
         for target, source in (await asyncio.to_thread(self._programs, done.stdout.strip())).items():
@@ -95,7 +102,7 @@ class Opencode(Inside):
         context = endpoint.context or _ASSUMED_CONTEXT
         provider = {
             "npm": "@ai-sdk/openai-compatible",
-            "options": {"baseURL": endpoint.base_url, "apiKey": endpoint.api_key, "timeout": False},
+            "options": {"baseURL": endpoint.base_url, "apiKey": endpoint.api_key, **_NO_TIMEOUTS},
             # It compacts when less than `output` is left.
             "models": {
                 endpoint.model: {
@@ -133,6 +140,7 @@ class Opencode(Inside):
             **{f"XDG_{name.upper()}_HOME": f"{_HOME}/{name}" for name in ("cache", "config", "data", "state")},
             "OPENCODE_EXPERIMENTAL_DISABLE_FILEWATCHER": "1",
             "OPENCODE_EXPERIMENTAL_BASH_DEFAULT_TIMEOUT_MS": str(round(1000 * self.command_timeout)),
+            "OPENCODE_MODELS_PATH": f"{_HOME}/models.json",
             "OPENCODE_CONFIG_CONTENT": json.dumps(config),
             **assigned(self.env),
         }
