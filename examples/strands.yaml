@@ -12,7 +12,7 @@ agent:
   tools: [bash] # One tool and a short prompt, to fit a small model.
   prompts: {system: You are a Linux shell assistant. Do the task with one command.}
   max_calls: 1
-  command_timeout: 5
+  command_timeout: 20
   timeout: 300
 
 rollout:
@@ -22,11 +22,12 @@ rollout:
   max_reply_tokens: 48
 
 learner:
-  steps: 24
-  lr: 1.0e-5
-  warm_start: # Just long enough to learn the form of a tool call.
-    steps: 6
+  steps: 18
+  lr: 2.0e-5
+  warm_start: # It teaches the form of a tool call, on two of the eight kinds. RL must find the rest.
+    only: ["*-folder", "*-delete"]
+    steps: 3
     lr: 5.0e-5
 
-validation: {every: 12}
+validation: {every: 18}
 checkpoint: {every: 3, keep: 1}
