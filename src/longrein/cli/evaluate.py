@@ -19,9 +19,12 @@ def evaluate(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun
         print_json(result)
         return
     k = config.validation.group_size
-    typer.echo(f"Mean reward {result.mean_reward:.3f} over {result.episodes - result.void} episodes")
-    if result.void:
-        typer.echo(f"With the {result.void} void episodes as 0: {result.mean_reward_voids_as_zero:.3f}")
-    typer.echo(f"pass@{k} {result.pass_at_k:.3f}" + (f", pass^{k} {result.pass_all_k:.3f}" if k > 1 else ""))
+    if result.mean_reward is None:
+        typer.echo("No episode was graded")
+    else:
+        typer.echo(f"Mean reward {result.mean_reward:.3f} over {result.episodes - result.void} episodes")
+        if result.void:
+            typer.echo(f"With the {result.void} void episodes as 0: {result.mean_reward_voids_as_zero:.3f}")
+        typer.echo(f"pass@{k} {result.pass_at_k:.3f}" + (f", pass^{k} {result.pass_all_k:.3f}" if k > 1 else ""))
     typer.echo("Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items()))
     typer.echo(f"The episodes are in {result.out}")

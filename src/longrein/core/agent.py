@@ -14,7 +14,7 @@ from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Runtime
 from longrein.core.settings import Seconds, Settings, as_list
-from longrein.core.world import Action, Tool, World
+from longrein.core.world import Action, Tool, World, fill
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class AgentError(Exception):
 
 
 def _has_task(template: str) -> str:
-    if "{task}" not in template:
-        raise ValueError("must contain {task}, which stands for the task's text")
+    if "{task}" not in template and "{problem_statement}" not in template:
+        raise ValueError("must contain {task}, which stands for the task's text, or for swe {problem_statement}")
     return template
 
 
@@ -118,12 +118,14 @@ class Agent(Settings, ABC):
         return {tool: names[0] for tool, names in self.rename_tools.items()}
 
     def first_message(self, world: World) -> str:
-        return self.prompts[0].user.replace("{task}", world.opening)
+        if "{task}" not in (template := self.prompts[0].user) and "problem_statement" not in world.fields:
+            raise Fault("agent.prompts: this environment has no {problem_statement}; take {task}")
+        return fill(template, {**world.fields, "task": world.opening})
 
     def system_prompt(self, world: World, own: str = "") -> str:
         """The config's system prompt, or else the agent's own, and then the World's standing rules."""
         system = self.prompts[0].system
-        return "\n\n".join(filter(None, [own if system is None else system, world.instructions]))
+        return "\n\n".join(filter(None, [own if system is None else fill(system, world.fields), world.instructions]))
 
 
 def pick_tools(tools: Sequence[Tool], names: Sequence[str]) -> list[Tool]:

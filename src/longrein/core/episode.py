@@ -55,7 +55,8 @@ class Episode:
 
     @property
     def reward(self) -> float | None:
-        return self.grade.reward if self.grade else None
+        """None if it is void, or its grading was skipped."""
+        return self.grade.reward if self.grade and self.grade.verdict != "skipped" else None
 
     @property
     def passed(self) -> bool:

@@ -1,5 +1,6 @@
 """Tasks, and the Worlds in which they are played."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -71,6 +72,8 @@ class Grade:
     tests: Mapping[str, str] = field(default_factory=dict)
     """The status of each test."""
     log: str = ""
+    patch: str | None = None
+    """The agent's work, where that is what is graded."""
 
 
 class World(ABC):
@@ -80,6 +83,8 @@ class World(ABC):
     """The user's first message."""
     instructions: str = ""
     """Standing rules, for the system prompt."""
+    fields: Mapping[str, str] = {}
+    """Texts that prompt templates may name, beside `task`."""
     tools: Sequence[Tool] = ()
     sandbox: Sandbox | None = None
     timeout: float | None = None
@@ -96,6 +101,15 @@ class World(ABC):
     @abstractmethod
     async def grade(self) -> Grade:
         """Grade the World as it stands. A wrecked one scores 0; only what is not the policy's doing is a Fault."""
+
+    async def grade_untouched(self) -> Grade:
+        """For `check`. A World that scores no work 0 without looking must look here."""
+        return await self.grade()
+
+
+def fill(template: str, fields: Mapping[str, str]) -> str:
+    """Replace each `{name}` that is known. Other braces stay, also those in what is put in."""
+    return re.sub(r"\{(\w+)\}", lambda found: fields.get(found[1], found[0]), template)
 
 
 TaskT = TypeVar("TaskT", bound=Task)

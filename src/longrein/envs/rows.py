@@ -1,10 +1,10 @@
-"""Lists of tasks, a row for each: Parquet, JSON Lines, JSON and CSV."""
+"""Lists of tasks, a row for each: Parquet, JSON Lines, JSON, CSV, and datasets on the hub."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,22 @@ def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
             records = _csv(path, keys)
         case _:
             raise InputError(f"{path}: a list of tasks is a .parquet, .jsonl, .json, .csv or .tsv file")
+    return _rows(str(path), records, keys)
+
+
+def read_dataset(name: str, split: str, keys: Collection[str]) -> list[Row]:
+    """A split of a dataset on the Hugging Face hub. Its cache serves where the hub cannot be reached."""
+    import datasets
+
+    source = f"hf:{name}:{split}"
+    try:
+        records = datasets.load_dataset(name, split=split).to_list()
+    except Exception as error:
+        raise InputError(f"{source}: cannot be loaded: {str(error).strip().splitlines()[0]}") from None
+    return _rows(source, ((f"row {number}", record) for number, record in enumerate(records, 1)), keys)
+
+
+def _rows(path: str, records: Iterable[tuple[str, Any]], keys: Collection[str]) -> list[Row]:
     rows = []
     for where, record in records:
         if not isinstance(record, dict):

@@ -16,7 +16,7 @@ from longrein.core.settings import Settings, located_in
 from longrein.core.world import Environment
 
 KINDS: dict[str, dict[str, str]] = {
-    "env": {"terminal": "longrein.envs.terminal:Terminal"},
+    "env": {"terminal": "longrein.envs.terminal:Terminal", "swe": "longrein.envs.swe:Swe"},
     "agent": {
         "basic": "longrein.agents.basic:Basic",
         "command": "longrein.agents.command:Command",

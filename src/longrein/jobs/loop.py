@@ -85,7 +85,7 @@ class Loop:
             )
 
     def _counts(self, episode: Episode) -> bool:
-        return episode.grade is not None and not any(rule.matches(episode) for rule in self.config.rollout.ignore)
+        return episode.reward is not None and not any(rule.matches(episode) for rule in self.config.rollout.ignore)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.config.learner.warm_steps or step >= self.config.learner.steps
@@ -115,6 +115,8 @@ def why_nothing(groups: Sequence[Group]) -> str:
     episodes = [episode for group in groups for episode in group]
     if not any(episode.grade for episode in episodes):
         return "all its episodes were void"
+    if all(episode.reward is None for episode in episodes):
+        return "the environment skips grading"
     if not any(episode.trained for episode in episodes):
         return "rollout.ignore matches all its graded episodes"
     return "within each group, all rewards were equal"

@@ -16,6 +16,8 @@ from longrein.jobs.findings import keep_sound
 log = logging.getLogger(__name__)
 
 _BUILDS_AT_ONCE = min(os.cpu_count() or 1, 16)
+_NAMED = 3
+"""Tasks in the message that ends a job."""
 
 
 def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
@@ -34,6 +36,7 @@ async def prepare_tasks(
     """The tasks that can run here, with their images fetched or built."""
     prepared = await prepare_each(env, tasks, runtime, progress)
     if broken := _all_broken(prepared):
+        _leave_out_broken(prepared[_NAMED:])
         raise JobError(f"no task can run here. {broken}")
     return _leave_out_broken(prepared)
 
@@ -81,7 +84,7 @@ def _all_broken(tasks: Sequence[Task | Broken]) -> str | None:
     causes = [f"{task.id}: {task.cause}" for task in tasks if isinstance(task, Broken)]
     if not causes or len(causes) < len(tasks):
         return None
-    return "\n".join(causes[:3]) + (f"\nand {len(causes) - 3} more" if len(causes) > 3 else "")
+    return "\n".join(causes[:_NAMED]) + (f"\nand {len(causes) - _NAMED} more" if len(causes) > _NAMED else "")
 
 
 def _leave_out_broken(tasks: Sequence[Task | Broken]) -> list[Task]:

@@ -24,6 +24,9 @@ _VERDICTS = {
     "test_timeout": "the tests ran out of time",
     "test_out_of_memory": "the tests ran out of memory",
     "no_result": "the tests gave no result",
+    "empty_patch": "the reference changed nothing that counts",
+    "bad_patch": "a patch does not apply",
+    "skipped": "grading is switched off",
 }
 
 
@@ -41,7 +44,7 @@ class Trial:
 
 
 async def try_idle(world: World) -> Trial:
-    return Trial("doing nothing", await world.grade())
+    return Trial("doing nothing", await world.grade_untouched())
 
 
 async def try_reference(world: World, seconds: float) -> Trial | None:

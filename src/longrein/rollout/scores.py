@@ -25,11 +25,11 @@ class Scores:
 
 def score(groups: Sequence[Group]) -> Scores:
     episodes = [episode for group in groups for episode in group]
-    rewards = [episode.grade.reward for episode in episodes if episode.grade]
-    passes = list(filter(None, ([episode.grade.passed for episode in group if episode.grade] for group in groups)))
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    passes = list(filter(None, ([e.passed for e in group if e.reward is not None] for group in groups)))
     return Scores(
         episodes=len(episodes),
-        void=len(episodes) - len(rewards),
+        void=sum(episode.grade is None for episode in episodes),
         mean_reward=fmean(rewards) if rewards else None,
         mean_reward_voids_as_zero=sum(rewards) / len(episodes),
         pass_at_k=fmean(map(any, passes)) if passes else None,

@@ -18,7 +18,8 @@ CREATE TABLE IF NOT EXISTS episodes (
     id INTEGER PRIMARY KEY, task TEXT NOT NULL, split TEXT NOT NULL, step INTEGER NOT NULL,
     group_index INTEGER NOT NULL, sample INTEGER NOT NULL, outcome TEXT NOT NULL, detail TEXT NOT NULL,
     seconds REAL NOT NULL, trained INTEGER NOT NULL, superseded INTEGER NOT NULL DEFAULT 0,
-    verdict TEXT, passed INTEGER, reward REAL, tests TEXT, log TEXT, stderr TEXT NOT NULL DEFAULT ''
+    verdict TEXT, passed INTEGER, reward REAL, tests TEXT, log TEXT, stderr TEXT NOT NULL DEFAULT '',
+    patch TEXT
 );
 CREATE INDEX IF NOT EXISTS episodes_by_step ON episodes (split, step);
 CREATE TABLE IF NOT EXISTS calls (
@@ -72,6 +73,10 @@ class Database:
         rows = self._select("SELECT step, value FROM metrics WHERE name = ? ORDER BY step", name)
         return {row["step"]: row["value"] for row in rows}
 
+    def last_step(self, split: str) -> int | None:
+        [(step,)] = self._select("SELECT MAX(step) FROM episodes WHERE NOT superseded AND split = ?", split)
+        return None if step is None else int(step)
+
     def episodes(self, split: str | None = None, step: int | None = None) -> Iterator[Episode]:
         """Those that are not superseded, in the order of storing. No lock is held between one and the next."""
         query = "SELECT id FROM episodes WHERE NOT superseded AND split = IFNULL(?, split) AND step = IFNULL(?, step)"
@@ -101,14 +106,15 @@ def _columns(episode: Episode) -> dict[str, Any]:
     columns |= {"group_index": episode.group, "trained": episode.trained}
     if grade := episode.grade:
         columns |= {"verdict": grade.verdict, "passed": grade.passed, "reward": grade.reward, "log": grade.log}
-        columns |= {"tests": orjson.dumps(dict(grade.tests)).decode()}
+        columns |= {"tests": orjson.dumps(dict(grade.tests)).decode(), "patch": grade.patch}
     return columns
 
 
 def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:
     grade = None
     if row["verdict"]:
-        grade = Grade(row["reward"], bool(row["passed"]), row["verdict"], orjson.loads(row["tests"]), row["log"])
+        tests = orjson.loads(row["tests"])
+        grade = Grade(row["reward"], bool(row["passed"]), row["verdict"], tests, row["log"], row["patch"])
     return Episode(
         **{name: row[name] for name in _AS_THEY_ARE},
         grade=grade,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from longrein.core.episode import Call
+from longrein.core.errors import InputError
 from longrein.runs.folder import RunFolder
 
 
@@ -15,17 +16,34 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
             yield {
                 **{name: getattr(episode, name) for name in ("task", "split", "step", "group", "sample", "outcome")},
                 "verdict": grade.verdict if grade else "skipped",
-                "passed": grade.passed if grade else None,
+                "passed": None if episode.reward is None else episode.passed,
                 "reward": episode.reward,
                 "detail": episode.detail,
                 "stderr": episode.stderr,
                 "tests": grade.tests if grade else {},
                 "test_log": grade.log if grade else "",
+                "patch": grade.patch if grade else None,
                 "calls": [
                     {**_content(call, messages), **_sampling(call), "trained": episode.trained}
                     for call in episode.calls
                 ],
             }
+
+
+def predictions(run: Path, sample: int = 0) -> list[dict[str, str]]:
+    """What SWE-bench's harness takes: a patch for each task of the latest validation. A void episode's is empty."""
+    folder = RunFolder(run)
+    with folder.reading() as database:
+        episodes = database.episodes("val", database.last_step("val"))
+        patches = {e.task: e.grade.patch if e.grade else None for e in episodes if e.sample == sample}
+    if all(patch is None for patch in patches.values()):
+        raise InputError(
+            f"{run}: no held-out episode with the sample number {sample} has a patch; `eval` prints its own run"
+        )
+    name = f"longrein-{folder.path.name}"
+    return [
+        {"instance_id": task, "model_name_or_path": name, "model_patch": patch or ""} for task, patch in patches.items()
+    ]
 
 
 def _content(call: Call, messages: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from longrein.core.agent import AgentError, Conversation, Endpoint
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.sandbox import Completed, Runtime, Sandbox, Variables, assigned
 from longrein.core.settings import LocalPath
-from longrein.core.world import Tool, World
+from longrein.core.world import Tool, World, fill
 
 _HOME = "/tmp/.opencode"
 _PROGRAM = f"{_HOME}/opencode"
@@ -65,7 +65,7 @@ class Opencode(Inside):
     async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
         tools = [tool for tool in world.tools if self._serves(tool)]
         async with self._place(world, endpoint, tools) as place:
-            env = self._variables(self._config(place, tools, bool(world.instructions)))
+            env = self._variables(self._config(place, tools, world))
             await self._install(place.sandbox, world.instructions)
             # Given a title, it does not ask the model for one.
             session = ["--title", "task"]
@@ -97,7 +97,7 @@ class Opencode(Inside):
         for target, source in (await asyncio.to_thread(self._programs, done.stdout.strip())).items():
             await sandbox.put(source, target)
 
-    def _config(self, place: Place, tools: Sequence[Tool], has_rules: bool) -> Mapping[str, Any]:
+    def _config(self, place: Place, tools: Sequence[Tool], world: World) -> Mapping[str, Any]:
         endpoint = place.endpoint
         context = endpoint.context or _ASSUMED_CONTEXT
         provider = {
@@ -117,12 +117,12 @@ class Opencode(Inside):
             "permission": self._permissions(tools),
             "compaction": {"auto": self.compaction},
             "agent": {"title": {"disable": True}},
-            "instructions": [_RULES] if has_rules else [],
+            "instructions": [_RULES] if world.instructions else [],
             **dict.fromkeys(["autoupdate", "snapshot", "lsp", "formatter"], False),
             "share": "disabled",
         }
         if (system := self.prompts[0].system) is not None:
-            config["agent"]["build"] = {"prompt": system or " "}
+            config["agent"]["build"] = {"prompt": fill(system, world.fields) or " "}
         if place.mcp_url:
             server = {"type": "remote", "url": place.mcp_url, "oauth": False}
             config["mcp"] = {_SERVER: {**server, "timeout": round(1000 * self.command_timeout) + 60_000}}

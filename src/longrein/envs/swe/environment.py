@@ -1,0 +1,108 @@
+"""The `env` section of kind `swe`."""
+
+import asyncio
+import importlib
+import importlib.util
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from longrein.core.errors import InputError
+from longrein.core.sandbox import Runtime
+from longrein.core.settings import Seconds, as_list, locate
+from longrein.core.world import Broken, Environment, Split, World
+from longrein.envs.selection import Selection
+from longrein.envs.swe.images import Template, find_image
+from longrein.envs.swe.instances import HUB, Instance, read_instances
+from longrein.envs.swe.world import open_world
+
+log = logging.getLogger(__name__)
+
+_PROMPT = """\
+The repository in {workspace_path} has this issue:
+
+<issue>
+{problem_statement}
+</issue>
+
+Change its code so that the issue is resolved. Its environment is set up. Changes to tests are not needed, and do not count."""
+
+
+def _source(value: object) -> object:
+    if not isinstance(value, str | Path):
+        return value
+    if str(value).startswith(HUB):
+        if not all(str(value).removeprefix(HUB).rpartition(":")):
+            raise ValueError("expected hf:NAME:SPLIT")
+        return value
+    return str(locate(value))
+
+
+def _has_statement(prompt: str) -> str:
+    if "{problem_statement}" not in prompt:
+        raise ValueError("must contain {problem_statement}")
+    return prompt
+
+
+Sources = Annotated[tuple[Annotated[str, BeforeValidator(_source)], ...], BeforeValidator(as_list)]
+
+
+class Swe(Environment[Any], Selection):
+    kind: str = "swe"
+    train: Sources = ()
+    """The instances to train on: a JSON(L) or Parquet file, hf:NAME:SPLIT, or several of these."""
+    val: Sources = ()
+    """The held-out instances, in the same forms."""
+    image: Annotated[tuple[Template, ...], BeforeValidator(as_list)] = ()
+    """Where images are: templates over {instance_id}, or folders. By default a row's own, or else the published one."""
+    workspace: Annotated[str, Field(pattern="^/.")] = "/testbed"
+    """Where an image has its repository."""
+    prompt: Annotated[str, AfterValidator(_has_statement)] = _PROMPT
+    """The task's text, over {workspace_path} and {problem_statement}."""
+    test_timeout: Seconds = 1800
+    grade: bool = True
+    """With false, patches are stored and no test runs."""
+
+    def load(self, split: Split) -> Sequence[Instance | Broken]:
+        sources = self.train if split == "train" else self.val
+        if sources and not importlib.util.find_spec("swebench"):
+            raise InputError("env.kind: swe needs the swebench package: run `pip install 'longrein[swe]'`")
+        try:
+            found = _once_each([instance for source in sources for instance in read_instances(source)])
+        except InputError as error:
+            raise InputError(f"env.{split}: {error}") from None
+        chosen = self.select({instance.id for instance in found}, split) if found else set()
+        return [instance for instance in found if instance.id in chosen][: self.limit]
+
+    async def prepare(self, task: Instance, runtime: Runtime) -> None:
+        # swebench takes seconds to import, which must not stall the gateway later.
+        await asyncio.to_thread(importlib.import_module, "longrein.envs.swe.grading")
+        from longrein.envs.swe.grading import check_parser
+
+        check_parser(task)
+        await find_image(task, self.image, self.workspace, runtime)
+
+    @asynccontextmanager
+    async def open(self, task: Instance, runtime: Runtime) -> AsyncIterator[World]:
+        blueprint = await find_image(task, self.image, self.workspace, runtime)
+        async with open_world(
+            task, runtime, blueprint, self.prompt, self.test_timeout if self.grade else None
+        ) as world:
+            yield world
+
+
+def _once_each(instances: Sequence[Instance | Broken]) -> list[Instance | Broken]:
+    seen: dict[str, Instance] = {}
+    kept: list[Instance | Broken] = []
+    for instance in instances:
+        if isinstance(instance, Broken) or (first := seen.setdefault(instance.id, instance)) is instance:
+            kept.append(instance)
+        elif first == instance:
+            log.warning("%s: %s is listed before, and is taken once", instance.place, instance.id)
+        else:
+            raise InputError(f"two different instances have the id {instance.id}: {first.place} and {instance.place}")
+    return kept

@@ -1,0 +1,37 @@
+"""Which files a patch changes, and which of those an agent's patch may not."""
+
+import ast
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+_NAME = re.compile(
+    r'^(?:--- |\+\+\+ )("[ab]/.*"|[ab]/[^\t\r\n]*)|^rename (?:from|to) (.*)|^diff --git a/(.*) b/\3$', re.M
+)
+_RUNNER = (
+    "conftest.py sitecustomize* usercustomize* *.pth *.pyc *.egg-info *.dist-info runtests.py "
+    "pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini noxfile.py setup.cfg pyproject.toml"
+)
+"""What a test runner loads or reads by its name alone."""
+_TOP = "test testing test-data pytest pytest.py _pytest pluggy pluggy.py py py.py unittest unittest.py"
+"""At the top: folders of tests, and what would be imported in place of the runner."""
+
+
+def changed_files(patch: str) -> list[str]:
+    """For a dataset's patches. git itself reads an agent's."""
+    names = [_unquoted(side)[2:] if side else _unquoted(moved or same) for side, moved, same in _NAME.findall(patch)]
+    return list(dict.fromkeys(names))
+
+
+def _unquoted(name: str) -> str:
+    return str(ast.literal_eval(f"b{name}").decode()) if name.startswith('"') and name.isascii() else name.strip('"')
+
+
+def is_for_tests(path: str, fixed: Collection[str]) -> bool:
+    """Whether it is a test, a hook or a runner's config. A file that the real fix changes is no test, wherever it is."""
+    parts = PurePosixPath(path).parts
+    if any(fnmatchcase(part, pattern) for part in parts for pattern in _RUNNER.split()) or path == "bin/test":
+        return True
+    named_so = fnmatchcase(parts[-1], "test_*.py") or fnmatchcase(parts[-1], "*_test.py")
+    return path not in fixed and (named_so or "tests" in parts[:-1] or parts[0] in _TOP.split())

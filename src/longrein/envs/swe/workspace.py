@@ -1,0 +1,92 @@
+"""A sandbox with an instance's repository at its base commit, and its environment active."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from longrein.core.errors import Fault
+from longrein.core.sandbox import Blueprint, Completed, Runtime, Sandbox, SandboxLost
+from longrein.envs.swe.instances import Instance
+
+MAX_PATCH = 16 * 1024**2
+_SCRIPT = Path(__file__).with_name("workspace.sh").read_text()
+_PATCH = "/tmp/.longrein-git/patch"
+_PATIENCE = 900
+# What `conda activate testbed` does, without the second that conda takes to start.
+_ACTIVATE = """
+for prefix in {/opt,~}/{miniconda3,conda,miniforge3}/envs/testbed; do
+    [[ -d $prefix ]] || continue
+    export PATH=$prefix/bin:$PATH CONDA_PREFIX=$prefix CONDA_DEFAULT_ENV=testbed
+    for hook in "$prefix"/etc/conda/activate.d/*.sh; do . "$hook"; done
+    break
+done >/dev/null 2>&1
+"""
+
+
+class BadPatch(Exception):
+    """The agent's work cannot be taken as a patch, or applied."""
+
+
+class Workspace:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+
+    async def take_patch(self) -> str:
+        """All that differs from the start, but for what git ignores."""
+        for form in ("text", "binary"):  # a file in another encoding than UTF-8 needs the second
+            await self.do("take", form)
+            if (data := await self.sandbox.get(_PATCH, max_bytes=MAX_PATCH)) is None:
+                raise BadPatch(f"it is larger than {MAX_PATCH >> 20} MiB")
+            if (text := data.decode(errors="replace")).encode() == data:
+                return text
+        raise BadPatch("it is not UTF-8")
+
+    async def stage(self, patch: str) -> list[str]:
+        """The paths that it changes. No file changes before `apply`."""
+        return (await self.do("stage", stdin=patch)).stdout.split("\0")[:-1]
+
+    async def apply(self, but: Sequence[str]) -> None:
+        await self.do("apply", stdin="".join(f"{path}\0" for path in but))
+
+    async def do(self, verb: str, argument: str = "", stdin: str = "") -> Completed:
+        argv = ["bash", "-c", _SCRIPT, verb, argument]
+        done = await self.sandbox.run(argv, stdin=stdin.encode(), timeout=_PATIENCE, max_output=MAX_PATCH)
+        if done.status != 0:
+            raise BadPatch(done.output.strip()[-2000:] or f"git did not end within {_PATIENCE} s")
+        return done
+
+
+@asynccontextmanager
+async def open_workspace(
+    instance: Instance, runtime: Runtime, blueprint: Blueprint, *, for_agent: bool
+) -> AsyncIterator[Workspace]:
+    """For an agent, all commits that the base does not descend from are removed."""
+    async with runtime.start(blueprint) as sandbox:
+        try:
+            if instance.files:
+                await sandbox.put(instance.files, sandbox.workdir)
+            await Workspace(sandbox).do("open-for-agent" if for_agent else "open", instance.row.base_commit)
+            script = f"{_ACTIVATE}\n{instance.repository.activate}\nenv -0"
+            listed = await sandbox.run(["bash", "-c", script], timeout=_PATIENCE, max_output=MAX_PATCH)
+        except (BadPatch, SandboxLost) as error:
+            raise Fault(f"its workspace cannot be set up: {error}") from error
+        pairs = (entry.partition("=")[::2] for entry in listed.stdout.split("\0")[:-1])
+        variables = {name: value for name, value in pairs if name not in ("_", "PWD", "SHLVL")}
+        yield Workspace(cast(Sandbox, _Activated(sandbox, variables)))
+
+
+class _Activated:
+    """A Sandbox whose programs all get these variables, whichever agent starts them."""
+
+    def __init__(self, sandbox: Sandbox, variables: Mapping[str, str]) -> None:
+        self._sandbox, self._variables = sandbox, variables
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sandbox, name)
+
+    def run(self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, **options: Any) -> Any:
+        return self._sandbox.run(argv, env={**self._variables, **(env or {})}, **options)
+
+    def spawn(self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, **options: Any) -> Any:
+        return self._sandbox.spawn(argv, env={**self._variables, **(env or {})}, **options)
