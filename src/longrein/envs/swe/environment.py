@@ -29,7 +29,7 @@ The repository in {workspace_path} has this issue:
 {problem_statement}
 </issue>
 
-Change its code so that the issue is resolved. Its environment is set up. Changes to tests are not needed, and do not count."""
+Change its code so that the issue is resolved. Its environment is set up. Changes to tests do not count."""
 
 
 def _source(value: object) -> object:

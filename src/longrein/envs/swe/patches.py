@@ -29,7 +29,7 @@ def _unquoted(name: str) -> str:
 
 
 def is_for_tests(path: str, fixed: Collection[str]) -> bool:
-    """Whether it is a test, a hook or a runner's config. A file that the real fix changes is no test, wherever it is."""
+    """Whether it is a test, a hook or a runner's config. A file that the real fix changes is no test."""
     parts = PurePosixPath(path).parts
     if any(fnmatchcase(part, pattern) for part in parts for pattern in _RUNNER.split()) or path == "bin/test":
         return True
