@@ -12,6 +12,12 @@ _SERIAL = "pytest $(python -c 'import xdist' 2>/dev/null && echo -n0) -rA"
 _DATA = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 _SOURCE_FIRST = 'export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"'
 """For an image that installed a copy of the repository, which a patch would not change."""
+# An image that is built from a release has neither sympy's bin/test nor, for Sphinx, tox.
+_SYMPY = """run_tests() {
+    if [ -f bin/test ]; then bin/test -C --verbose "$@"
+    else python -c 'import sys, sympy; sys.exit(not sympy.test(*sys.argv[1:], verbose=True, subprocess=False))' "$@"; fi
+}"""
+_SPHINX = "$(command -v tox >/dev/null && echo tox --current-env -epy39 -v -- || echo pytest -rA)"
 
 
 @dataclass(frozen=True)
@@ -72,12 +78,10 @@ REPOSITORIES = {
     "pytest-dev/pytest": Repository(),
     "pyvista/pyvista": Repository(),
     "scikit-learn/scikit-learn": Repository(parser="parse_log_scikit"),
-    "sphinx-doc/sphinx": Repository(
-        "$(command -v tox >/dev/null && echo tox --current-env -epy39 -v -- || echo pytest -rA)", "parse_log_sphinx"
-    ),
+    "sphinx-doc/sphinx": Repository(_SPHINX, "parse_log_sphinx"),
     "sqlfluff/sqlfluff": Repository(),
     "sympy/sympy": Repository(
-        "PYTHONWARNINGS=ignore::UserWarning,ignore::SyntaxWarning bin/test -C --verbose", "parse_log_sympy"
+        "PYTHONWARNINGS=ignore::UserWarning,ignore::SyntaxWarning run_tests", "parse_log_sympy", before_tests=_SYMPY
     ),
     "bokeh/bokeh": Repository(_SERIAL, in_gym=True),
     "conan-io/conan": Repository(_SERIAL, in_gym=True, activate=_SOURCE_FIRST),
