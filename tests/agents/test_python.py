@@ -10,13 +10,14 @@ import pytest
 
 import longrein.cli
 from longrein.agents.python import Python
+from longrein.core.agent import Endpoint
 from longrein.core.errors import InputError
 from longrein.core.line import Rules
 from longrein.envs.terminal import Terminal
 from longrein.rollout.play import play
 from longrein.sandboxes.bubblewrap import Bubblewrap
 from tests.envs.folders import harbor, passes_if
-from tests.episodes import Counting, ending, native, play_reference
+from tests.episodes import Counter, Counting, ending, native, play_reference
 from tests.sandboxes.machine import eventually, processes_with, unique_seconds
 from tests.scripted import scripted_gateway
 
@@ -159,3 +160,16 @@ async def test_a_function_that_cannot_be_loaded_is_bad_input(python, tmp_path, h
     with pytest.raises(InputError, match=cause):
         async with Python(function=f"{tmp_path}/{function}").ready(None):
             pass
+
+
+async def test_an_episode_that_is_cancelled_as_it_ends_does_not_hang_later_ones(python):
+    async def episode(agent):
+        async with agent.open(Counter(), Endpoint("http://127.0.0.1:9/v1", "policy", True)) as answer:
+            replies.append(await answer("Hi."))
+            asyncio.current_task().cancel()
+
+    replies, tasks = [], asyncio.all_tasks()
+    async with python("return message").ready(None) as agent, asyncio.timeout(30):
+        for _ in range(5):
+            await asyncio.wait([asyncio.create_task(episode(agent))])
+    assert (replies, asyncio.all_tasks()) == (["Hi."] * 5, tasks)

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ _NO_ENDPOINT = Endpoint("unset://make-the-client-inside-your-function/v1", "poli
 _IMPORT_TIME = 300
 _LONGEST_LINE = 64 * 1024**2
 _LAST_WORDS = 2000
+
+_Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @asynccontextmanager
@@ -85,19 +87,17 @@ class Workers:
     ) -> AsyncIterator[Conversation]:
         """A fresh process. Leaving the context kills it and its process group."""
         with ExitStack() as stack:
-            channel, leash, output = (stack.enter_context(end) for end in self._fork())
-            reader, writer = await asyncio.open_connection(sock=channel, limit=_LONGEST_LINE)
-            stack.enter_context(closing(writer))
-            worker = _Worker(reader, writer, leash, tools, timeout)
+            ends = [stack.enter_context(end) for end in self._fork()]
+            channel, leash, (output, _) = [await _connect(end, stack) for end in ends]
+            worker = _Worker(channel, leash, tools, timeout)
             copying = asyncio.create_task(_copy(output, endpoint.stderr))
+            stack.callback(copying.cancel)
             try:
                 worker.send({**settings, **_described(endpoint), "schemas": [tool.schema for tool in tools]})
                 yield worker.answer
             finally:
                 await worker.end()
                 await asyncio.wait([copying], timeout=1)  # a process that left the group may hold the output open
-                copying.cancel()
-                await asyncio.wait([copying])
 
     def _fork(self) -> list[socket.socket]:
         ours, theirs = map(list, zip(*(socket.socketpair() for _ in range(3)), strict=True))
@@ -109,9 +109,14 @@ class Workers:
         finally:
             for end in theirs:
                 end.close()
-        for end in ours:
-            end.setblocking(False)
         return ours
+
+
+async def _connect(end: socket.socket, stack: ExitStack) -> _Stream:
+    """The loop must forget a socket before that is closed, or the next one with its number would never be heard."""
+    reader, writer = await asyncio.open_connection(sock=end, limit=_LONGEST_LINE)
+    stack.callback(writer.transport.abort)
+    return reader, writer
 
 
 def _described(endpoint: Endpoint) -> dict[str, Any]:
@@ -119,22 +124,15 @@ def _described(endpoint: Endpoint) -> dict[str, Any]:
     return {**fields, "variables": endpoint.variables()}
 
 
-async def _copy(source: socket.socket, output: Output) -> None:
-    while data := await asyncio.get_running_loop().sock_recv(source, 2**16):
+async def _copy(source: asyncio.StreamReader, output: Output) -> None:
+    while data := await source.read(2**16):
         output.add(data)
         await output.pace()
 
 
 class _Worker:
-    def __init__(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        leash: socket.socket,
-        tools: Sequence[Tool],
-        timeout: float,
-    ) -> None:
-        self._reader, self._writer, self._leash, self._timeout = reader, writer, leash, timeout
+    def __init__(self, channel: _Stream, leash: _Stream, tools: Sequence[Tool], timeout: float) -> None:
+        (self._reader, self._writer), (self._status, self._leash), self._timeout = channel, leash, timeout
         self._tools = {tool.name: tool for tool in tools}
 
     def send(self, data: Mapping[str, Any]) -> None:
@@ -158,8 +156,8 @@ class _Worker:
     async def end(self) -> str:
         """Have the server kill the process, and give its status."""
         with suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
-            return (await asyncio.get_running_loop().sock_recv(self._leash, 16)).decode()
+            self._leash.write_eof()
+            return (await self._status.read(16)).decode()
         return "unknown"
 
     async def _hear(self) -> dict[str, Any]:
