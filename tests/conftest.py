@@ -45,6 +45,14 @@ def templates(tmp_path_factory):
     return load
 
 
+@pytest.fixture(scope="module")
+def s3():
+    from tests.aws import local_aws
+
+    with local_aws() as client:
+        yield client
+
+
 @pytest.fixture
 def played(templates, tmp_path):
     """Plays an agent against scripted replies, by default on the task of making the file `done`."""

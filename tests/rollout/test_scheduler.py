@@ -40,7 +40,7 @@ def round_of(tasks="a", step=1):
 async def test_a_void_episode_is_retried_and_then_left_out_and_named(failures, rewards, caplog):
     results = [VOID] * failures + [PASSED] * 8
 
-    async def runner(task, line):
+    async def runner(task, split, line):
         return results.pop(0)
 
     playing = scheduler(runner, concurrency=1)
@@ -51,7 +51,7 @@ async def test_a_void_episode_is_retried_and_then_left_out_and_named(failures, r
 
 
 async def test_when_most_are_void_the_job_stops_with_the_cause():
-    async def runner(task, line):
+    async def runner(task, split, line):
         return PASSED if task.id == "a" else VOID
 
     playing = scheduler(runner)
@@ -62,7 +62,7 @@ async def test_when_most_are_void_the_job_stops_with_the_cause():
 async def test_concurrency_is_bounded_and_each_episode_has_a_seed_of_its_own_that_repeats():
     running, seeds = set(), Counter()
 
-    async def runner(task, line):
+    async def runner(task, split, line):
         running.add(line.rules.seed)
         seeds[line.rules.seed] += 1
         await asyncio.sleep(0)
@@ -78,7 +78,7 @@ async def test_concurrency_is_bounded_and_each_episode_has_a_seed_of_its_own_tha
 async def test_cancelling_a_round_cancels_a_grader_that_sleeps():
     ended = []
 
-    async def runner(task, line):
+    async def runner(task, split, line):
         try:
             await asyncio.sleep(600)
         finally:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import aiohttp
 
@@ -25,6 +25,8 @@ class Basic(Agent):
     kind: str = "basic"
     tool_style: Literal["auto", "native", "fenced"] = "auto"
     """Tool calls, or shell commands in code blocks. `auto` takes tool calls if the model's template has them."""
+
+    needs_sandbox: ClassVar[bool] = False
 
     @asynccontextmanager
     async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:

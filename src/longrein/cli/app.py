@@ -12,6 +12,7 @@ from longrein.cli.init import init
 from longrein.cli.prepare import prepare
 from longrein.cli.serve import serve
 from longrein.cli.train import train
+from longrein.cli.worker import worker
 from longrein.core.errors import Fault, InputError, JobError
 
 app = typer.Typer(
@@ -28,6 +29,7 @@ app.command("eval")(evaluate)
 app.command()(check)
 app.command()(prepare)
 app.command()(serve)
+app.command()(worker)
 app.command()(export)
 app.command()(init)
 app.command()(doctor)

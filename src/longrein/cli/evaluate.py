@@ -25,6 +25,9 @@ def evaluate(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun
         typer.echo(f"Mean reward {result.mean_reward:.3f} over {result.episodes - result.void} episodes")
         if result.void:
             typer.echo(f"With the {result.void} void episodes as 0: {result.mean_reward_voids_as_zero:.3f}")
-        typer.echo(f"pass@{k} {result.pass_at_k:.3f}" + (f", pass^{k} {result.pass_all_k:.3f}" if k > 1 else ""))
+        hats = "".join(f", pass^{n} {share:.3f}" for n, share in result.pass_hat_k.items() if k > 1)
+        typer.echo(f"pass@{k} {result.pass_at_k:.3f}{hats}")
+    if result.usage:
+        typer.echo("Used: " + ", ".join(f"{count} {name}" for name, count in result.usage.items()))
     typer.echo("Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items()))
     typer.echo(f"The episodes are in {result.out}")

@@ -13,7 +13,9 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def init(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="The kind of environment: terminal, swe or custom.")],
+    kind: Annotated[
+        str, typer.Argument(metavar="KIND", help="The kind of environment: terminal, swe, tau2 or custom.")
+    ],
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
 ) -> None:
     """Write longrein.yaml and sample tasks that run as they are. Never overwrites."""

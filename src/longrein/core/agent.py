@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, StringConstraints
 
@@ -93,6 +93,9 @@ class Agent(Settings, ABC):
     """For a tool's name, what the model sees in its place: one name, or a list of which an episode gets one."""
     vary: Literal["per_task", "random"] = "per_task"
     """Whether a task always gets the same prompt and names, or each episode draws its own."""
+
+    needs_sandbox: ClassVar[bool] = True
+    """Whether it may start one, where the World has none."""
 
     @asynccontextmanager
     async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:

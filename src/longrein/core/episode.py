@@ -1,7 +1,7 @@
 """The record of what happened: Calls, joined with a grade into an Episode."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -52,6 +52,8 @@ class Episode:
     """Whether it was given to the learner."""
     stderr: str = ""
     """The start and the end of the agent's."""
+    usage: Mapping[str, int] = field(default_factory=dict)
+    """What its Worlds used, also those of void attempts."""
 
     @property
     def reward(self) -> float | None:

@@ -45,6 +45,13 @@ class Line(Protocol):
     def refusal(self) -> "Refused | None":
         """Why the latest request was refused, if it was."""
 
+    @property
+    def cut(self) -> bool:
+        """Whether a reply ran out of tokens."""
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Stops the agent's clock."""
+
     async def limit(self, seconds: float) -> Outcome:
         """Wait until the agent asks for a call too many, keeps being refused, or has used this much time of its own.
 

@@ -2,13 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from longrein.core.sandbox import Runtime, Sandbox
 from longrein.core.settings import Settings
+
+if TYPE_CHECKING:
+    from longrein.core.speaker import Connect
 
 Split = Literal["train", "val"]
 Verdict = Literal["graded", "skipped", "test_timeout", "test_out_of_memory", "no_result", "empty_patch", "bad_patch"]
@@ -76,6 +79,15 @@ class Grade:
     """The agent's work, where that is what is graded."""
 
 
+@dataclass(frozen=True)
+class Preamble:
+    """What every model call of some tasks holds."""
+
+    name: str
+    instructions: str
+    tools: Sequence[Mapping[str, Any]]
+
+
 class World(ABC):
     """What one episode acts on. It is used once."""
 
@@ -89,6 +101,14 @@ class World(ABC):
     sandbox: Sandbox | None = None
     timeout: float | None = None
     """The task's own time limit for the agent."""
+    out_of_turns = False
+    """Whether `respond` ended the conversation at a limit."""
+    usage: Mapping[str, int] = {}
+    """What it has used so far, such as a simulated user's tokens."""
+
+    async def begin(self, seed: int) -> None:
+        """Called before the agent starts, for an `opening` that takes work."""
+        return
 
     async def respond(self, text: str) -> str | None:
         """The user's answer to the agent's reply, or None to end the conversation."""
@@ -120,9 +140,28 @@ class Environment(Settings, ABC, Generic[TaskT]):
 
     kind: str
 
+    needs_sandbox: ClassVar[bool] = True
+
     @abstractmethod
     def load(self, split: Split) -> Sequence[TaskT | Broken]:
         """Read a split's tasks, quickly. Empty if it is not configured; InputError if its source is bad."""
+
+    @asynccontextmanager
+    async def ready(self, connect: "Connect") -> AsyncIterator[Self]:
+        """Reach the other models that it talks to. Gives the environment that opens the job's Worlds."""
+        yield self
+
+    def preamble(self, task: TaskT) -> Preamble | None:
+        """If it is known, a job can tell at its start that it does not fit the context."""
+        return None
+
+    def payload(self, task: TaskT) -> Mapping[str, Any]:
+        """What an app elsewhere is sent, beside the task's id."""
+        return {}
+
+    def task_in(self, payload: Mapping[str, Any]) -> TaskT | Broken | None:
+        """The task, if the payload holds all of it."""
+        return None
 
     async def prepare(self, task: TaskT, runtime: Runtime) -> None:
         """Do the slow work that a task needs once, such as building its image. Raises Fault if it cannot run."""

@@ -36,10 +36,10 @@ class OpenAI(Teacher):
     """How often a request is sent while the API is throttled or down."""
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Responder]:
+    async def open(self, place: str = "engine") -> AsyncIterator[Responder]:
         key = os.environ.get(self.api_key_env or "OPENAI_API_KEY", "").strip()
         if self.api_key_env and not key:
-            raise InputError(f"engine.api_key_env: the variable {self.api_key_env} is not set")
+            raise InputError(f"{place}.api_key_env: the variable {self.api_key_env} is not set")
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=aiohttp.ClientTimeout(total=self.timeout),

@@ -24,7 +24,7 @@ class Foreign(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-ForeignT = TypeVar("ForeignT", bound=Foreign)
+ForeignT = TypeVar("ForeignT", bound=BaseModel)
 
 
 def read_bytes(path: Path) -> bytes:

@@ -19,10 +19,12 @@ class Row:
     """The file and the line, for messages."""
     cells: dict[str, Any]
     """By column. An empty cell is absent."""
+    record: dict[str, Any]
+    """As the file has it."""
 
 
 def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
-    """The rows of a list in which at least one of the columns `keys` tells the tasks apart."""
+    """The rows of a list in which at least one of the columns `keys` tells the tasks apart, if any is given."""
     match path.suffix.lower():
         case ".parquet" | ".pq":
             records = _parquet(path)
@@ -51,13 +53,15 @@ def _rows(path: str, records: Iterable[tuple[str, Any]], keys: Collection[str]) 
     rows = []
     for where, record in records:
         if not isinstance(record, dict):
-            raise InputError(f"{path}, {where}: expected an object with {' or '.join(keys)}, found {record!r:.40}")
+            raise InputError(
+                f"{path}, {where}: expected an object with {' or '.join(keys) or 'fields'}, found {record!r:.40}"
+            )
         cells = {_column(name): value for name, value in record.items() if value is not None and str(value).strip()}
         if cells:
-            rows.append(Row(f"{path}, {where}", cells))
+            rows.append(Row(f"{path}, {where}", cells, record))
     if not rows:
         raise InputError(f"{path}: it lists no task")
-    if not any(key in row.cells for row in rows for key in keys):
+    if keys and not any(key in row.cells for row in rows for key in keys):
         raise InputError(f"{path}: no column is named {' or '.join(keys)}; there are {', '.join(rows[0].cells)}")
     return rows
 
@@ -117,6 +121,8 @@ def _csv(path: Path, keys: Collection[str]) -> Iterator[tuple[str, Any]]:
 
 def _find_header(path: Path, text: str, keys: Collection[str]) -> tuple[int, str]:
     """The number of lines above the header, such as a title, and the delimiter."""
+    if not keys:
+        return 0, max(",;\t", key=text.partition("\n")[0].count)
     for number, line in enumerate(text.split("\n", 50)[:50]):
         for delimiter in ",;\t|":
             if any(_column(cell.strip().strip('"')) in keys for cell in line.split(delimiter)):

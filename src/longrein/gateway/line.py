@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +29,8 @@ class RecordingLine:
         """What a dialect keeps for later requests to refer to."""
         self.calls: list[Call] = []
         self.refusal: Refused | None = None
-        self._refusals = 0
+        self.cut = False
+        self._refusals, self._waiting = 0, False
         self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None
@@ -60,6 +63,7 @@ class RecordingLine:
             self._changed.set()
         self._answered.add(number)
         self._record(response.call)
+        self.cut |= response.cut
         return renaming.for_agent(response)
 
     def count_tokens(self, request: Request) -> int:
@@ -70,10 +74,20 @@ class RecordingLine:
         if self._refusals >= _MOST_REFUSALS and self.rules.max_calls:
             self._finish("context_full" if refusal.code == CONTEXT_FULL else "agent_error")
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waiting = True
+        self._changed.set()
+        try:
+            yield
+        finally:
+            self._waiting = False
+            self._changed.set()
+
     async def limit(self, seconds: float | None) -> Outcome:
         while not self._end:
             self._changed.clear()
-            if self._under_way or seconds is None:
+            if self._under_way or self._waiting or seconds is None:
                 await self._changed.wait()
                 continue
             started = time.monotonic()

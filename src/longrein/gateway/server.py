@@ -40,7 +40,7 @@ class Gateway:
     """A Switchboard."""
 
     def __init__(self, responder: Responder) -> None:
-        self._responder = responder
+        self.responder = responder
         self._lines: dict[str, RecordingLine] = {}
         self._url = ""
 
@@ -67,7 +67,7 @@ class Gateway:
     def answered_by(self, responder: Responder) -> "Gateway":
         """This listening server, as a Switchboard whose Lines go to another Responder."""
         other = copy.copy(self)
-        other._responder = responder
+        other.responder = responder
         return other
 
     @contextmanager
@@ -76,11 +76,11 @@ class Gateway:
         endpoint = Endpoint(
             f"{self._url}/{secret}/v1",
             _MODEL,
-            self._responder.native_tools,
-            context=self._responder.context,
+            self.responder.native_tools,
+            context=self.responder.context,
             max_reply_tokens=rules.max_reply_tokens,
         )
-        self._lines[secret] = RecordingLine(endpoint, rules, self._responder)
+        self._lines[secret] = RecordingLine(endpoint, rules, self.responder)
         try:
             yield self._lines[secret]
         finally:

@@ -13,6 +13,7 @@ from longrein.core.sandbox import Runtime
 from longrein.core.world import Broken, Split, Task
 from longrein.jobs.config import Config
 from longrein.jobs.findings import Finding, read_report, update_report
+from longrein.jobs.players import open_runtime
 from longrein.jobs.tasks import prepare_each, refuse_if_all_broken, run_workers
 from longrein.jobs.trials import Trial, judge, try_idle, try_reference
 
@@ -38,7 +39,7 @@ async def check(config: Config, progress: Progress, *, repeat: int = 1) -> Check
         read_report(report)  # If it cannot take new findings, say so before the work.
     findings: dict[int, Finding] = {}
 
-    async with config.sandbox.open() as runtime:
+    async with open_runtime(config, config.env.needs_sandbox) as runtime:
         readable = {index: task for index, (task, _) in enumerate(entries) if isinstance(task, Task)}
         prepared = await prepare_each(config.env, list(readable.values()), runtime, progress)
         ready = dict(zip(readable, prepared, strict=True))

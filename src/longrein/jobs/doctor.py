@@ -42,7 +42,9 @@ async def doctor(config: Config) -> Diagnosis:
     if sys.platform == "linux":
         machine += [await _check("buildah", _buildah), await _check("outbound", _outbound)]
 
-    if isinstance(config.sandbox, Auto):
+    if config.rollout.runner.kind != "local" or not (config.env.needs_sandbox or config.agent.needs_sandbox):
+        sandbox = Check("sandbox", True, "this config needs none here")
+    elif isinstance(config.sandbox, Auto):
         sandbox = Check("sandbox", bool(working), working[0] if working else "no kind works on this machine")
     else:
         sandbox = await _check("sandbox", partial(_sandbox, config.sandbox))

@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from longrein.core.errors import InputError
 from longrein.core.progress import Progress
 from longrein.jobs.config import Config
-from longrein.jobs.stage import model_to_sample, open_gateway, open_runner, validation_round
-from longrein.jobs.tasks import load_tasks, prepare_tasks
+from longrein.jobs.fit import refuse_overlong
+from longrein.jobs.players import open_players
+from longrein.jobs.stage import model_to_sample, open_gateway, validation_round
+from longrein.jobs.tasks import load_tasks
 from longrein.rollout.scheduler import Scheduler
 from longrein.rollout.scores import Scores, score
 from longrein.runs.folder import RunFolder
@@ -25,10 +27,11 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
     run = RunFolder(config.out).beside("eval")
     with run.writing("eval") as database:
         run.write_config(config.written())
-        async with open_runner(config) as (runtime, runner):
-            tasks = await prepare_tasks(config.env, tasks, runtime, progress)
+        async with open_players(config) as players:
+            tasks = await players.prepare(tasks, progress)
             async with open_gateway(config, folder) as gateway:
-                scheduler = Scheduler(config.rollout, gateway, runner, progress)
+                refuse_overlong(config, tasks, gateway.responder)
+                scheduler = Scheduler(config.rollout, gateway, players.play, progress)
                 groups = await scheduler.play(validation_round(config, 0, tasks))
         database.add(0, [episode for group in groups for episode in group], {})
         scheduler.account_for_voids(groups)

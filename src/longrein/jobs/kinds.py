@@ -16,7 +16,12 @@ from longrein.core.settings import Settings, located_in
 from longrein.core.world import Environment
 
 KINDS: dict[str, dict[str, str]] = {
-    "env": {"terminal": "longrein.envs.terminal:Terminal", "swe": "longrein.envs.swe:Swe"},
+    "env": {
+        "terminal": "longrein.envs.terminal:Terminal",
+        "swe": "longrein.envs.swe:Swe",
+        "tau2": "longrein.envs.tau2:Tau2",
+        "remote": "longrein.envs.remote:Remote",
+    },
     "agent": {
         "basic": "longrein.agents.basic:Basic",
         "command": "longrein.agents.command:Command",

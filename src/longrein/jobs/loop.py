@@ -93,6 +93,7 @@ class Loop:
     def _record(self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str) -> None:
         scores = score(groups)
         metrics[f"{prefix}void"] = scores.void
+        metrics |= {f"{prefix}{name}": count for name, count in scores.usage.items()}
         if scores.mean_reward is not None:
             metrics[f"{prefix}reward"] = scores.mean_reward
         self.database.add(step, [episode for group in groups for episode in group], metrics)

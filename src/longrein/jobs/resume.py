@@ -17,6 +17,8 @@ _MAY_CHANGE = frozenset(
         "learner.token_budget",
         "learner.max_gap",
         "rollout.concurrency",
+        *(f"rollout.runner.{key}" for key in ("url", "arn", "bucket", "region", "rate", "poll")),
+        *(f"env.{role}.{key}" for role in ("user", "judge") for key in ("base_url", "region", "timeout", "attempts")),
         "engine.max_batch",
         "engine.cache",
         "sandbox.scratch",

@@ -1,50 +1,30 @@
-"""Setting up what episodes are played on: the model behind a gateway, sandboxes, and the agent."""
+"""Setting up what answers in episodes: the model behind a gateway, and the rules of each round."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from longrein.core.chat import Teacher
-from longrein.core.engine import Engine, EngineConfig, Model
 from longrein.core.line import Rules
-from longrein.core.sandbox import Runtime
 from longrein.core.world import Task
 from longrein.gateway.server import Gateway
 from longrein.jobs.config import Config
-from longrein.jobs.model import describe_model, fetch_model
-from longrein.rollout.play import play
-from longrein.rollout.scheduler import Round, Runner
-
-if TYPE_CHECKING:
-    from longrein.gateway.template import ChatTemplate
+from longrein.jobs.model import Sampler, fetch_model, open_sampler
+from longrein.rollout.scheduler import Round
 
 
 @dataclass(frozen=True)
-class Policy:
+class Policy(Sampler):
     """A model that answers at a gateway."""
 
-    model: Model
-    template: "ChatTemplate"
-    engine: Engine
     gateway: Gateway
 
 
 @asynccontextmanager
 async def open_policy(config: Config, folder: Path) -> AsyncIterator[Policy]:
-    # transformers takes seconds to import, so bad input is refused before it is.
-    from longrein.gateway.responder import SamplingResponder
-    from longrein.gateway.template import ChatTemplate
-
-    assert isinstance(config.engine, EngineConfig)
-    template = await asyncio.to_thread(ChatTemplate, folder, config.rollout.template_args)
-    model = describe_model(config, folder, len(template.tokenizer))
-    async with config.engine.open(model) as engine:
-        gateway = Gateway(SamplingResponder(template, engine, model.context))
-        async with gateway.listening(config.gateway):
-            yield Policy(model, template, engine, gateway)
+    async with open_sampler(config, folder) as sampler, Gateway(sampler.responder).listening(config.gateway) as gateway:
+        yield Policy(**vars(sampler), gateway=gateway)
 
 
 def model_to_sample(config: Config) -> Path | None:
@@ -62,13 +42,6 @@ async def open_gateway(config: Config, folder: Path | None) -> AsyncIterator[Gat
         assert folder
         async with open_policy(config, folder) as policy:
             yield policy.gateway
-
-
-@asynccontextmanager
-async def open_runner(config: Config) -> AsyncIterator[tuple[Runtime, Runner]]:
-    """The sandboxes, and what plays an episode in them with the agent."""
-    async with config.sandbox.open() as runtime, config.agent.ready(runtime) as agent:
-        yield runtime, lambda task, line: play(config.env, task, runtime, agent, line)
 
 
 def training_round(config: Config, step: int, tasks: Sequence[Task]) -> Round:

@@ -11,10 +11,12 @@ from longrein.core.errors import InputError
 from longrein.core.progress import Progress
 from longrein.core.world import Task
 from longrein.jobs.config import Config
+from longrein.jobs.fit import refuse_overlong
 from longrein.jobs.model import fetch_model
+from longrein.jobs.players import open_players
 from longrein.jobs.resume import refuse_changes
-from longrein.jobs.stage import open_policy, open_runner
-from longrein.jobs.tasks import load_tasks, prepare_tasks
+from longrein.jobs.stage import open_policy
+from longrein.jobs.tasks import load_tasks
 from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.database import Database
@@ -77,18 +79,21 @@ async def _run(
         log.info("Resuming %s after step %d.", run.path, start)
     database.supersede_after(start)
 
-    async with open_teacher(config, start) as teacher, open_runner(config) as (runtime, runner):
-        train_tasks = await prepare_tasks(config.env, train_tasks, runtime, progress)
-        val_tasks = await prepare_tasks(config.env, val_tasks, runtime, progress)
+    async with open_teacher(config, start) as teacher, open_players(config) as players:
+        train_tasks = await players.prepare(train_tasks, progress)
+        val_tasks = await players.prepare(val_tasks, progress)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
         async with open_policy(config, folder) as policy:
+            refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
             from longrein.jobs.loop import Loop  # these import torch
             from longrein.learner.learner import Learner
 
             learner = await asyncio.to_thread(Learner, config.learner, policy.model, start)
             if checkpoint:
                 learner.restore(checkpoint.optimizer)
-            scheduler = Scheduler(config.rollout, policy.gateway, runner, progress)
-            teaching = Scheduler(config.rollout, taught_by(teacher, policy), runner, progress) if teacher else None
+            scheduler = Scheduler(config.rollout, policy.gateway, players.play, progress)
+            teaching = (
+                Scheduler(config.rollout, taught_by(teacher, policy), players.play, progress) if teacher else None
+            )
             parts = (scheduler, teaching, policy, learner, database, run.checkpoints, progress)
             await Loop(config, train_tasks, val_tasks, *parts).run(start)

@@ -1,11 +1,19 @@
 """The `rollout` and `validation` sections."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from longrein.core.episode import Episode, Outcome
-from longrein.core.settings import Settings, as_list
+from longrein.core.settings import Seconds, Settings, as_list
 from longrein.core.world import Verdict
 
 
@@ -25,6 +33,37 @@ class Matcher(Settings):
         )
 
 
+class RunnerConfig(Settings):
+    """Where episodes are played. All keys but `kind` are for `agentcore`."""
+
+    kind: Literal["local", "agentcore"] = "local"
+    url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
+    """An app that runs outside AgentCore."""
+    arn: Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None = None
+    """A deployed app."""
+    bucket: str | None = None
+    """Where the app writes its results."""
+    experiment: str | None = None
+    """The first part of the results' keys. By default the run folder's name."""
+    region: str | None = None
+    rate: PositiveFloat = 25
+    """Sessions started and stopped in a second."""
+    poll: Seconds = 3
+    """The longest pause between looks at S3."""
+    grace: Seconds = 300
+    """The time that an app has to give its result, once it has met a limit on calls or tokens."""
+    require: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Fields without which a result counts as a failure of the app."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.kind == "agentcore" and not (self.bucket and bool(self.url) != bool(self.arn)):
+            raise ValueError("kind agentcore needs a bucket, and either a url or an arn")
+        if (self.url or self.arn) and "kind" not in self.model_fields_set:
+            raise ValueError("with a url or an arn, `kind: agentcore` must be given")
+        return self
+
+
 class RolloutConfig(Settings):
     tasks_per_step: PositiveInt = 8
     group_size: PositiveInt = 8
@@ -41,6 +80,7 @@ class RolloutConfig(Settings):
     """How often a void episode is played again."""
     ignore: Annotated[tuple[Matcher, ...], BeforeValidator(as_list)] = ()
     """Episodes that are stored, but stay out of training and of their group's baseline."""
+    runner: RunnerConfig = RunnerConfig()
 
 
 class ValidationConfig(Settings):

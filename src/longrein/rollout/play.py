@@ -1,8 +1,9 @@
 """Playing one episode."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from longrein.core.agent import Agent, AgentError
@@ -12,7 +13,7 @@ from longrein.core.line import CONTEXT_FULL, Line
 from longrein.core.sandbox import Runtime, SandboxLost
 from longrein.core.world import Environment, Grade, Task, World
 
-_DEFAULT_TIMEOUT = 1800.0
+DEFAULT_TIMEOUT = 1800.0
 
 
 @dataclass(frozen=True)
@@ -20,30 +21,42 @@ class Result:
     outcome: Outcome
     grade: Grade | None
     detail: str = ""
+    usage: Mapping[str, int] = field(default_factory=dict)
 
 
-async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, line: Line) -> Result:
-    """Open the World, let the agent act until it ends or meets a limit, and grade what it left."""
-    agent = agent.variant(task.id, line.rules.seed)
+async def play(
+    env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, line: Line, *, recorded: bool = True
+) -> Result:
+    """Open the World, let the agent act until it ends or meets a limit, and grade what it left.
+
+    `recorded` is false where the Line's calls are known only on another machine.
+    """
+    agent, world = agent.variant(task.id, line.rules.seed), None
     try:
         async with env.open(task, runtime) as world:
-            reference = await world.reference() if line.needs_reference else ()
-            if reference is None:
-                raise Fault("it has no reference solution")
-            line.rules = replace(line.rules, tool_names=agent.tool_names, reference=[*map(agent.translate, reference)])
+            await brief(line, agent, world)
+            await world.begin(line.rules.seed)
             outcome, detail = await _act(agent, world, line)
-            if not line.calls:
+            if recorded and not line.calls:
                 raise Fault(f"the agent made no model call: {line.refusal or detail or outcome}")
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
-            return Result(outcome, await world.grade(), detail)
+            return Result(outcome, await world.grade(), detail, dict(world.usage))
     except Fault as fault:
-        return Result("void", None, str(fault))
+        return Result("void", None, str(fault), dict(world.usage) if world else {})
+
+
+async def brief(line: Line, agent: Agent, world: World | None) -> None:
+    """Tell the Line the tools' names, and the solution if it needs it."""
+    reference = await world.reference() if world and line.needs_reference else ()
+    if reference is None:
+        raise Fault("it has no reference solution")
+    line.rules = replace(line.rules, tool_names=agent.tool_names, reference=[*map(agent.translate, reference)])
 
 
 async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
     started = asyncio.Event()
-    limit = asyncio.create_task(_limit(line, started, agent.timeout or world.timeout or _DEFAULT_TIMEOUT))
+    limit = asyncio.create_task(_limit(line, started, agent.timeout or world.timeout or DEFAULT_TIMEOUT))
     conversation = asyncio.create_task(_converse(agent, world, line, started))
     try:
         await asyncio.wait([limit, conversation], return_when=asyncio.FIRST_COMPLETED)
@@ -66,13 +79,13 @@ async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
         return "agent_error", str(said)
     if isinstance(said, BaseException):
         raise said
-    return "done", ""
+    return "max_turns" if world.out_of_turns else "done", ""
 
 
 async def _limit(line: Line, started: asyncio.Event, seconds: float) -> Outcome:
     """Setting the agent up is not its time, unless that never ends."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(started.wait(), _DEFAULT_TIMEOUT)
+        await asyncio.wait_for(started.wait(), DEFAULT_TIMEOUT)
     return await line.limit(seconds)
 
 
@@ -81,4 +94,6 @@ async def _converse(agent: Agent, world: World, line: Line, started: asyncio.Eve
         started.set()
         message: str | None = agent.first_message(world)
         while message is not None:
-            message = await world.respond(await answer(message))
+            reply = await answer(message)
+            with line.waiting():
+                message = await world.respond(reply)

@@ -17,7 +17,7 @@ from longrein.rollout.play import Result
 
 log = logging.getLogger(__name__)
 
-Runner = Callable[[Task, Line], Awaitable[Result]]
+Runner = Callable[[Task, Split, Line], Awaitable[Result]]
 
 _RECENT = 64
 """Whether most episodes are void is judged on the latest round, and on at least this many where there have been."""
@@ -77,9 +77,11 @@ class Scheduler:
     async def _episode(self, round: Round, group: int, sample: int) -> Episode:
         task, started = round.tasks[group], time.monotonic()
         seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
+        usage: Counter[str] = Counter()
         for _ in range(1 + self._config.retries):
             with self._switchboard.open(replace(round.rules, seed=seed)) as line:
-                result = await self._runner(task, line)
+                result = await self._runner(task, round.split, line)
+            usage.update(result.usage)
             if result.outcome != "void":
                 break
             log.debug("%s: void: %s", task.id, result.detail)
@@ -95,4 +97,5 @@ class Scheduler:
             group=group,
             sample=sample,
             stderr=line.endpoint.stderr.text(),
+            usage=dict(usage),
         )

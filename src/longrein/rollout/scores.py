@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import comb
 from statistics import fmean
 
 from longrein.core.episode import Group
@@ -20,7 +21,10 @@ class Scores:
     """The share of tasks that some episode passed."""
     pass_all_k: float | None
     """The share of tasks that every episode passed."""
+    pass_hat_k: dict[int, float]
+    """For each k, the chance that k of a task's episodes all pass, as a mean over the tasks that have so many."""
     outcomes: dict[str, int]
+    usage: dict[str, int]
 
 
 def score(groups: Sequence[Group]) -> Scores:
@@ -34,5 +38,10 @@ def score(groups: Sequence[Group]) -> Scores:
         mean_reward_voids_as_zero=sum(rewards) / len(episodes),
         pass_at_k=fmean(map(any, passes)) if passes else None,
         pass_all_k=fmean(map(all, passes)) if passes else None,
+        pass_hat_k={
+            k: fmean(comb(sum(task), k) / comb(len(task), k) for task in passes if len(task) >= k)
+            for k in range(1, max(map(len, passes), default=0) + 1)
+        },
         outcomes=dict(Counter(episode.outcome for episode in episodes)),
+        usage=dict(sum((Counter(episode.usage) for episode in episodes), Counter[str]())),
     )

@@ -19,7 +19,7 @@ CREATE TABLE IF NOT EXISTS episodes (
     group_index INTEGER NOT NULL, sample INTEGER NOT NULL, outcome TEXT NOT NULL, detail TEXT NOT NULL,
     seconds REAL NOT NULL, trained INTEGER NOT NULL, superseded INTEGER NOT NULL DEFAULT 0,
     verdict TEXT, passed INTEGER, reward REAL, tests TEXT, log TEXT, stderr TEXT NOT NULL DEFAULT '',
-    patch TEXT
+    patch TEXT, usage TEXT
 );
 CREATE INDEX IF NOT EXISTS episodes_by_step ON episodes (split, step);
 CREATE TABLE IF NOT EXISTS calls (
@@ -104,6 +104,7 @@ class Database:
 def _columns(episode: Episode) -> dict[str, Any]:
     columns = {name: getattr(episode, name) for name in _AS_THEY_ARE}
     columns |= {"group_index": episode.group, "trained": episode.trained}
+    columns |= {"usage": orjson.dumps(dict(episode.usage)).decode()}
     if grade := episode.grade:
         columns |= {"verdict": grade.verdict, "passed": grade.passed, "reward": grade.reward, "log": grade.log}
         columns |= {"tests": orjson.dumps(dict(grade.tests)).decode(), "patch": grade.patch}
@@ -121,4 +122,5 @@ def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:
         calls=decode_calls(calls),
         group=row["group_index"],
         trained=bool(row["trained"]),
+        usage=orjson.loads(row["usage"] or "{}"),
     )

@@ -23,6 +23,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "tests": grade.tests if grade else {},
                 "test_log": grade.log if grade else "",
                 "patch": grade.patch if grade else None,
+                "usage": episode.usage,
                 "calls": [
                     {**_content(call, messages), **_sampling(call), "trained": episode.trained}
                     for call in episode.calls

@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, PrivateAttr
 
@@ -23,6 +23,7 @@ class InWorker(Agent, ABC):
     options: dict[str, Any] = {}
     """Handed to the agent."""
 
+    needs_sandbox: ClassVar[bool] = False
     _workers: Workers | None = PrivateAttr(default=None)
 
     @abstractmethod

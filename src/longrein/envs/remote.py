@@ -1,0 +1,61 @@
+"""Rows that an app of the user's own plays and grades elsewhere."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import orjson
+from pydantic import BeforeValidator
+
+from longrein.core.errors import InputError
+from longrein.core.sandbox import Runtime
+from longrein.core.settings import LocalPath, as_list
+from longrein.core.world import Broken, Environment, Split, Task, World
+from longrein.envs.rows import Row, read_rows
+from longrein.envs.selection import Selection
+
+_IDS = ("id", "task_id", "instance_id")
+_ELSEWHERE = "env.kind: only an app can play or check remote tasks, through rollout.runner.kind: agentcore"
+
+
+@dataclass(frozen=True)
+class Payload(Task):
+    fields: Mapping[str, Any]
+
+
+class Remote(Environment[Any], Selection):
+    kind: str = "remote"
+    train: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
+    """A Parquet, JSON(L) or CSV file, or several. Each row is sent as it is."""
+    val: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
+
+    def load(self, split: Split) -> Sequence[Task | Broken]:
+        try:
+            files = self.train if split == "train" else self.val
+            rows = [(row, f"{file.stem}/{n}") for file in files for n, row in enumerate(read_rows(file, ()), 1)]
+        except InputError as error:
+            raise InputError(f"env.{split}: {error}") from None
+        own = [next((str(row.cells[key]) for key in _IDS if key in row.cells), None) for row, _ in rows]
+        counts = Counter(own)
+        tasks = [_task(row, id if id and counts[id] == 1 else at) for id, (row, at) in zip(own, rows, strict=True)]
+        chosen = self.select({task.id for task in tasks}, split) if tasks else set()
+        return [task for task in tasks if task.id in chosen][: self.limit]
+
+    def payload(self, task: Payload) -> Mapping[str, Any]:
+        return task.fields
+
+    async def prepare(self, task: Payload, runtime: Runtime) -> None:
+        raise InputError(_ELSEWHERE)
+
+    def open(self, task: Payload, runtime: Runtime) -> AbstractAsyncContextManager[World]:
+        raise InputError(_ELSEWHERE)
+
+
+def _task(row: Row, name: str) -> Task | Broken:
+    try:
+        orjson.dumps(row.record)
+    except TypeError as error:
+        return Broken(name, f"{row.place}: it cannot be sent as JSON: {error}")
+    return Payload(name, row.record)

@@ -1,0 +1,74 @@
+"""Who the agent talks to: a model, or the script that goes with the reference solution."""
+
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Protocol
+
+from longrein.core.chat import Tool
+from longrein.core.episode import Message
+from longrein.core.errors import Fault
+from longrein.core.world import Action
+from longrein.envs.tau2.scenarios import Scenario
+from longrein.envs.tau2.voice import Voice
+
+FAREWELL = re.compile("###(STOP|TRANSFER|OUT-OF-SCOPE)###")
+_MOST_CALLS = 20
+"""Of the customer's model, before it must say something."""
+
+Use = Callable[[str, Mapping[str, Any]], Awaitable[str]]
+"""Calls one of the customer's own tools."""
+
+
+class Customer(Protocol):
+    async def answer(self, text: str, use: Use) -> str: ...
+
+
+class Simulated:
+    """To its model, the agent is the user. It hears only what the agent says to it."""
+
+    def __init__(self, voice: Voice, prompt: str, tools: Sequence[Tool], seed: int, usage: Counter[str]) -> None:
+        self._voice, self._tools, self._seed, self._usage = voice, tools, seed, usage
+        self._messages: list[Message] = [{"role": "system", "content": prompt}]
+
+    async def answer(self, text: str, use: Use) -> str:
+        self._messages.append({"role": "user", "content": text})
+        for _ in range(_MOST_CALLS):
+            reply = await self._voice.ask(self._messages, self._tools, self._seed, self._usage)
+            said = str(reply["content"] or "").strip()
+            if not (calls := reply.get("tool_calls")):
+                self._messages.append({"role": "assistant", "content": (said := said or "(says nothing)")})
+                return said
+            calls = [{**call, "id": f"c{len(self._messages):04}{number:04}"} for number, call in enumerate(calls)]
+            self._messages.append({"role": "assistant", "content": said, "tool_calls": calls})
+            for call in calls:
+                result = await use(call["function"]["name"], call["function"]["arguments"])
+                self._messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        raise Fault(f"env.user called tools {_MOST_CALLS} times in a row, and said nothing")
+
+
+class Scripted:
+    """States its case, takes its own part of the task's actions when it is asked to, and leaves."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        wish, criteria = scenario.spec.user_scenario.instructions, scenario.spec.evaluation_criteria
+        case = wish if isinstance(wish, str) else "\n".join(filter(None, [wish.reason_for_call, wish.known_info]))
+        self._turns: list[tuple[Sequence[Any], str]] = [([], case)]
+        self.reference: list[Action] = []
+        for side, actions in ((side, list(run)) for side, run in groupby(scenario.actions, lambda a: a.requestor)):
+            if side == "assistant":
+                self.reference += [Action(action.name, action.arguments) for action in actions]
+            else:
+                self.reference.append(
+                    Action.reply(f"Please do this: {'; '.join(a.get_func_format() for a in actions)}")
+                )
+                self._turns.append((actions, "I have done that."))
+        facts = (criteria and criteria.communicate_info) or ()
+        self.reference.append(Action.reply(" ".join([*(f"{fact}." for fact in facts), "Goodbye."])))
+
+    async def answer(self, text: str, use: Use) -> str:
+        actions, said = self._turns.pop(0) if self._turns else ([], "###STOP###")
+        for action in actions:
+            await use(action.name, action.arguments)
+        return said

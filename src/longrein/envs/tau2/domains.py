@@ -1,0 +1,109 @@
+"""tau2's own domains, each loaded once, and the state of one conversation in them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, Literal
+
+from loguru import logger
+
+from longrein.core.chat import Tool
+from longrein.envs.tau2.tables import Table, copied, fingerprint, fork
+
+logger.disable("tau2")  # it speaks as it is imported
+
+from tau2.data_model.message import ToolCall  # noqa: E402
+from tau2.data_model.tasks import Task as Spec  # noqa: E402
+from tau2.utils import DATA_DIR, update_pydantic_model_with_dict  # noqa: E402
+
+__all__ = ["Domain", "Side", "Spec", "State", "domain_named"]
+
+Side = Literal["assistant", "user"]
+
+_LONGEST_SUM = 10_000
+
+
+class Domain:
+    def __init__(self, name: str) -> None:
+        self._module = import_module(f"tau2.domains.{name.removesuffix('-workflow')}.environment")
+        self._options = {"policy_type": "workflow"} if name.endswith("-workflow") else {}
+
+    @cached_property
+    def splits(self) -> Mapping[str, Sequence[Spec]]:
+        specs, splits = self._module.get_tasks(None), self._module.get_tasks_split()
+        ids = {split: set(listed) for split, listed in splits.items()}
+        return {split: [spec for spec in specs if spec.id in ids[split]] for split in splits}
+
+    @cached_property
+    def base(self) -> Any:
+        """tau2's Environment. Nothing ever acts on this one."""
+        return self.build()
+
+    @cached_property
+    def tools(self) -> Mapping[Side, Sequence[Tool]]:
+        users = self.base.get_user_tools() if self.base.user_tools else []
+        return {"assistant": [t.openai_schema for t in self.base.get_tools()], "user": [t.openai_schema for t in users]}
+
+    @cached_property
+    def guidelines(self) -> str:
+        """How tau2 tells a model to play the customer."""
+        name = "simulation_guidelines_tools.md" if self.base.user_tools else "simulation_guidelines.md"
+        return str((DATA_DIR / "tau2/user_simulator" / name).read_text("utf-8"))
+
+    def build(self, **databases: Any) -> Any:
+        return self._module.get_environment(**databases, **self._options)
+
+
+domain_named = cache(Domain)
+
+
+class State:
+    """An environment in a task's initial state, which shares nothing that can change with any other."""
+
+    def __init__(self, domain: Domain, spec: Spec) -> None:
+        initial = copied(spec.initial_state)
+        data = initial and initial.initialization_data
+        sides = {"db": (domain.base.tools, "agent_data"), "user_db": (domain.base.user_tools, "user_data")}
+        self._databases = {}
+        for name, (toolkit, key) in sides.items():
+            if update := getattr(data, key, None):
+                self._databases[name] = fork(update_pydantic_model_with_dict(toolkit.db, update))
+            elif toolkit:
+                self._databases[name] = fork(toolkit.db)
+        self._env = domain.build(**self._databases)
+        self._env.set_state(None, initial and initial.initialization_actions, [])
+        self.calls: list[ToolCall] = []
+        self.errors = 0
+
+    def call(self, side: Side, name: str, arguments: Mapping[str, Any]) -> str:
+        call = ToolCall(name=name, arguments=copied(dict(arguments)), requestor=side)
+        self.calls.append(call)
+        if name == "calculate" and ("**" in (text := str(arguments.get("expression"))) or len(text) > _LONGEST_SUM):
+            self.errors += 1  # tau2 would work out 9**9**9 for ever
+            return "Error: The expression has a power, or is too long"
+        toolkit = self._env.tools if side == "assistant" else self._env.user_tools
+        self._set_reading(bool(toolkit and toolkit.has_tool(name) and toolkit.tool_type(name) == "read"))
+        try:
+            answer = self._env.get_response(copied(call))
+        finally:
+            self._set_reading(False)
+        self.errors += answer.error
+        return str(answer.content)
+
+    def act_out(self, actions: Sequence[Any]) -> None:
+        """As tau2 makes the state to compare with: an action may fail, and the two sides are not synchronised."""
+        for action in actions:
+            try:
+                self._env.make_tool_call(action.name, action.requestor, **copied(action.arguments))
+            except Exception:
+                self.errors += 1
+
+    def holds(self, assertion: Any) -> bool:
+        return bool(self._env.run_env_assertion(assertion, raise_assertion_error=False))
+
+    def fingerprint(self) -> dict[str, str]:
+        return {f"{n}: {part}": text for n, db in self._databases.items() for part, text in fingerprint(db).items()}
+
+    def _set_reading(self, reading: bool) -> None:
+        for table in (value for db in self._databases.values() for _, value in db if isinstance(value, Table)):
+            table.reading = reading

@@ -1,0 +1,124 @@
+"""The `env` section of kind `tau2`. tau2 itself is imported only once tasks are asked for."""
+
+import importlib.util
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt, PrivateAttr
+
+from longrein.core.errors import InputError
+from longrein.core.sandbox import Runtime
+from longrein.core.settings import as_list, locate
+from longrein.core.speaker import Connect, Speaker
+from longrein.core.world import Broken, Environment, Preamble, Split, World
+from longrein.envs.selection import Selection
+from longrein.envs.tau2.voice import Voice
+
+if TYPE_CHECKING:
+    from longrein.envs.tau2.scenarios import Scenario
+
+
+def _source(value: object) -> object:
+    is_file = isinstance(value, Path) or (isinstance(value, str) and ("." in value or "/" in value))
+    return str(locate(value)) if is_file and isinstance(value, str | Path) else value
+
+
+def _has_scenario(prompt: str) -> str:
+    if "{scenario}" not in prompt:
+        raise ValueError("must contain {scenario}")
+    return prompt
+
+
+Sources = Annotated[tuple[Annotated[str, BeforeValidator(_source)], ...], BeforeValidator(as_list)]
+DomainName = Literal["airline", "retail", "telecom", "telecom-workflow"]
+
+
+class User(Speaker):
+    prompt: Annotated[str, AfterValidator(_has_scenario)] = "{guidelines}\n\n<scenario>\n{scenario}\n</scenario>"
+    """Its system prompt, over tau2's {guidelines} and the task's {scenario}."""
+
+
+class Tau2(Environment[Any], Selection):
+    kind: str = "tau2"
+    domain: Annotated[tuple[DomainName, ...], BeforeValidator(as_list), Field(min_length=1)] = (
+        "airline",
+        "retail",
+        "telecom",
+    )
+    train: Sources = ()
+    """A split's name such as `train`, `test` or `base`, a file of tasks, or several of these."""
+    val: Sources = ()
+    """The held-out tasks, in the same forms."""
+    user: User = User()
+    judge: Speaker | None = None
+    """For tasks with NL_ASSERTION in their reward basis."""
+    max_turns: PositiveInt = 50
+    """Exchanges with the user."""
+    max_errors: PositiveInt = 10
+    """Failed tool calls that end the conversation."""
+    markup_penalty: NonNegativeFloat = 0.0
+    """Taken off the reward if a reply to the user holds the markup of a tool call."""
+
+    needs_sandbox: ClassVar[bool] = False
+    _voices: Mapping[str, Voice] = PrivateAttr(default={})
+
+    def load(self, split: Split) -> Sequence["Scenario | Broken"]:
+        if not importlib.util.find_spec("tau2"):
+            raise InputError("env.kind: tau2 needs the tau2 package: run `pip install 'longrein[tau2]'`")
+        from longrein.envs.tau2.scenarios import read_scenarios
+
+        try:
+            sources = self.train if split == "train" else self.val
+            found = [task for source in sources for task in read_scenarios(source, self.domain)]
+            tasks = {task.id: task for task in found}
+            for name in (task.id for task in found if tasks[task.id] != task):
+                raise InputError(f"two different tasks have the id {name}")
+        except InputError as error:
+            raise InputError(f"env.{split}: {error}") from None
+        chosen = self.select(tasks, split) if tasks else set()
+        return [self._judged(task) for task in tasks.values() if task.id in chosen][: self.limit]
+
+    def payload(self, task: "Scenario") -> Mapping[str, Any]:
+        return {"_task": {**task.spec.model_dump(mode="json"), "domain": task.domain.removesuffix("-workflow")}}
+
+    def task_in(self, payload: Mapping[str, Any]) -> "Scenario | Broken | None":
+        from longrein.envs.tau2.scenarios import scenario_from
+
+        task = scenario_from(payload["_task"], self.domain, "_task") if "_task" in payload else None
+        return task and self._judged(task)
+
+    def preamble(self, task: "Scenario") -> Preamble:
+        from longrein.envs.tau2.world import domain_named, instructions
+
+        return Preamble(task.domain, instructions(task.domain), domain_named(task.domain).tools["assistant"])
+
+    @asynccontextmanager
+    async def ready(self, connect: Connect) -> AsyncIterator[Self]:
+        env, voices = self.model_copy(), {}
+        async with AsyncExitStack() as stack:
+            for role, speaker in (("user", self.user), ("judge", self.judge)):
+                if speaker:
+                    voices[role] = Voice(
+                        role, speaker, await stack.enter_async_context(connect(speaker, f"env.{role}"))
+                    )
+            env._voices = voices
+            yield env
+
+    async def prepare(self, task: "Scenario", runtime: Runtime) -> None:
+        from longrein.envs.tau2.world import aside
+
+        await aside(task.try_out)
+
+    @asynccontextmanager
+    async def open(self, task: "Scenario", runtime: Runtime) -> AsyncIterator[World]:
+        from longrein.envs.tau2.world import Tau2World, Terms, aside
+
+        terms = Terms(self.max_turns, self.max_errors, self.markup_penalty, self.user.prompt, self._voices)
+        yield await aside(Tau2World, task, terms)
+
+    def _judged(self, task: "Scenario | Broken") -> "Scenario | Broken":
+        if isinstance(task, Broken) or self.judge or not task.needs_judge:
+            return task
+        return Broken(task.id, "its reward basis has NL_ASSERTION, which needs a model as env.judge")

@@ -1,0 +1,83 @@
+"""Tasks, from tau2's own splits or from files in its format."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longrein.core.errors import Fault, InputError
+from longrein.core.world import Broken, Task
+from longrein.envs.files import validate
+from longrein.envs.rows import read_rows
+from longrein.envs.tau2.domains import Spec, State, domain_named
+
+_KNOWN = ("airline", "retail", "telecom")
+
+
+@dataclass(frozen=True)
+class Scenario(Task):
+    domain: str
+    spec: Spec
+
+    @property
+    def needs_judge(self) -> bool:
+        criteria = self.spec.evaluation_criteria
+        return bool(criteria and criteria.nl_assertions and "NL_ASSERTION" in criteria.reward_basis)
+
+    @property
+    def actions(self) -> Sequence[Any]:
+        return (self.spec.evaluation_criteria and self.spec.evaluation_criteria.actions) or ()
+
+    def try_out(self) -> None:
+        """Raises Fault if the task names what its domain lacks."""
+        domain, criteria = domain_named(self.domain), self.spec.evaluation_criteria
+        for action in self.actions:
+            if action.name not in (tool["function"]["name"] for tool in domain.tools[action.requestor]):
+                raise Fault(f"evaluation_criteria: in {self.domain}, the {action.requestor} has no tool {action.name}")
+        try:
+            state = State(domain, self.spec)
+            for assertion in (criteria and criteria.env_assertions) or ():
+                state.holds(assertion)
+        except Exception as error:
+            raise Fault(f"its initial_state or env_assertions do not fit {self.domain}: {error!r:.300}") from None
+
+
+def read_scenarios(source: str, domains: Sequence[str]) -> Iterator[Scenario | Broken]:
+    """`source` is a split's name, or an absolute path."""
+    if not Path(source).is_absolute():
+        for domain in domains:
+            if source not in (splits := domain_named(domain).splits):
+                raise InputError(f"{source} is no file, and no split of {domain}; it has {', '.join(splits)}")
+            yield from (_scenario(spec, domain, domains) for spec in splits[source])
+        return
+    for row in read_rows(Path(source), ("user_scenario", "_task", "tasks")):
+        listed = row.cells.get("tasks")
+        for number, cells in enumerate(listed if isinstance(listed, list) else [row.cells.get("_task", row.cells)], 1):
+            place = f"{row.place}, task {number}" if listed else row.place
+            try:
+                if scenario := scenario_from(cells, domains, place):
+                    yield scenario
+            except InputError as error:
+                yield Broken(str(cells.get("id", place)) if isinstance(cells, dict) else place, str(error))
+
+
+def scenario_from(cells: Any, domains: Sequence[str], place: str) -> Scenario | None:
+    """None if it belongs to a domain that was not asked for."""
+    try:
+        cells = json.loads(cells) if isinstance(cells, str) else cells
+    except ValueError as error:
+        raise InputError(f"{place}: not valid JSON: {error}") from None
+    named = {**cells, "id": str(cells.get("id", Path(place).name))} if isinstance(cells, Mapping) else cells
+    spec = validate(Spec, named, place)
+    if spec.initial_state and spec.initial_state.message_history:
+        raise InputError(f"{place}: initial_state.message_history: an agent cannot be given a past that is not its own")
+    own = cells.get("domain") or getattr(spec.user_scenario.instructions, "domain", None)
+    fitting = [domain for domain in domains if own not in _KNOWN or domain.startswith(own)]
+    if len(fitting) > 1:
+        raise InputError(f"{place}: it names no domain, so env.domain must name one")
+    return _scenario(spec, fitting[0], domains) if fitting else None
+
+
+def _scenario(spec: Spec, domain: str, domains: Sequence[str]) -> Scenario:
+    return Scenario(f"{domain}/{spec.id}" if len(domains) > 1 else spec.id, domain, spec)

@@ -1,0 +1,68 @@
+"""Databases that are copied a record at a time. Copying or hashing a whole one takes tenths of a second."""
+
+import json
+import pickle
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+T = TypeVar("T")
+
+
+class Table(MutableMapping[str, Any]):
+    """A record is copied when it is first handed out, unless it is only read. The base never changes."""
+
+    def __init__(self, base: Mapping[str, Any]) -> None:
+        self._base, self._records, self._own = base, dict(base), set[str]()
+        self.reading = False
+
+    def __getitem__(self, key: str) -> Any:
+        if not self.reading and key not in self._own:
+            self[key] = copied(self._records[key])
+        return self._records[key]
+
+    def __setitem__(self, key: str, record: Any) -> None:
+        self._records[key] = record
+        self._own.add(key)
+
+    def __delitem__(self, key: str) -> None:
+        del self._records[key]
+        self._own.add(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def changes(self) -> dict[str, str]:
+        now = {key: _text(self._records.get(key)) for key in self._own}
+        return {key: text for key, text in now.items() if text != _text(self._base.get(key))}
+
+
+def fork(base: BaseModel) -> BaseModel:
+    fields: dict[str, Any] = {name: Table(value) if isinstance(value, dict) else copied(value) for name, value in base}
+    return base.model_construct(**fields)
+
+
+def fingerprint(forked: BaseModel) -> dict[str, str]:
+    """Two forks of one base have the same, exactly if tau2 would give them the same hash."""
+    parts = {}
+    for name, value in forked:
+        changes = value.changes() if isinstance(value, Table) else {"": _text(value)}
+        parts |= {f"{name} {key}".strip(): text for key, text in changes.items()}
+    return parts
+
+
+def copied(value: T) -> T:
+    """Several times as fast as deepcopy."""
+    copy: T = pickle.loads(pickle.dumps(value))
+    return copy
+
+
+def _text(value: Any) -> str:
+    def plain(part: Any) -> Any:
+        return part.model_dump(warnings=False) if isinstance(part, BaseModel) else str(part)
+
+    return json.dumps(value, sort_keys=True, default=plain)

@@ -1,0 +1,137 @@
+"""One conversation between the agent and a customer."""
+
+import asyncio
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from longrein.core.episode import Message
+from longrein.core.errors import Fault
+from longrein.core.line import Refused
+from longrein.core.world import Action, Grade, Tool, World, fill
+from longrein.envs.tau2 import rewards
+from longrein.envs.tau2.customers import FAREWELL, Customer, Scripted, Simulated
+from longrein.envs.tau2.domains import Side, State, domain_named
+from longrein.envs.tau2.scenarios import Scenario
+from longrein.envs.tau2.voice import Voice
+
+T = TypeVar("T")
+
+_GREETING = "Hi! How can I help you today?"
+_RULES = (
+    "You serve a customer under the policy below. In each turn, either call tools or write to the customer, "
+    "who sees neither your tool calls nor any text beside them.\n\n<policy>\n{policy}\n</policy>"
+)
+_THOUGHTS = re.compile(r"^.*</think>|<think>.*", re.DOTALL)
+_MARKUP = re.compile(r"</?tool_call>|<function=|</?parameter[=>]|<\|python_tag\|>|\[TOOL_CALLS\]")
+
+_THREAD = ThreadPoolExecutor(1, "tau2")
+
+
+async def aside(function: Callable[..., T], *arguments: Any) -> T:
+    """tau2's code runs on one thread. So calls never race, and the gateway competes with only one for the GIL."""
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, function, *arguments)
+
+
+def instructions(domain: str) -> str:
+    return _RULES.format(policy=domain_named(domain).base.get_policy())
+
+
+def customer_prompt(template: str, scenario: Scenario) -> str:
+    guidelines = domain_named(scenario.domain).guidelines
+    return fill(template, {"guidelines": guidelines, "scenario": str(scenario.spec.user_scenario)})
+
+
+@dataclass(frozen=True)
+class Terms:
+    max_turns: int
+    max_errors: int
+    markup_penalty: float
+    user_prompt: str
+    voices: Mapping[str, Voice]
+    """`user` and `judge`, where the job has them."""
+
+
+class Tau2World(World):
+    def __init__(self, scenario: Scenario, terms: Terms) -> None:
+        self._scenario, self._terms, self._domain = scenario, terms, domain_named(scenario.domain)
+        self._state = State(self._domain, scenario.spec)
+        self._customer: Customer | None = None
+        self._conversation: list[Message] = []
+        self._replies: list[str] = []
+        self._seed, self._left = 0, False
+        self.usage: Counter[str] = Counter()
+        self.instructions = instructions(scenario.domain)
+        self.tools = [self._tool(**schema["function"]) for schema in self._domain.tools["assistant"]]
+
+    async def reference(self) -> list[Action]:
+        self._customer = script = Scripted(self._scenario)
+        self.opening = await self._hear(_GREETING)
+        return script.reference
+
+    async def begin(self, seed: int) -> None:
+        if self._customer:
+            return
+        self._seed, prompt = seed, customer_prompt(self._terms.user_prompt, self._scenario)
+        self._customer = Simulated(self._terms.voices["user"], prompt, self._domain.tools["user"], seed, self.usage)
+        try:
+            self.opening = await self._hear(_GREETING)
+        except Refused as refusal:
+            raise Fault(f"env.user cannot take the task: {refusal}") from None
+        if FAREWELL.search(self.opening):
+            raise Fault("env.user left before the agent could speak")
+
+    async def respond(self, text: str) -> str | None:
+        self._replies.append(text := _THOUGHTS.sub("", text).strip())
+        if self._state.errors >= self._terms.max_errors:
+            return None
+        try:
+            said = await self._hear(text or "(says nothing)")
+        except Refused:  # the customer's context is full. An agent must not escape by talking too much.
+            self.out_of_turns = True
+            return None
+        self._left = bool(FAREWELL.search(said)) and self._state.errors < self._terms.max_errors
+        self.out_of_turns = not FAREWELL.search(said) and len(self._replies) >= self._terms.max_turns
+        return None if FAREWELL.search(said) or self.out_of_turns else said
+
+    async def grade(self) -> Grade:
+        misses = dict(await aside(rewards.check, self._scenario, self._state, self._replies))
+        if self._scenario.needs_judge and not isinstance(self._customer, Scripted):
+            misses["NL_ASSERTION"] = claims = self._scenario.spec.evaluation_criteria.nl_assertions
+            if self._left and self._replies:
+                judge = self._terms.voices["judge"]
+                misses["NL_ASSERTION"] = await rewards.judge(judge, claims, self._conversation, self._seed, self.usage)
+        if not self._left:
+            misses["ENDING"] = [f"the customer had not ended the conversation; {self._state.errors} tool calls failed"]
+        passed = not any(misses.values())
+        if leaks := [found[0] for found in map(_MARKUP.search, self._replies) if found and self._terms.markup_penalty]:
+            misses["MARKUP"] = leaks
+        reward = passed - (self._terms.markup_penalty if leaks else 0.0)
+        log = [f"{basis}: {miss}" for basis, found in misses.items() for miss in found]
+        log += [json.dumps(message, ensure_ascii=False) for message in self._conversation]
+        tests = {basis: "failed" if found else "passed" for basis, found in misses.items()}
+        return Grade(reward, passed, tests=tests, log="\n".join(log))
+
+    async def grade_untouched(self) -> Grade:
+        self._left = True  # as if the agent had only said goodbye
+        return await self.grade()
+
+    def _tool(self, name: str, description: str, parameters: Mapping[str, Any]) -> Tool:
+        return Tool(name, description, parameters, lambda arguments, _: self._use("assistant", name, arguments))
+
+    async def _use(self, side: Side, name: str, arguments: Mapping[str, Any]) -> str:
+        result = await aside(self._state.call, side, name, arguments)
+        self._conversation.append({"role": side, "tool": name, "arguments": arguments, "result": result})
+        return result
+
+    async def _hear(self, text: str) -> str:
+        assert self._customer
+        self._conversation.append({"role": "assistant", "content": text})
+        said = await self._customer.answer(text, partial(self._use, "user"))
+        self._conversation.append({"role": "user", "content": said})
+        return said

@@ -1,0 +1,108 @@
+"""What plays a job's episodes: this machine, or an app elsewhere."""
+
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, Protocol
+
+from longrein.core.agent import Agent
+from longrein.core.errors import Fault, InputError
+from longrein.core.line import Line
+from longrein.core.progress import Progress
+from longrein.core.sandbox import Blueprint, Runtime
+from longrein.core.world import Environment, Split, Task
+from longrein.engines.reference import Reference
+from longrein.jobs.config import Config
+from longrein.jobs.speakers import connect
+from longrein.jobs.tasks import prepare_tasks
+from longrein.rollout.agentcore import AgentCore, open_agentcore
+from longrein.rollout.contract import Hints
+from longrein.rollout.play import DEFAULT_TIMEOUT, Result, brief, play
+
+_NOT_PUBLIC = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
+
+
+class Players(Protocol):
+    async def prepare(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
+        """The tasks that can be played."""
+
+    async def play(self, task: Task, split: Split, line: Line) -> Result: ...
+
+
+@dataclass(frozen=True)
+class Here:
+    env: Environment[Any]
+    runtime: Runtime
+    agent: Agent
+
+    async def prepare(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
+        return await prepare_tasks(self.env, tasks, self.runtime, progress)
+
+    async def play(self, task: Task, split: Split, line: Line) -> Result:
+        return await play(self.env, task, self.runtime, self.agent, line)
+
+
+@dataclass(frozen=True)
+class _Elsewhere:
+    config: Config
+    runtime: Runtime
+    """Only for reading reference solutions."""
+    app: AgentCore
+
+    async def prepare(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
+        return list(tasks)
+
+    async def play(self, task: Task, split: Split, line: Line) -> Result:
+        env, agent, endpoint = self.config.env, self.config.agent.variant(task.id, line.rules.seed), line.endpoint
+        try:
+            async with env.open(task, self.runtime) if line.needs_reference else nullcontext() as world:
+                await brief(line, agent, world)
+        except Fault as fault:
+            return Result("void", None, str(fault))
+        hints = Hints(task.id, split, line.rules.seed, endpoint.native_tools, endpoint.context, line.needs_reference)
+        return await self.app.play(env.payload(task), hints, line, agent.timeout or DEFAULT_TIMEOUT)
+
+
+def open_players(config: Config) -> AbstractAsyncContextManager[Players]:
+    return open_here(config) if config.rollout.runner.kind == "local" else _open_elsewhere(config)
+
+
+@asynccontextmanager
+async def open_here(config: Config) -> AsyncIterator[Here]:
+    async with AsyncExitStack() as stack:
+        env = config.env
+        runtime = await stack.enter_async_context(open_runtime(config, env.needs_sandbox or config.agent.needs_sandbox))
+        agent = await stack.enter_async_context(config.agent.ready(runtime))
+        if not isinstance(config.engine, Reference):  # a reference solution brings its own user
+            env = await stack.enter_async_context(env.ready(partial(connect, config)))
+        yield Here(env, runtime, agent)
+
+
+@asynccontextmanager
+async def _open_elsewhere(config: Config) -> AsyncIterator[Players]:
+    if config.rollout.runner.arn and not config.gateway.public_url and config.gateway.host in _NOT_PUBLIC:
+        raise InputError(
+            "gateway.public_url: must be given, as the address at which the deployed app reaches this machine"
+        )
+    warm = config.learner.warm_start
+    reads_solutions = any(isinstance(engine, Reference) for engine in (config.engine, warm and warm.engine))
+    async with (
+        open_agentcore(config.rollout.runner, re.sub(r"[^\w.-]", "_", config.out.name, flags=re.ASCII)) as app,
+        open_runtime(config, config.env.needs_sandbox and reads_solutions) as runtime,
+    ):
+        yield _Elsewhere(config, runtime, app)
+
+
+def open_runtime(config: Config, needed: bool) -> AbstractAsyncContextManager[Runtime]:
+    """A job that needs no sandbox runs on a machine that has none."""
+    return config.sandbox.open() if needed else nullcontext(_NoRuntime())
+
+
+class _NoRuntime:
+    async def prepare(self, blueprint: Blueprint) -> None:
+        self.start(blueprint)
+
+    def start(self, blueprint: Blueprint) -> NoReturn:
+        raise Fault("a sandbox was asked for, but neither the environment nor the agent has needs_sandbox")

@@ -1,0 +1,114 @@
+"""The `worker` job: play episodes on request, as an AgentCore app."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from aiohttp import web
+from pydantic import BaseModel, Field, ValidationError
+
+from longrein.core.aws import Service, open_service
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.world import Broken, Task
+from longrein.jobs.config import Config
+from longrein.jobs.players import Here, open_here
+from longrein.jobs.tasks import load_tasks
+from longrein.rollout.contract import SESSION_HEADER, Receipt, Rollout, report_of
+from longrein.rollout.far_line import FarLine
+from longrein.rollout.play import Result, play
+
+log = logging.getLogger(__name__)
+
+_MAX_PAYLOAD = 100 * 1024**2
+
+
+@dataclass(frozen=True)
+class Working:
+    url: str
+
+
+class _Payload(BaseModel):
+    rollout: Rollout = Field(alias="_rollout")
+
+
+async def work(config: Config, host: str, port: int, announce: Callable[[Working], None]) -> None:
+    """Answer until cancelled. Episodes under way are then stopped, and reported as void."""
+    tasks = {split: {task.id: task for task in load_tasks(config.env, split)} for split in ("train", "val")}
+    with open_service("s3", "worker", region=config.rollout.runner.region) as s3, suppress(asyncio.CancelledError):
+        async with open_here(config) as here, asyncio.TaskGroup() as episodes:
+            worker = _Worker(here, tasks, s3, episodes, asyncio.Semaphore(config.rollout.concurrency))
+            app = web.Application(client_max_size=_MAX_PAYLOAD)
+            app.add_routes([web.post("/invocations", worker.invoke), web.get("/ping", worker.ping)])
+            await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
+            try:
+                await web.TCPSite(runner, host, port).start()
+                announce(Working(f"http://{host}:{runner.addresses[0][1]}"))
+                await asyncio.Event().wait()
+            except OSError as error:
+                raise JobError(f"worker: cannot listen on {host}:{port}: {error.strerror}") from None
+            finally:
+                await runner.cleanup()
+
+
+@dataclass
+class _Worker:
+    here: Here
+    tasks: Mapping[str, Mapping[str, Task]]
+    s3: Service
+    episodes: asyncio.TaskGroup
+    places: asyncio.Semaphore
+    busy: int = 0
+    changed: float = time.time()
+
+    async def ping(self, request: web.Request) -> web.Response:
+        """AgentCore ends a session that does not say that it is busy."""
+        status = "HealthyBusy" if self.busy else "Healthy"
+        return web.json_response({"status": status, "time_of_last_update": int(self.changed)})
+
+    async def invoke(self, request: web.Request) -> web.Response:
+        try:
+            payload = orjson.loads(await request.read())
+            rollout = _Payload.model_validate(payload).rollout
+            task = self._task(payload, rollout)
+        except ValidationError as error:
+            first = error.errors()[0]
+            return web.json_response({"error": f"{'.'.join(map(str, first['loc']))}: {first['msg']}"}, status=400)
+        except ValueError as error:
+            return web.json_response({"error": str(error)}, status=400)
+        key = f"{rollout.exp_id}/{rollout.input_id}/{request.headers.get(SESSION_HEADER) or uuid.uuid4()}.json"
+        self.busy, self.changed = self.busy + 1, time.time()
+        self.episodes.create_task(self._episode(task, rollout, key))
+        return web.json_response(Receipt(s3_bucket=rollout.s3_bucket, result_key=key).model_dump())
+
+    def _task(self, payload: Mapping[str, Any], rollout: Rollout) -> Task:
+        hints = rollout.longrein
+        task = self.here.env.task_in(payload) or self.tasks.get(hints.split or "", {}).get(hints.task or "")
+        if task is None:
+            raise InputError(f"the worker's config does not have this task: {hints.task or 'none is named'}")
+        if isinstance(task, Broken):
+            raise InputError(f"{task.id}: {task.cause}")
+        return task
+
+    async def _episode(self, task: Task, rollout: Rollout, key: str) -> None:
+        line, result, here = FarLine(rollout), Result("void", None, "the worker was stopped"), self.here
+        try:
+            async with self.places:
+                await here.env.prepare(task, here.runtime)
+                result = await play(here.env, task, here.runtime, here.agent, line, recorded=False)
+        except Exception as error:  # it must not end the other episodes
+            log.warning("%s failed.", task.id, exc_info=not isinstance(error, Fault))
+            result = Result("void", None, f"the worker failed: {error}")
+        finally:
+            log.info("%s: %s, %s", task.id, result.outcome, result.grade.reward if result.grade else result.detail)
+            try:
+                body = orjson.dumps(report_of(result, line.endpoint.stderr.text()))
+                await self.s3.call("put_object", Bucket=rollout.s3_bucket, Key=key, Body=body)
+            except Fault as fault:
+                log.warning("The result of %s cannot be stored: %s", task.id, fault)
+            self.busy, self.changed = self.busy - 1, time.time()

@@ -1,0 +1,88 @@
+"""Against tau2's known results, and with real harnesses and a real model."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from longrein import check
+from longrein.envs.tau2 import Tau2
+from longrein.envs.tau2.domains import domain_named
+from tests.cli.commands import exported, longrein, metric, result_of
+from tests.envs.tau2.talks import Says
+from tests.harnesses import settings_of
+from tests.shared import shared_data
+from tests.tiny import write_chat_model
+
+DOMAINS = ("airline", "retail", "telecom")
+TAU2 = ("env.kind=tau2", "env.train=null")
+
+
+def hashes():
+    return [(domain_named(name).base.get_db_hash(), domain_named(name).base.get_user_db_hash()) for name in DOMAINS]
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    before = hashes()
+    tasks = check(None, [*TAU2, "env.val=base", f"out={tmp_path_factory.mktemp('check')}"])["tasks"]
+    assert hashes() == before
+    return tasks
+
+
+def test_the_reference_scores_1_on_all_base_tasks(checked):
+    assert [task["reference"] for task in checked] == [1] * 278
+    assert Counter(task["id"].partition("/")[0] for task in checked if task["idle"]) == {"airline": 19, "retail": 7}
+
+
+def test_the_tasks_that_pass_idle_are_the_known_ones(checked):
+    known = json.loads(shared_data("tau2/idle-passes.json").read_text())
+    found = {task["id"] for task in checked if task["status"] == "idle_passes"}
+    assert found == {f"{domain}/{name}" for domain, names in known.items() for name in names}
+
+
+async def test_recorded_conversations_get_their_official_rewards_and_tool_results(talk):
+    records = [json.loads(line) for line in shared_data("tau2/conversations.jsonl").read_text().splitlines()]
+    env, before = Tau2(val="base"), hashes()
+    tasks = {task.id: task for task in env.load("val")}
+    for record in records:
+        turns = {"assistant": [], "user": [], "tool": []}
+        for message in record["messages"][1:]:
+            calls = [(call["name"], call["arguments"]) for call in message.get("tool_calls") or ()]
+            turns[message["role"]].append(calls or message["content"])
+        assistant, task = Says(*turns["assistant"]), tasks[f"{record['domain']}/{record['task_id']}"]
+        grade = (await talk(env, assistant, Says(*turns["user"]), task=task)).grade
+        assert grade.reward == record["reward"], task.id
+        assert {name: float(status == "passed") for name, status in grade.tests.items()} == record["reward_breakdown"]
+        results = [message["content"] for message in assistant.requests[-1].messages if message["role"] == "tool"]
+        assert results == turns["tool"], task.id
+    assert (len(records), hashes()) == (103, before)
+
+
+def test_a_prompt_that_cannot_fit_is_named_at_the_start(tmp_path):
+    write_chat_model(tmp_path / "model")
+    done = longrein(tmp_path, "eval", *TAU2, "env.domain=airline", "env.val=test", "model=./model")
+    assert done.returncode == 2
+    assert "the rules and tools of airline take" in done.stderr
+    assert "the context holds 4096" in done.stderr
+
+
+@pytest.mark.harnesses
+@pytest.mark.parametrize("name", ["strands", "opencode"])
+def test_a_real_harness_solves_a_task_in_each_domain(name, tmp_path):
+    agent = [f"agent.{key}={value}" for key, value in settings_of(name).items()]
+    only = "env.only=[airline/19, retail/5, 'telecom/[service_issue]overdue_bill_suspension[PERSONA:Easy]']"
+    settings = ["env.val=base", only, "validation.group_size=1", "agent.max_calls=20", "agent.tools=null"]
+    result = result_of(tmp_path, "eval", *TAU2, "engine.kind=reference", *settings, *agent)
+    assert (result["mean_reward"], result["outcomes"]) == (1, {"done": 3})
+
+
+@pytest.mark.integration
+def test_the_template_trains_the_real_model_with_the_embedded_user(tmp_path):
+    longrein(tmp_path, "init", "tau2")
+    assert {task["status"] for task in result_of(tmp_path, "check", "longrein.yaml")["tasks"]} == {"sound"}
+    short = ["learner.steps=1", "rollout.tasks_per_step=1", "env.val=null", "env.user.max_tokens=16"]
+    out = result_of(tmp_path, "train", "longrein.yaml", "rollout.max_reply_tokens=16", *short)["out"]
+    episodes = exported(tmp_path, out)
+    assert [len(episode["calls"]) for episode in episodes] == [2, 2]  # the user's calls are not among them
+    assert metric(out, "user_calls") == {1: 6}
