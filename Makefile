@@ -25,10 +25,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed sandbox
+bench: .venv/installed-dev sandbox
 	$(BIN)/python -m benchmarks.sampler $(ARGS)
 	$(BIN)/python -m benchmarks.learner $(ARGS)
 	$(BIN)/python -m benchmarks.sandbox
+	$(BIN)/python -m benchmarks.tau2
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("longrein needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -18,7 +18,7 @@ agent:
 rollout:
   tasks_per_step: 8
   group_size: 6
-  concurrency: 12
+  concurrency: 8
   max_reply_tokens: 48
 
 learner:

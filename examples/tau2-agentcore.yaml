@@ -1,5 +1,5 @@
 # Strands serves tau2's customers, played by a model on Bedrock. Episodes run on AgentCore: see docs/agentcore.md.
-# The trainer and the worker both read this file. To play the episodes here, add rollout.runner.kind=local.
+# The trainer and the worker both read this file. To play the episodes here, add rollout.runner=null.
 #   longrein train examples/tau2-agentcore.yaml rollout.runner.arn=ARN rollout.runner.bucket=BUCKET gateway.public_url=URL
 model: Qwen/Qwen3-8B
 

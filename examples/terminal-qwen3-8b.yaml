@@ -1,4 +1,4 @@
-# The sizes of the published SETA recipe for terminal agents. docs/terminal.md says what this file has not met.
+# The published SETA recipe for terminal agents. docs/terminal.md says what this file has not met.
 #   longrein check examples/terminal-qwen3-8b.yaml env.train=seta/train.parquet env.val=terminal-bench/tasks
 #   longrein train examples/terminal-qwen3-8b.yaml env.train=seta/train.parquet env.val=terminal-bench/tasks \
 #       env.check_report=runs/terminal-qwen3-8b/check/report.json
@@ -12,7 +12,8 @@ env:
   pass_bonus: 1
 
 agent:
-  kind: basic
+  kind: camel
+  tools: [shell_exec, shell_view, shell_write_to_process, shell_write_content_to_file]
   max_calls: 10
   command_timeout: 20
 
@@ -21,6 +22,7 @@ rollout:
   group_size: 4
   max_context: 40000
   max_reply_tokens: 1024
+  template_args: {enable_thinking: false}
 
 learner:
   steps: 400

@@ -7,12 +7,15 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from longrein.core.errors import Fault, InputError
 from longrein.core.line import Rules
@@ -104,7 +107,7 @@ def test_the_smoke_test_of_a_tau2_worker_needs_no_model(s3, tmp_path):
         "rollout.runner.arn=null",
         f"rollout.runner.bucket={BUCKET}",
     ]
-    with worker(tmp_path, *job, "rollout.runner.kind=local", "gateway.public_url=null") as url:
+    with worker(tmp_path, *job, "rollout.runner=null") as url:
         smoke = ["engine.kind=reference", "validation.limit=1", "gateway=null", f"rollout.runner.url={url}"]
         result = result_of(tmp_path, "eval", *job, *smoke)
         with pytest.raises(HTTPError, match="400") as refusal:
@@ -180,3 +183,14 @@ async def test_a_runner_that_cannot_work_is_named_at_the_start(app, runner, caus
     with pytest.raises(InputError, match=cause):
         async with open_players(load_config(None, [f"rollout.runner={{kind: agentcore, {runner.format(app=app)}}}"])):
             pass
+
+
+def test_the_workers_image_pins_all_of_our_dependencies_but_the_models():
+    root = Path(__file__).parents[2]
+    pins = [Requirement(line) for line in (root / "deploy/worker/requirements.txt").read_text().splitlines()[2:]]
+    pinned = {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in pins}
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    extras = [line for extra in ("tau2", "aws", "strands") for line in project["optional-dependencies"][extra]]
+    needed = map(Requirement, [*project["dependencies"], *extras])
+    lacking = {need.name for need in needed if pinned.get(need.name, "0") not in need.specifier}
+    assert lacking == {"torch", "transformers", "safetensors"}

@@ -22,7 +22,7 @@ def invoke(payload):
     time.sleep(payload.get("sleep", 0))
     if "raise" in payload:
         raise RuntimeError(payload["raise"])
-    return payload.get("result", {"rewards": [0, len(set(said)) / 8], "reward_info": {"said": said}})
+    return dict(payload.get("result", {"rewards": [0, len(set(said)) / 8], "reward_info": {"said": said}}))
 
 
 app.run(port=int(sys.argv[1]), host="127.0.0.1")

@@ -25,7 +25,7 @@ class _Client(Responder):
         self._speaker, self._service = speaker, service
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
-        body = {
+        body: dict[str, Any] = {
             "modelId": self._speaker.model,
             "system": [{"text": message["content"]} for message in request.messages if message["role"] == "system"],
             "messages": _turns(request.messages),

@@ -80,7 +80,7 @@ class RolloutConfig(Settings):
     """How often a void episode is played again."""
     ignore: Annotated[tuple[Matcher, ...], BeforeValidator(as_list)] = ()
     """Episodes that are stored, but stay out of training and of their group's baseline."""
-    runner: RunnerConfig = RunnerConfig()
+    runner: Annotated[RunnerConfig, BeforeValidator(lambda value: {} if value is None else value)] = RunnerConfig()
 
 
 class ValidationConfig(Settings):

@@ -90,7 +90,8 @@ class Tau2(Environment[Any], Selection):
         return task and self._judged(task)
 
     def preamble(self, task: "Scenario") -> Preamble:
-        from longrein.envs.tau2.world import domain_named, instructions
+        from longrein.envs.tau2.domains import domain_named
+        from longrein.envs.tau2.world import instructions
 
         return Preamble(task.domain, instructions(task.domain), domain_named(task.domain).tools["assistant"])
 

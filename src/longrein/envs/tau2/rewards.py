@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
@@ -26,7 +26,7 @@ def check(scenario: Scenario, state: State, replies: Sequence[str]) -> Misses:
     if not (criteria := scenario.spec.evaluation_criteria):
         return {}
     told = [reply.lower().replace(",", "") for reply in replies]
-    checks = {  # DB comes first, since an assertion synchronises the two sides
+    checks: dict[str, Callable[[], list[str]]] = {  # DB comes first, since an assertion synchronises the two sides
         "DB": lambda: _differences(scenario, state),
         "ENV_ASSERTION": lambda: [a.func_name for a in criteria.env_assertions or () if not _holds(state, a)],
         "ACTION": lambda: [a.name for a in scenario.actions if not any(map(a.compare_with_tool_call, state.calls))],

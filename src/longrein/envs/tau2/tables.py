@@ -48,7 +48,7 @@ def fork(base: BaseModel) -> BaseModel:
 
 def fingerprint(forked: BaseModel) -> dict[str, str]:
     """Two forks of one base have the same, exactly if tau2 would give them the same hash."""
-    parts = {}
+    parts: dict[str, str] = {}
     for name, value in forked:
         changes = value.changes() if isinstance(value, Table) else {"": _text(value)}
         parts |= {f"{name} {key}".strip(): text for key, text in changes.items()}
