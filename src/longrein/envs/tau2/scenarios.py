@@ -72,7 +72,7 @@ def scenario_from(cells: Any, domains: Sequence[str], place: str) -> Scenario | 
     spec = validate(Spec, named, place)
     if spec.initial_state and spec.initial_state.message_history:
         raise InputError(f"{place}: initial_state.message_history: an agent cannot be given a past that is not its own")
-    own = cells.get("domain") or getattr(spec.user_scenario.instructions, "domain", None)
+    own = str(cells.get("domain") or getattr(spec.user_scenario.instructions, "domain", "")).strip().lower()
     fitting = [domain for domain in domains if own not in _KNOWN or domain.startswith(own)]
     if len(fitting) > 1:
         raise InputError(f"{place}: it names no domain, so env.domain must name one")
