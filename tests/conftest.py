@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.sandboxes.contract", "tests.sandboxes.jobs")
+pytest.register_assert_rewrite("tests.engines.contract", "tests.sandboxes.contract", "tests.sandboxes.jobs")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

@@ -103,7 +103,7 @@ def write_chat_model(folder, **changes):
         "{% if add_generation_prompt %}<turn>assistant{{ '\\n' }}{% endif %}"
     )
     tokenizer.save_pretrained(folder)
-    write_model("llama", folder, num_hidden_layers=1, hidden_size=16, intermediate_size=16, **changes)
+    write_model("llama", folder, **{"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, **changes})
 
 
 def reference_model(model, dtype=torch.float32):

@@ -11,7 +11,7 @@ from longrein.core.errors import JobError
 from longrein.core.line import Rules
 from longrein.core.progress import Progress
 from longrein.core.world import Grade, Task
-from longrein.jobs.loop import why_nothing
+from longrein.jobs.batches import why_nothing
 from longrein.rollout.config import Matcher, RolloutConfig
 from longrein.rollout.order import tasks_of_step
 from longrein.rollout.play import Result

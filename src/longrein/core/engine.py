@@ -1,7 +1,7 @@
 """What an engine does: tokens in; tokens, logprobs and weight versions out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,10 @@ class Model:
     """The most tokens in a call, prompt and reply together."""
     device: Device = "auto"
     precision: Precision = "auto"
+    out: Path | None = None
+    """The job's folder, for an engine's own files."""
+    lora_rank: int | None = None
+    """If new weights come as an adapter to this model."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Sampling:
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
     stop_texts: tuple[str, ...] = ()
+    episode: int = 0
+    """The same for calls that are likely to share a prefix."""
+
+    def ends_with_text(self, ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
+        """No token is shorter than a byte, so a stop text lies within as many tokens as it has bytes."""
+        return any(text in decode(ids[-len(text.encode()) - 1 :]) for text in self.stop_texts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +91,9 @@ class Weights:
 
     version: int
     tensors: Mapping[str, Any]
+    """With any adapter merged in."""
+    write: Callable[[Path], None] | None = None
+    """Saves them as a model's folder, or with LoRA as an adapter's."""
 
 
 class Engine(Protocol):
@@ -99,3 +112,12 @@ class EngineConfig(Settings, ABC):
     @abstractmethod
     def open(self, model: Model) -> AbstractAsyncContextManager[Engine]:
         """Start an engine on the model's own weights, as version 0."""
+
+    @property
+    def servers(self) -> int:
+        """How many there are whose logprobs are compared with the learner's before training."""
+        return 0
+
+    def untempered_fix(self) -> str:
+        """What to do if its logprobs leave out the temperature."""
+        return ""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 Indices = NDArray[np.int64]
+Logprobs = NDArray[np.float32]
 
 
 def as_tokens(ids: Sequence[int] | NDArray[Any]) -> Tokens:

@@ -39,7 +39,8 @@ class SamplingResponder(_Rendering):
         prompt = self._template.render(request)
         room = self._room(prompt)
         budget = min(room, rules.max_reply_tokens, request.max_tokens or room)
-        sampling = Sampling(budget, rules.temperature, rules.top_p, seed, self._template.stop_ids, request.stop)
+        stops = self._template.stop_ids, request.stop
+        sampling = Sampling(budget, rules.temperature, rules.top_p, seed, *stops, episode=rules.seed)
         sample = await self._engine.generate(prompt, sampling)
         message, cut = self._template.parse(request, prompt, sample.ids)
         call = Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools)

@@ -29,7 +29,7 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
         run.write_config(config.written())
         async with open_players(config) as players:
             tasks = await players.prepare(tasks, progress)
-            async with open_gateway(config, folder) as gateway:
+            async with open_gateway(config, folder, run.path) as gateway:
                 refuse_overlong(config, tasks, gateway.responder)
                 scheduler = Scheduler(config.rollout, gateway, players.play, progress)
                 groups = await scheduler.play(validation_round(config, 0, tasks))

@@ -38,6 +38,8 @@ KINDS: dict[str, dict[str, str]] = {
     },
     "engine": {
         "embedded": "longrein.engines.embedded:Embedded",
+        "vllm": "longrein.engines.vllm:Vllm",
+        "sglang": "longrein.engines.sglang:Sglang",
         "openai": "longrein.engines.openai:OpenAI",
         "reference": "longrein.engines.reference:Reference",
     },

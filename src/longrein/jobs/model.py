@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,14 +34,14 @@ class Sampler:
 
 
 @asynccontextmanager
-async def open_sampler(config: Config, folder: Path) -> AsyncIterator[Sampler]:
+async def open_sampler(config: Config, folder: Path, lora_rank: int | None = None) -> AsyncIterator[Sampler]:
     # transformers takes seconds to import, so bad input is refused before it is.
     from longrein.gateway.responder import SamplingResponder
     from longrein.gateway.template import ChatTemplate
 
     assert isinstance(config.engine, EngineConfig)
     template = await asyncio.to_thread(ChatTemplate, folder, config.rollout.template_args)
-    model = describe_model(config, folder, len(template.tokenizer))
+    model = replace(describe_model(config, folder, len(template.tokenizer)), lora_rank=lora_rank)
     async with config.engine.open(model) as engine:
         yield Sampler(model, template, engine, SamplingResponder(template, engine, model.context))
 
@@ -88,9 +88,8 @@ def describe_model(config: Config, folder: Path, vocabulary: int) -> Model:
     if own and wanted and wanted > own:
         log.warning("rollout.max_context is %d, but the model's context holds %d tokens, so that applies.", wanted, own)
     context = min(filter(None, [own, wanted]), default=_UNSTATED_CONTEXT)
-    return Model(
-        folder, min(vocabulary, data.get("vocab_size") or vocabulary), context, config.device, config.precision
-    )
+    vocabulary = min(vocabulary, data.get("vocab_size") or vocabulary)
+    return Model(folder, vocabulary, context, config.device, config.precision, config.out)
 
 
 def _download(name: str, *, offline: bool = False) -> Path:

@@ -1,6 +1,8 @@
 """What may differ between a run and the config that resumes it."""
 
+import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import InputError
@@ -14,6 +16,7 @@ _MAY_CHANGE = frozenset(
         "gateway",
         "checkpoint",
         "learner.steps",
+        "learner.epochs",
         "learner.token_budget",
         "learner.max_gap",
         "rollout.concurrency",
@@ -21,6 +24,9 @@ _MAY_CHANGE = frozenset(
         *(f"env.{role}.{key}" for role in ("user", "judge") for key in ("base_url", "region", "timeout", "attempts")),
         "engine.max_batch",
         "engine.cache",
+        *(f"engine.{key}" for key in ("urls", "replicas", "tensor_parallel", "devices", "args", "env", "python")),
+        "engine.folder",
+        "engine.timeout",
         "sandbox.scratch",
     }
 )
@@ -33,6 +39,23 @@ def refuse_changes(run: RunFolder, config: Config) -> None:
         raise InputError(
             f"{key}: the run in {run.path} has {old!r:.80}, so it cannot resume with {new!r:.80}. "
             f"Take a new `out`, and add model={run.path} to go on from this run's weights."
+        )
+
+
+def refuse_other_initial(run: RunFolder, initial: Path) -> None:
+    """An adapter and a KL term need the model that the run began with, whose name may mean other weights by now."""
+    digest, mark = hashlib.sha256(), run.path / "initial.sha256"
+    for path in sorted(initial.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sixteenth in range(16):
+                file.seek(path.stat().st_size * sixteenth // 16)
+                digest.update(file.read(2**16))
+    if not run.checkpoints.latest():
+        mark.write_text(digest.hexdigest())
+    elif mark.is_file() and mark.read_text() != digest.hexdigest():
+        raise InputError(
+            f"model: {initial} no longer has the weights that the run in {run.path} began with. Put them back, or take "
+            f"a new `out`, and add model={run.path} to go on from this run's weights."
         )
 
 

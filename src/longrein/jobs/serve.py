@@ -31,7 +31,7 @@ async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
     rules = Rules(config.seed, config.rollout.temperature, config.rollout.max_reply_tokens, tool_names=names)
     with run.writing("serve") as database:
         run.write_config(config.written())
-        async with open_gateway(config, folder) as gateway:
+        async with open_gateway(config, folder, run.path) as gateway:
             with gateway.open(rules) as line:
                 started, endpoint = time.monotonic(), line.endpoint
                 try:

@@ -22,8 +22,11 @@ class Policy(Sampler):
 
 
 @asynccontextmanager
-async def open_policy(config: Config, folder: Path) -> AsyncIterator[Policy]:
-    async with open_sampler(config, folder) as sampler, Gateway(sampler.responder).listening(config.gateway) as gateway:
+async def open_policy(config: Config, folder: Path, lora_rank: int | None = None) -> AsyncIterator[Policy]:
+    async with (
+        open_sampler(config, folder, lora_rank) as sampler,
+        Gateway(sampler.responder).listening(config.gateway) as gateway,
+    ):
         yield Policy(**vars(sampler), gateway=gateway)
 
 
@@ -33,14 +36,14 @@ def model_to_sample(config: Config) -> Path | None:
 
 
 @asynccontextmanager
-async def open_gateway(config: Config, folder: Path | None) -> AsyncIterator[Gateway]:
-    """For a job that does not learn. `folder` is from `model_to_sample`."""
+async def open_gateway(config: Config, folder: Path | None, out: Path) -> AsyncIterator[Gateway]:
+    """For a job that does not learn. `folder` is from `model_to_sample`, and `out` is the job's own."""
     if isinstance(config.engine, Teacher):
         async with config.engine.open() as teacher, Gateway(teacher).listening(config.gateway) as gateway:
             yield gateway
     else:
         assert folder
-        async with open_policy(config, folder) as policy:
+        async with open_policy(config.model_copy(update={"out": out}), folder) as policy:
             yield policy.gateway
 
 

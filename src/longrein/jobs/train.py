@@ -1,6 +1,7 @@
 """The `train` job: check the input, set up the parts, run the loop."""
 
 import asyncio
+import importlib.util
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from longrein.core.chat import Teacher
 from longrein.core.errors import InputError
 from longrein.core.progress import Progress
 from longrein.core.world import Task
+from longrein.jobs.batches import Batches
 from longrein.jobs.config import Config
 from longrein.jobs.fit import refuse_overlong
 from longrein.jobs.model import fetch_model
 from longrein.jobs.players import open_players
-from longrein.jobs.resume import refuse_changes
+from longrein.jobs.resume import refuse_changes, refuse_other_initial
 from longrein.jobs.stage import open_policy
 from longrein.jobs.tasks import load_tasks
 from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
@@ -47,12 +49,19 @@ async def train(config: Config, progress: Progress) -> Trained:
         raise InputError("env.train: there is no task to train on")
     tasks_to_show(config, train_tasks)
     run = RunFolder(config.out)
-    initial = None if run.checkpoints.latest() else fetch_model(config)
+    if config.learner.lora and not importlib.util.find_spec("peft"):
+        raise InputError("learner.lora: it needs peft: run `pip install 'longrein[lora]'`")
+    needs_initial = config.learner.lora or config.learner.kl
+    initial = fetch_model(config) if needs_initial or not run.checkpoints.latest() else None
 
     with run.writing("train") as database:
         if database.has_metrics():  # a run that never got going binds nothing
             refuse_changes(run, config)
+        if initial and needs_initial:
+            refuse_other_initial(run, initial)
         run.write_config(config.written())
+        counted = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
+        config = config.model_copy(update={"learner": counted})
         await _run(config, train_tasks, val_tasks, initial, run, database, progress)
         last = run.checkpoints.latest()
         assert last
@@ -70,7 +79,8 @@ async def _run(
     progress: Progress,
 ) -> None:
     checkpoint = run.checkpoints.latest()
-    start, folder = (checkpoint.step, checkpoint.model) if checkpoint else (0, initial)
+    start, lora = checkpoint.step if checkpoint else 0, config.learner.lora
+    folder = checkpoint.model if checkpoint and not lora else initial
     assert folder
     if start >= config.learner.steps and (not val_tasks or start in database.metric("val_void")):
         log.info("The run in %s has taken its %d steps. Raise learner.steps to go on.", run.path, start)
@@ -83,17 +93,17 @@ async def _run(
         train_tasks = await players.prepare(train_tasks, progress)
         val_tasks = await players.prepare(val_tasks, progress)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
-        async with open_policy(config, folder) as policy:
+        async with open_policy(config, folder, lora.rank if lora else None) as policy:
             refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
             from longrein.jobs.loop import Loop  # these import torch
             from longrein.learner.learner import Learner
 
-            learner = await asyncio.to_thread(Learner, config.learner, policy.model, start)
+            learner = await asyncio.to_thread(Learner, config.learner, policy.model, start, initial, config.seed)
             if checkpoint:
-                learner.restore(checkpoint.optimizer)
+                learner.restore(checkpoint.optimizer, checkpoint.adapter)
             scheduler = Scheduler(config.rollout, policy.gateway, players.play, progress)
             teaching = (
                 Scheduler(config.rollout, taught_by(teacher, policy), players.play, progress) if teacher else None
             )
-            parts = (scheduler, teaching, policy, learner, database, run.checkpoints, progress)
-            await Loop(config, train_tasks, val_tasks, *parts).run(start)
+            batches = Batches(config, train_tasks, scheduler, teaching)
+            await Loop(config, batches, val_tasks, policy, learner, database, run.checkpoints, progress).run(start)

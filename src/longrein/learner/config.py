@@ -1,13 +1,23 @@
 """The `learner` section. It lies apart so that reading a config does not import torch."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, SerializeAsAny
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+)
 
 from longrein.core.chat import Teacher
 from longrein.core.settings import Settings, as_list
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Level = Literal["group", "batch", "none"]
 
 
 class WarmStart(Settings):
@@ -25,18 +35,53 @@ class WarmStart(Settings):
     """The ids or globs of the training tasks to take. By default all."""
 
 
+class Lora(Settings):
+    rank: PositiveInt = 16
+    alpha: PositiveInt = 32
+    """An adapter's output is scaled by alpha over rank."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Names of linear layers. By default all that end in `_proj`."""
+
+
 class LearnerConfig(Settings):
     steps: PositiveInt = 100
+    epochs: PositiveFloat | None = None
+    """Passes over the training tasks, after any warm start. It replaces `steps`."""
     lr: NonNegativeFloat = 1e-6
     """AdamW's learning rate."""
+    warmup: NonNegativeInt = 0
+    """Steps of RL over which the rate rises to `lr`."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    final_lr: NonNegativeFloat = 0.0
+    """What a schedule falls towards."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
+    weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
+    reward_bias: float = 0.0
+    reward_scale: PositiveFloat = 1.0
+    """The bias is added first."""
+    baseline: Level = "group"
+    """Whose mean is taken off a reward."""
+    normalise: Level = "group"
+    """Whose spread an advantage is divided by."""
+    discount: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """A call's advantage is multiplied by this for each later call of its episode."""
+    average: Literal["token", "episode"] = "token"
+    """What weighs the same in the loss."""
+    minibatches: PositiveInt = 1
+    """Updates in a step."""
+    clip: Annotated[float, Field(gt=0, le=1)] = 0.2
+    clip_high: PositiveFloat | None = None
+    """The clip's upper side. By default `clip`."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the initial model."""
     behaviour_cap: PositiveFloat = 2.0
     """The most that a token's weight rises because the learner finds it likelier than the sampler did."""
     token_budget: PositiveInt = 1536
     """Tokens whose activations are held at once. It sets the memory, and never changes the gradient."""
     max_gap: PositiveFloat = 0.3
     """The run stops when sampler and learner differ by more than this in mean logprob."""
+    lora: Lora | None = None
     warm_start: WarmStart | None = None
 
     @property
@@ -44,5 +89,19 @@ class LearnerConfig(Settings):
         return self.warm_start.steps if self.warm_start else 0
 
     def lr_of(self, step: int) -> float:
-        warm = self.warm_start
-        return warm.lr if warm and warm.lr is not None and step <= warm.steps else self.lr
+        if self.warm_start and step <= self.warm_steps:
+            return self.lr if self.warm_start.lr is None else self.warm_start.lr
+        step, steps = step - self.warm_steps, self.steps - self.warm_steps
+        if step <= self.warmup:
+            return self.lr * step / self.warmup
+        if self.schedule == "constant":
+            return self.lr
+        gone = (step - 1 - self.warmup) / (steps - self.warmup)
+        left = 1 - gone if self.schedule == "linear" else (1 + math.cos(math.pi * gone)) / 2
+        return self.final_lr + (self.lr - self.final_lr) * left
+
+    def over(self, tasks: int, tasks_per_step: int) -> "LearnerConfig":
+        """With `epochs` turned into `steps`."""
+        if not self.epochs:
+            return self
+        return self.model_copy(update={"steps": self.warm_steps + math.ceil(self.epochs * tasks / tasks_per_step)})

@@ -18,7 +18,7 @@ class Head:
     """Serves one batch, and keeps the logprob that it found for each term."""
 
     def __init__(
-        self, network: Network, dtype: torch.dtype, loss: Callable[[Tensor, Terms], Tensor], size: int
+        self, network: Network, dtype: torch.dtype, loss: Callable[[Tensor, Terms], Tensor] | None, size: int
     ) -> None:
         self.network, self._dtype, self._loss = network, dtype, loss
         self.logprobs = np.full(size, np.nan, np.float32)
@@ -43,6 +43,7 @@ class Head:
             if (temperature != 1).any():
                 logits = logits / temperature[:, None].to(logits)
             logprobs = logits.log_softmax(-1)[shared[here] - start, terms.target[here]]
-            self._loss(logprobs, terms[here]).backward()
+            if self._loss:
+                self._loss(logprobs, terms[here]).backward()
             self.logprobs[terms.index[here]] = logprobs.numpy(force=True)
         return torch.zeros_like(hidden) if hidden.grad is None else hidden.grad

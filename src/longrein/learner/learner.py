@@ -2,93 +2,164 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from longrein.core.engine import Model, Weights
 from longrein.core.errors import JobError
+from longrein.core.tokens import Logprobs
 from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
-from longrein.learner.head import Head
-from longrein.learner.loss import policy_loss
-from longrein.learner.sequence_pass import backward_calls, backward_leaves
-from longrein.learner.terms import pack, sampled_logprobs
-from longrein.learner.tree_pass import backward_tree
+from longrein.learner.loss import divergence, policy_loss
+from longrein.learner.passes import run_pass
+from longrein.learner.terms import sampled_logprobs, sampled_versions
 from longrein.models.device import choose, keep_freed_memory
 from longrein.models.network import Network
+
+if TYPE_CHECKING:
+    from longrein.learner.lora import Adapter
 
 log = logging.getLogger(__name__)
 
 
 class Learner:
-    def __init__(self, config: LearnerConfig, model: Model, version: int = 0) -> None:
+    def __init__(
+        self, config: LearnerConfig, model: Model, version: int = 0, initial: Path | None = None, seed: int = 0
+    ) -> None:
+        """`initial` is the model that the run began with, if that is not `model`. With LoRA, `model` is that one."""
         self._config, self._version = config, version
         device, self._dtype = choose(model.device, model.precision)
         if device.type == "cpu":
             keep_freed_memory()
-        self.network = Network(model, device, torch.float32)  # bf16 would round a small update away
-        self._parameters = dict(self.network.module.named_parameters())
+        # What is trained is fp32, since bf16 would round a small update away.
+        self.network = Network(model, device, self._dtype if config.lora else torch.float32)
+        self._adapter: Adapter | None = None
+        self._initial: Network | None = None
+        if config.lora:
+            from longrein.learner import lora  # peft is an extra
+
+            self._adapter = lora.Adapter(self.network.module, config.lora, seed)
+        elif config.kl:
+            self._initial = Network(replace(model, folder=initial or model.folder), device, torch.float32)
+        self._parameters = {name: w for name, w in self.network.module.named_parameters() if w.requires_grad}
         self._optimizer = torch.optim.AdamW(
-            self._parameters.values(), lr=config.lr, betas=config.betas, weight_decay=0.0, fused=True
+            self._parameters.values(), lr=config.lr, betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
         if self.network.why_no_tree:
             log.info("Training on whole sequences, not on a token tree: %s.", self.network.why_no_tree)
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
-        """One update. An empty batch changes nothing but the version."""
-        metrics = self._update(batch) if batch else {}
+        """An update for each minibatch. An empty batch changes nothing but the version."""
+        metrics = self._learn(batch) if batch else {}
         self._version += 1
         if self._version == self._config.warm_steps:
             self._optimizer.state.clear()  # the moments of another loss would set the size of RL's first steps
         return metrics
 
-    def backward(self, batch: Sequence[Example]) -> NDArray[np.float32]:
-        """Add the batch's gradient to the weights', and give the logprob of each sampled token."""
-        tree, terms = pack(batch)
-        head = Head(self.network, self._dtype, partial(policy_loss, config=self._config), len(terms))
-        if self.network.length_matters:
-            backward_calls(head, batch, terms, self._config.token_budget)
-        elif self.network.why_no_tree:
-            backward_leaves(head, tree, terms, self._config.token_budget)
-        else:
-            backward_tree(head, tree, terms, self._config.token_budget)
-        return head.logprobs
+    def logprobs(self, batch: Sequence[Example]) -> Logprobs:
+        """Of each sampled token."""
+        return run_pass(self.network, self._dtype, batch, self._config.token_budget)
+
+    def backward(self, batch: Sequence[Example]) -> Logprobs:
+        """Also add the batch's gradient to the weights'."""
+        loss = partial(policy_loss, config=self._config)
+        return run_pass(self.network, self._dtype, batch, self._config.token_budget, loss)
 
     def weights(self) -> Weights:
-        return Weights(self._version, {name: weight.detach() for name, weight in self._parameters.items()})
+        write = self._adapter.save if self._adapter else partial(self._save_model, dtype=self._dtype)
+        return Weights(self._version, self._tensors(), write)
 
-    def save(self, model: Path, optimizer: Path) -> None:
-        """Write a folder that transformers loads, and the optimiser's state as a file."""
-        self.network.module.save_pretrained(model)
+    def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
+        """Write a folder that transformers loads, the optimiser's state as a file, and the adapter if there is one."""
+        self._save_model(model, torch.float32)
+        if self._adapter and adapter:
+            self._adapter.save(adapter)
         state = self._optimizer.state
         tensors = {f"{key}/{name}": t for name, w in self._parameters.items() for key, t in state.get(w, {}).items()}
         save_file(tensors, optimizer)
 
-    def restore(self, optimizer: Path) -> None:
-        """Take up the optimiser's state that `save` wrote beside these weights."""
+    def restore(self, optimizer: Path, adapter: Path | None = None) -> None:
+        """Take up what `save` wrote beside the model."""
+        if self._adapter and adapter:
+            self._adapter.load(adapter)
         for entry, tensor in load_file(optimizer, str(self.network.device)).items():
             key, _, name = entry.partition("/")
             self._optimizer.state[self._parameters[name]][key] = tensor.clone()  # the file may be pruned
 
-    def _update(self, batch: Sequence[Example]) -> dict[str, float]:
-        logprobs = self.backward(batch)
-        gap = float(np.abs(logprobs - sampled_logprobs(batch)).mean())  # NaN on a teacher's tokens
+    def _learn(self, batch: Sequence[Example]) -> dict[str, float]:
+        taught = self._version < self._config.warm_steps
+        if self._config.kl and not taught:
+            batch = _with(batch, "initial", self._initial_logprobs(batch))
+        first, *later = _minibatches(batch, 1 if taught else self._config.minibatches)
+        proximal = [self.logprobs(part) for part in later]  # the first minibatch's come with its own pass
+        logprobs = np.concatenate([self.backward(first), *proximal])
+        metrics = {"warm_start_loss": -float(logprobs.mean())} if taught else self._compare(batch, logprobs)
+        norms = [self._update()]
+        for part, before in zip(later, proximal, strict=True):
+            self.backward(_with(part, "proximal", before))
+            norms.append(self._update())
+        return {**metrics, "grad_norm": fmean(norms), "trained_tokens": len(logprobs), "lr": self._lr}
+
+    def _compare(self, batch: Sequence[Example], logprobs: Logprobs) -> dict[str, float]:
+        """Only on tokens of these very weights must sampler and learner agree."""
+        gaps, ages = np.abs(logprobs - sampled_logprobs(batch)), self._version - sampled_versions(batch)
+        parts = {"gap": gaps[ages <= 0], "stale_gap": gaps[ages > 0], "staleness": ages if ages.any() else ages[:0]}
+        if self._config.kl:
+            initial = np.concatenate([example.initial for example in batch if example.initial is not None])
+            parts["kl"] = divergence(torch.from_numpy(logprobs), torch.from_numpy(initial)).numpy()
+        metrics = {name: float(values.mean()) for name, values in parts.items() if len(values)}
+        if metrics.get("gap", 0) > self._config.max_gap:
+            raise JobError(
+                f"sampler and learner differ by {metrics['gap']:.3f} in mean logprob at step {self._version + 1}, "
+                f"which is past learner.max_gap ({self._config.max_gap}); "
+                "precision=fp32 shows whether rounding is the cause"
+            )
+        return metrics
+
+    def _update(self) -> float:
         norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm))
         if not math.isfinite(norm):
             raise JobError(f"the gradient of step {self._version + 1} is not finite; lower learner.lr")
-        if gap > self._config.max_gap:
-            raise JobError(
-                f"sampler and learner differ by {gap:.3f} in mean logprob at step {self._version + 1}, which is past "
-                f"learner.max_gap ({self._config.max_gap}); precision=fp32 shows whether rounding is the cause"
-            )
-        self._optimizer.param_groups[0]["lr"] = self._config.lr_of(self._version + 1)
+        self._optimizer.param_groups[0]["lr"] = self._lr
         self._optimizer.step()
         self._optimizer.zero_grad()
-        fit = {"warm_start_loss": -float(logprobs.mean())} if math.isnan(gap) else {"gap": gap}
-        return {**fit, "grad_norm": norm, "trained_tokens": len(logprobs)}
+        return norm
+
+    @property
+    def _lr(self) -> float:
+        return self._config.lr_of(self._version + 1)
+
+    def _initial_logprobs(self, batch: Sequence[Example]) -> Logprobs:
+        if self._adapter:
+            with self._adapter.off():
+                return self.logprobs(batch)
+        assert self._initial
+        return run_pass(self._initial, self._dtype, batch, self._config.token_budget)
+
+    def _tensors(self) -> Mapping[str, Tensor]:
+        return self._adapter or {name: weight.detach() for name, weight in self._parameters.items()}
+
+    def _save_model(self, folder: Path, dtype: torch.dtype) -> None:
+        self.network.save(folder, self._tensors(), dtype)
+
+
+def _minibatches(batch: Sequence[Example], count: int) -> list[list[Example]]:
+    """Runs of calls, which so keep their shared prefixes. Each stands for the whole batch, so its weights grow."""
+    count = min(count, len(batch))
+    bounds = [len(batch) * number // count for number in range(count + 1)]
+    return [[replace(e, weight=e.weight * count) for e in batch[start:stop]] for start, stop in pairwise(bounds)]
+
+
+def _with(batch: Sequence[Example], field: str, logprobs: Logprobs) -> list[Example]:
+    parts = np.split(logprobs, np.cumsum([len(example.call.reply.ids) for example in batch])[:-1])
+    return [replace(example, **{field: part}) for example, part in zip(batch, parts, strict=True)]  # type: ignore[arg-type]

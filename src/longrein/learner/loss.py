@@ -6,18 +6,27 @@ from torch import Tensor
 from longrein.learner.config import LearnerConfig
 from longrein.learner.terms import Terms
 
+_WIDEST_LOG_RATIO = 20
+
 
 def policy_loss(logprobs: Tensor, terms: Terms, config: LearnerConfig) -> Tensor:
     """Decoupled PPO, summed over some of a batch's terms. `logprobs` [terms] are the current weights'.
 
-    A batch gets one update, so the proximal policy is the current one. The ratio is then 1 and no clip can bind, and
-    what remains is the policy gradient, corrected for the sampler's difference from the learner. A teacher's
-    tokens had no sampler, and get no correction.
+    The proximal policy is the one that the step began with. A teacher's tokens had no sampler, and get no correction.
     """
-    sampled, advantage, weight = (
-        torch.from_numpy(column).to(logprobs.device) for column in (terms.sampled, terms.advantage, terms.weight)
-    )
-    proximal = logprobs.detach()
+    columns = (terms.sampled, terms.proximal, terms.initial, terms.advantage, terms.weight)
+    sampled, proximal, initial, advantage, weight = (torch.from_numpy(c).to(logprobs.device) for c in columns)
+    proximal = torch.where(proximal.isnan(), logprobs.detach(), proximal)
     behaviour = torch.exp(proximal - sampled).clamp(max=config.behaviour_cap).nan_to_num(1.0)
-    ratio = torch.exp(logprobs - proximal)
-    return -(weight * behaviour * ratio * advantage).sum()
+    ratio = torch.exp((logprobs - proximal).clamp(max=_WIDEST_LOG_RATIO))
+    clipped = ratio.clamp(1 - config.clip, 1 + (config.clip_high or config.clip))
+    loss = -torch.minimum(ratio * advantage, clipped * advantage)
+    if config.kl:
+        loss = loss + config.kl * divergence(logprobs, torch.where(initial.isnan(), logprobs.detach(), initial))
+    return (weight * behaviour * loss).sum()
+
+
+def divergence(logprobs: Tensor, initial: Tensor) -> Tensor:
+    """For each token, an estimate of the KL divergence from the initial model that is never negative (k3)."""
+    log_ratio = (initial - logprobs).clamp(max=_WIDEST_LOG_RATIO)
+    return log_ratio.exp() - log_ratio - 1

@@ -36,7 +36,9 @@ def _backward(head: Head, tokens: Tokens, rows: Indices, terms: Terms, budget: i
     network = head.network
     with _recomputing(network.module, len(tokens) > budget), head.autocast():
         hidden = network.plain(torch.from_numpy(tokens).to(network.device, torch.long))
-    hidden.backward(head.backward(hidden, rows, terms))
+    gradient = head.backward(hidden, rows, terms)
+    if hidden.requires_grad:
+        hidden.backward(gradient)
 
 
 @contextmanager

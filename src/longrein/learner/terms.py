@@ -1,13 +1,13 @@
 """Loss terms: one record for each sampled token, tied to the node of the token tree that predicts it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longrein.core.tokens import Indices
+from longrein.core.tokens import Indices, Logprobs
 from longrein.core.tree import TokenTree
 from longrein.learner.advantages import Example
 
@@ -22,8 +22,11 @@ class Terms:
     node: Indices
     target: Indices
     temperature: NDArray[np.float32]
-    sampled: NDArray[np.float32]
-    """The logprob that the sampler gave it, or NaN if a teacher wrote it."""
+    sampled: Logprobs
+    """NaN if a teacher wrote the token."""
+    proximal: Logprobs
+    """NaN where the Example has none, as in `initial`."""
+    initial: Logprobs
     advantage: NDArray[np.float32]
     weight: NDArray[np.float32]
 
@@ -38,9 +41,17 @@ class Terms:
         return self[slice(*np.searchsorted(self.node, [nodes.start, nodes.stop]))]
 
 
-def sampled_logprobs(batch: Sequence[Example]) -> NDArray[np.float32]:
-    replies = [example.call.reply for example in batch]
-    return np.concatenate([r.logprobs if len(r.logprobs) else np.full(len(r.ids), np.nan, np.float32) for r in replies])
+def sampled_logprobs(batch: Sequence[Example]) -> Logprobs:
+    return _column(batch, lambda example: example.call.reply.logprobs)
+
+
+def sampled_versions(batch: Sequence[Example]) -> NDArray[np.int32]:
+    return np.concatenate([example.call.reply.versions for example in batch])
+
+
+def _column(batch: Sequence[Example], part_of: Callable[[Example], Logprobs | None]) -> Logprobs:
+    parts = [(part_of(example), len(example.call.reply.ids)) for example in batch]
+    return np.concatenate([p if p is not None and len(p) else np.full(n, np.nan, np.float32) for p, n in parts])
 
 
 def pack(batch: Sequence[Example]) -> tuple[TokenTree, Terms]:
@@ -55,6 +66,8 @@ def pack(batch: Sequence[Example]) -> tuple[TokenTree, Terms]:
         target=np.concatenate([reply.ids for reply in replies], dtype=np.int64),
         temperature=np.repeat([example.call.temperature for example in batch], lengths).astype(np.float32),
         sampled=sampled_logprobs(batch),
+        proximal=_column(batch, lambda example: example.proximal),
+        initial=_column(batch, lambda example: example.initial),
         advantage=np.repeat([example.advantage for example in batch], lengths).astype(np.float32),
         weight=np.repeat([example.weight for example in batch], lengths).astype(np.float32),
     )

@@ -36,7 +36,9 @@ def backward_tree(head: Head, tree: TokenTree, terms: Terms, budget: int) -> Non
             onward = torch.from_numpy(np.searchsorted(nodes, owed_nodes)).to(hidden.device)
             outputs += [layer.index_select(2, onward) for layer in layers]
         del layers
-        torch.autograd.backward(outputs, gradients + owed)
+        # Nothing that is trained lies before the first keys under some adapters, or before anything with no loss.
+        if live := [pair for pair in zip(outputs, gradients + owed, strict=True) if pair[0].requires_grad]:
+            torch.autograd.backward([output for output, _ in live], [gradient for _, gradient in live])
         owed_nodes, owed = context.nodes, [layer.grad for layer in given if layer.grad is not None]
 
 

@@ -1,6 +1,9 @@
 """A stock transformers model, cut in two: a body from tokens to hidden states, and a head from those to logits."""
 
 import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,8 @@ class Network:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.vocabulary = device, model.vocabulary
         self.module = _load(model, dtype).to(device).eval()  # eval: dropout and router noise stay off
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        self._buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
         self.config = self.module.config.get_text_config()
         self.length_matters = any("dynamic" in kind or kind == "longrope" for kind in _rope_types(self.config))
         """Whether a token's state depends on how long the sequence is that it comes in."""
@@ -49,6 +54,15 @@ class Network:
         """fp32 logits [n, vocabulary], capped or scaled as the model does it, and without padding ids."""
         logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0] if self._head else hidden
         return logits[:, : self.vocabulary].float()
+
+    def save(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        """Write a model with these weights, by its parameters' names, as a folder that transformers loads."""
+        copies = {name: weight.to("cpu", dtype) for name, weight in weights.items()}
+        self.module.save_pretrained(folder, state_dict={**self._buffers, **copies})
+        config = json.loads((folder / "config.json").read_bytes())
+        (folder / "config.json").write_text(
+            json.dumps({**config, "dtype": str(dtype).removeprefix("torch.")}, indent=2)
+        )
 
     def _separate_head(self) -> nn.Module | None:
         """The model's own forward, around a body that does nothing. Failing that, logits serve as hidden states."""

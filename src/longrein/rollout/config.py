@@ -70,6 +70,10 @@ class RolloutConfig(Settings):
     """Episodes of each task in a step."""
     concurrency: PositiveInt = 64
     """Episodes that run at once."""
+    max_staleness: NonNegativeInt = 0
+    """How many steps the sampler may run ahead of the learner."""
+    replacements: NonNegativeInt = 0
+    """How often a group whose rewards are all equal is replaced by one of another task."""
     temperature: PositiveFloat = 1.0
     max_reply_tokens: PositiveInt = 1024
     max_context: PositiveInt | None = None

@@ -40,25 +40,26 @@ class Scheduler:
         self._config, self._switchboard, self._runner, self._progress = config, switchboard, runner, progress
         self._places = asyncio.Semaphore(config.concurrency)
         self._recent: deque[str | None] = deque(maxlen=_RECENT)
+        self._counts: dict[Split, tuple[int, int]] = {}
 
-    async def play(self, round: Round) -> list[Group]:
-        """A group for each task, in the tasks' order."""
-        ended, total = 0, len(round.tasks) * round.group_size
+    async def play(self, round: Round, replacement: Callable[[Group], Task | None] | None = None) -> list[Group]:
+        """A group for each task, in the tasks' order. Then come their replacements, numbered a whole round later."""
+        groups: dict[int, Group] = {}
 
-        async def counted(group: int, sample: int) -> Episode:
-            nonlocal ended
-            async with self._places:
-                episode = await self._episode(round, group, sample)
-            ended += 1
-            self._progress.count(f"{round.split} episodes", ended, total)
-            return episode
+        async def play_group(task: Task | None, number: int) -> None:
+            while task is not None:
+                self._count(round.split, 0, round.group_size)
+                async with asyncio.TaskGroup() as members:
+                    group = [
+                        members.create_task(self._in_turn(round, task, number, n)) for n in range(round.group_size)
+                    ]
+                groups[number] = [episode.result() for episode in group]
+                task, number = replacement(groups[number]) if replacement else None, number + len(round.tasks)
 
         async with asyncio.TaskGroup() as playing:
-            groups = [
-                [playing.create_task(counted(group, sample)) for sample in range(round.group_size)]
-                for group in range(len(round.tasks))
-            ]
-        return [[episode.result() for episode in group] for group in groups]
+            for number, task in enumerate(round.tasks):
+                playing.create_task(play_group(task, number))
+        return [groups[number] for number in sorted(groups)]
 
     def account_for_voids(self, groups: Sequence[Group]) -> None:
         """Name the void episodes by task. Raises JobError if they are the most."""
@@ -74,8 +75,22 @@ class Scheduler:
         for (task, cause), count in Counter((e.task, e.detail) for e in episodes if e.outcome == "void").items():
             log.warning("%s: %d void: %s", task, count, cause)
 
-    async def _episode(self, round: Round, group: int, sample: int) -> Episode:
-        task, started = round.tasks[group], time.monotonic()
+    async def _in_turn(self, round: Round, task: Task, group: int, sample: int) -> Episode:
+        """Places go to those that asked first, and so to the earliest step."""
+        async with self._places:
+            episode = await self._episode(round, task, group, sample)
+        self._count(round.split, 1, 0)
+        return episode
+
+    def _count(self, split: Split, ended: int, begun: int) -> None:
+        """Over all rounds since there was last none under way."""
+        done, total = self._counts.get(split, (0, 0))
+        done, total = self._counts[split] = (done + ended, total + begun) if done < total else (0, begun)
+        if ended:
+            self._progress.count(f"{split} episodes", done, total)
+
+    async def _episode(self, round: Round, task: Task, group: int, sample: int) -> Episode:
+        started = time.monotonic()
         seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
         usage: Counter[str] = Counter()
         for _ in range(1 + self._config.retries):

@@ -23,6 +23,11 @@ class Checkpoint:
         return self.folder / "model"
 
     @property
+    def adapter(self) -> Path:
+        """With LoRA, a folder that peft loads."""
+        return self.folder / "adapter"
+
+    @property
     def optimizer(self) -> Path:
         return self.folder / "optimizer.safetensors"
 

@@ -115,8 +115,7 @@ class Scheduler:
         sampling = reply.sampling
         if reply.future.cancelled() or reply.last in sampling.stop_ids or len(reply.ids) == sampling.max_tokens:
             return True
-        # No token is shorter than a byte, so a stop text lies within as many tokens as it has bytes.
-        return any(text in self._tokenizer.decode(reply.ids[-len(text.encode()) - 1 :]) for text in sampling.stop_texts)
+        return bool(sampling.stop_texts) and sampling.ends_with_text(reply.ids, self._tokenizer.decode)
 
     def _load(self, weights: Weights) -> None:
         """Replies under way are prefilled again, since no cached key may outlive its weights."""

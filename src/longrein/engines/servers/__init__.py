@@ -1,0 +1,99 @@
+"""Engines that are servers of their own. We speak their stock HTTP API, and weights travel by a shared folder."""
+
+import hashlib
+import shutil
+import sys
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Annotated, Self
+
+import aiohttp
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from longrein.core.engine import Engine, EngineConfig, Model
+from longrein.core.errors import InputError
+from longrein.core.sandbox import Variables, assigned
+from longrein.core.settings import LocalPath, PathOrName, Seconds, as_list
+from longrein.engines.servers.api import Api, Http
+from longrein.engines.servers.launch import Process, device_variables, free_ports
+from longrein.engines.servers.pool import Pool
+from longrein.engines.servers.replica import Replica
+
+Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
+
+_FOR_STARTING = {"replicas", "tensor_parallel", "devices", "args", "env", "python"}
+
+
+class Servers(EngineConfig):
+    urls: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
+    """Servers that are running. Without any, longrein starts its own."""
+    replicas: PositiveInt = 1
+    tensor_parallel: PositiveInt = 1
+    devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list)] = ()
+    """By default the machine's last ones, since the learner takes the first."""
+    args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """More flags, which come after ours."""
+    env: Variables = []
+    """More variables, as NAME=value."""
+    python: PathOrName | None = None
+    """The interpreter that has the engine. By default longrein's own."""
+    folder: LocalPath | None = None
+    """Where weights are written. The servers must see it at the same path. By default the run folder."""
+    timeout: Seconds = 1800
+    """The time for a reply, for a server to start or to load weights, and for one to come back when all are lost."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for key in self.model_dump(include=_FOR_STARTING, exclude_defaults=True) if self.urls else ():
+            raise ValueError(f"{key} is for servers that longrein starts, so it cannot go with urls")
+        if self.devices and len(self.devices) != self.replicas * self.tensor_parallel:
+            raise ValueError(
+                f"devices must name {self.replicas * self.tensor_parallel}: replicas times tensor_parallel"
+            )
+        return self
+
+    @abstractmethod
+    def api(self, http: Http) -> Api: ...
+
+    @abstractmethod
+    def command(self, model: Model, dtype: str, port: int) -> tuple[Sequence[str], Mapping[str, str]]:
+        """The interpreter's arguments, and variables."""
+
+    @property
+    def servers(self) -> int:
+        return len(self.urls) or self.replicas
+
+    @asynccontextmanager
+    async def open(self, model: Model) -> AsyncIterator[Engine]:
+        assert model.out
+        own = hashlib.sha256(bytes(model.out)).hexdigest()[:12]
+        folder = self.folder / f"longrein-{own}" if self.folder else model.out / "weights"
+        shutil.rmtree(folder, ignore_errors=True)
+        async with AsyncExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            processes = [await stack.enter_async_context(process.running()) for process in self._processes(model)]
+            # A server may close an idle connection just as we use it, which would look like its loss.
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+            session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+            places: dict[str, Process | None] = {**dict.fromkeys(self.urls), **{p.url: p for p in processes}}
+            replicas = [Replica(self.api(Http(session, url, self.timeout)), model, p) for url, p in places.items()]
+            async with Pool(replicas, model, folder, self.timeout).running() as pool:
+                yield pool
+
+    def _processes(self, model: Model) -> list[Process]:
+        if self.urls:
+            return []
+        from longrein.models.device import choose  # imports torch
+
+        assert model.out
+        if not (python := shutil.which(self.python or sys.executable)):
+            raise InputError(f"engine.python: there is no program {self.python}")
+        device, dtype = choose(model.device, model.precision)
+        seen, processes = device_variables(device.type, self.devices, self.replicas, self.tensor_parallel), []
+        for number, port in enumerate(free_ports(self.replicas)):
+            arguments, variables = self.command(model, str(dtype).removeprefix("torch."), port)
+            variables = {**variables, **seen[number], **assigned(self.env)}
+            log = model.out / f"{self.kind}-{number}.txt"
+            processes.append(Process([python, *arguments, *self.args], variables, port, log))
+        return processes

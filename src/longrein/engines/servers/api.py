@@ -1,0 +1,87 @@
+"""What we ask of a server, and the HTTP beneath it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import aiohttp
+import orjson
+
+from longrein.core.engine import Sampling
+from longrein.core.tokens import Tokens
+
+
+class ServerError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """None if there was no answer."""
+
+
+@dataclass(frozen=True)
+class Served:
+    model: str
+    """The name or path that the server was started with."""
+    context: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """Of a reply. All its tokens come from one version."""
+
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    aborted: bool
+
+
+@dataclass(frozen=True)
+class Http:
+    session: aiohttp.ClientSession
+    url: str
+    timeout: float
+
+    async def __call__(self, route: str, body: Any = None, seconds: float | None = None) -> Any:
+        """GET, or POST if there is a body. Gives JSON, or None for other text. Raises ServerError."""
+        url, limit = self.url.rstrip("/").removesuffix("/v1") + route, aiohttp.ClientTimeout(seconds or self.timeout)
+        method, data = (
+            ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
+        )
+        headers = {"Content-Type": "application/json"}
+        try:
+            async with self.session.request(method, url, data=data, headers=headers, timeout=limit) as answer:
+                status, text = answer.status, await answer.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(f"{route} got no answer: {str(error) or 'it timed out'}") from None
+        if status != 200:
+            raise ServerError(f"{route} answered {status}: {text.decode(errors='replace'):.300}", status)
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError:
+            return None
+
+
+class Api(Protocol):
+    """One server. Each method raises ServerError."""
+
+    http: Http
+    control_fix: str
+    """What to do if it lacks the routes that abort and load."""
+    adapter_fix: str
+
+    async def describe(self) -> Served: ...
+
+    async def ping(self, seconds: float) -> None: ...
+
+    async def generate(self, prompt: Tokens, sampling: Sampling, adapter: str | None) -> Part:
+        """Cancelling stops the generation."""
+
+    async def abort(self) -> None:
+        """Have all requests that it holds return what they have."""
+
+    async def load(self, folder: Path) -> None:
+        """New weights, with no cached prefix left of the old ones."""
+
+    async def load_adapter(self, name: str, folder: Path) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None: ...

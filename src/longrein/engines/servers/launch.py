@@ -1,0 +1,88 @@
+"""A server that we start. It ends with us, however we end."""
+
+import asyncio
+import logging
+import os
+import shlex
+import socket
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Self
+
+from longrein.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_GUARD = """
+{ "$@" </dev/null; echo "It ended with status $?."; kill -s KILL 0; } &
+read -r _; trap '' TERM; kill -s TERM 0; sleep 1; kill -s KILL 0
+"""
+"""Ends the server's whole process group when the server ends, or our end of the input closes."""
+_VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+
+
+class Process:
+    def __init__(self, command: Sequence[str], variables: Mapping[str, str], port: int, log: Path) -> None:
+        self._command, self._variables, self._log = command, variables, log
+        self.url = f"http://127.0.0.1:{port}"
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        await self._start()
+        try:
+            yield self
+        finally:
+            await self._stop()
+
+    async def restart(self) -> None:
+        await self._stop()
+        await self._start()
+
+    def why_ended(self) -> str | None:
+        if self._guard.returncode is None:
+            return None
+        lines = self._log.read_bytes()[-20_000:].decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if "Error" in line or "error:" in line]
+        return f"{' '.join(line.strip() for line in errors[-2:] or lines[-2:]):.600} See {self._log}"
+
+    async def _start(self) -> None:
+        log.info("Starting a server at %s. Its log is %s.", self.url, self._log)
+        log.debug("%s", shlex.join(self._command))
+        path = os.pathsep.join([os.path.dirname(self._command[0]), os.environ.get("PATH", os.defpath)])
+        with self._log.open("ab") as output:
+            self._guard = await asyncio.create_subprocess_exec(
+                *("sh", "-c", _GUARD, "sh", *self._command),
+                env={**os.environ, "PATH": path, **self._variables},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    async def _stop(self) -> None:
+        assert self._guard.stdin
+        self._guard.stdin.close()
+        await self._guard.wait()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def device_variables(kind: str, ids: Sequence[int], replicas: int, each: int) -> list[dict[str, str]]:
+    """For each replica, what shows it its own devices. Ids count among those that we see ourselves."""
+    if not (variable := _VISIBLE.get(kind)):
+        return [{}] * replicas
+    if variable in os.environ:
+        ours = os.environ[variable].split(",")
+    else:
+        import torch
+
+        ours = list(map(str, range(torch.accelerator.device_count())))
+    needed = max(ids) + 1 if ids else replicas * each
+    if needed > len(ours):
+        raise InputError(f"engine: its servers need {needed} {kind} devices, and this machine shows {len(ours)}")
+    taken = [ours[number] for number in ids] or ours[-needed:]
+    return [{variable: ",".join(taken[start : start + each])} for start in range(0, len(taken), each)]

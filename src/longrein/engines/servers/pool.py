@@ -1,0 +1,199 @@
+"""Several servers as one Engine."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from cachetools import LRUCache
+
+from longrein.core.engine import Model, Sample, Sampling, Weights
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.line import derive_seed
+from longrein.core.tokens import Tokens, as_tokens
+from longrein.engines.servers.api import ServerError
+from longrein.engines.servers.replica import Replica, Version
+
+log = logging.getLogger(__name__)
+
+_PULSE, _SILENCE = 1.0, 120.0
+"""The time between pings, and the time that one may take. No server restarts unseen between two."""
+_MOST_EMPTY = 32
+
+
+class Pool:
+    def __init__(self, replicas: Sequence[Replica], model: Model, folder: Path, timeout: float) -> None:
+        self.replicas, self._model, self._folder, self._timeout = replicas, model, folder, timeout
+        self._base = self._current = Version(0, model.folder)
+        self._homes = LRUCache[int, Replica](2**16)
+        self._rejoined = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """Raises InputError if a server cannot serve the job."""
+        for replica in self.replicas:
+            await self._first_contact(replica)
+        keepers = [asyncio.create_task(self._keep(replica)) for replica in self.replicas]
+        try:
+            yield self
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+            await asyncio.wait(keepers)
+            await asyncio.gather(*(replica.leave() for replica in self.replicas if not replica.process))
+
+    async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
+        """A reply comes in parts, if weights change or a replica is lost. Each part goes on from all before it."""
+        ids: list[int] = []
+        logprobs: list[float] = []
+        versions: list[int] = []
+        losses = empty = 0
+        for attempt in count():
+            seed = derive_seed(sampling.seed, attempt) if ids or empty else sampling.seed
+            rest = replace(sampling, max_tokens=sampling.max_tokens - len(ids), seed=seed)
+            replica = await self._home(sampling.episode)
+            replica.load += 1
+            try:
+                part, version = await replica.generate(np.concatenate([prompt, as_tokens(ids)]), rest)
+            except ServerError as error:
+                if (losses := losses + 1) > len(self.replicas) + 1:
+                    raise Fault(f"the engine was lost {losses} times during one reply: {error}") from None
+                continue
+            finally:
+                replica.load -= 1
+            if len(part.ids) != len(part.logprobs):
+                raise Fault(f"the engine gave {len(part.ids)} ids and {len(part.logprobs)} logprobs")
+            # A padding id is drawn again, which is the same as never drawing it.
+            kept = next((n for n, id in enumerate(part.ids) if id >= self._model.vocabulary), len(part.ids))
+            before, empty = len(ids), 0 if kept else empty + 1
+            ids, logprobs, versions = (
+                [*ids, *part.ids[:kept]],
+                [*logprobs, *part.logprobs[:kept]],
+                versions + [version] * kept,
+            )
+            whole = not part.aborted and kept == len(part.ids)
+            if end := self._end(ids, before, sampling) or (len(ids) if whole else 0):
+                break
+            if empty > _MOST_EMPTY:
+                raise Fault(f"{replica.url} gave no token in {empty} tries; does something else abort its requests?")
+        return Sample(as_tokens(ids[:end]), np.array(logprobs[:end], np.float32), np.array(versions[:end], np.int32))
+
+    async def update(self, weights: Weights) -> None:
+        assert weights.write
+        version = Version(weights.version, self._folder / str(weights.version), bool(self._model.lora_rank))
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            await asyncio.to_thread(weights.write, version.folder)  # sampling goes on
+        except OSError as error:
+            raise JobError(f"engine.folder: cannot write weights to {version.folder}: {error}") from None
+        previous, self._current = self._current, version
+        live = [replica for replica in self.replicas if replica.version]
+        for replica, failure in zip(live, await asyncio.gather(*map(self._catch_up, live)), strict=True):
+            if failure and failure.status and previous is self._base:
+                raise self._cannot_load(replica, failure)
+        if previous is not self._base and previous.folder != version.folder:
+            await asyncio.to_thread(shutil.rmtree, previous.folder, ignore_errors=True)
+
+    def _end(self, ids: Sequence[int], start: int, sampling: Sampling) -> int:
+        """The length at which the reply ends, or 0. A server cannot see a stop text that lies across two parts."""
+        reach = max((len(text.encode()) for text in sampling.stop_texts), default=0) if start else 0
+        for length in range(start + 1, min(start + reach, len(ids)) + 1):
+            if sampling.ends_with_text(ids[:length], self._tokenizer.decode):
+                return length
+        return len(ids) if ids and (ids[-1] in sampling.stop_ids or len(ids) >= sampling.max_tokens) else 0
+
+    async def _home(self, episode: int) -> Replica:
+        """An episode stays on one replica, which has its prefix."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                while not (live := [replica for replica in self.replicas if replica.version]):
+                    self._rejoined.clear()
+                    await self._rejoined.wait()
+        except TimeoutError:
+            causes = "; ".join(f"{replica.url}: {replica.cause}" for replica in self.replicas)
+            raise Fault(f"no server came back within engine.timeout: {causes}") from None
+        if self._homes.get(episode) not in live:
+            self._homes[episode] = min(live, key=lambda replica: replica.load)
+        return self._homes[episode]
+
+    async def _first_contact(self, replica: Replica) -> None:
+        try:
+            await self._await_start(replica)
+            await replica.meet()
+        except ServerError as error:
+            if replica.process:
+                raise InputError(f"engine: the server did not start: {error}") from None
+            fix = (
+                "Is it of this engine.kind?"
+                if error.status
+                else "Start it, or leave engine.urls out to have one started."
+            )
+            raise InputError(f"engine.urls: {replica.url}: {error}. {fix}") from None
+        try:  # one that we did not start may hold an earlier run's weights. Under an adapter, the trial will tell
+            await replica.take(self._base, has_it=bool(replica.process or self._model.lora_rank))
+        except ServerError as error:
+            raise self._cannot_load(replica, error) from None
+
+    def _cannot_load(self, replica: Replica, error: ServerError) -> InputError:
+        fix = f"It must serve this model, and see {self._current.folder} at that same path."
+        extra = replica.api.adapter_fix if self._current.is_adapter else ""
+        return InputError(f"engine: {replica.url} cannot load our weights: {error}. {fix} {extra}".strip())
+
+    async def _await_start(self, replica: Replica) -> None:
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        while replica.process:
+            try:
+                await replica.api.ping(_SILENCE)
+                break
+            except ServerError:
+                if cause := replica.process.why_ended():
+                    raise ServerError(cause) from None
+                if asyncio.get_running_loop().time() > deadline:
+                    raise
+            await asyncio.sleep(_PULSE / 4)
+
+    async def _keep(self, replica: Replica) -> None:
+        """Notice its loss, and bring it back on the current weights."""
+        failures = 0
+        while True:
+            await asyncio.sleep(min(_PULSE * 2**failures, 30))
+            try:
+                if replica.version:
+                    await replica.api.ping(min(_SILENCE, self._timeout))
+                else:
+                    await self._rejoin(replica, restart=failures > 0)
+                failures = 0
+            except (ServerError, InputError) as error:
+                replica.lose(str(error))
+                failures += bool(replica.process) and failures < 5
+
+    async def _rejoin(self, replica: Replica, restart: bool) -> None:
+        if replica.process and restart:
+            await replica.process.restart()
+            await self._await_start(replica)
+        await replica.meet()
+        if error := await self._catch_up(replica):
+            raise error
+        log.info("The server at %s is back, on version %d.", replica.url, self._current.number)
+        self._rejoined.set()
+
+    async def _catch_up(self, replica: Replica) -> ServerError | None:
+        try:
+            while replica.version is not self._current:
+                await replica.take(self._current)
+        except ServerError as error:
+            return error
+        return None
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._model.folder)

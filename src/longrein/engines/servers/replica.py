@@ -1,0 +1,157 @@
+"""One server: which weights it has, and what it is sampling.
+
+Its weights change only while it samples nothing of ours. What was under way is aborted, and goes on afterwards as a new
+request. So each token's version is known without the server's word, and no key outlives its weights.
+"""
+
+import asyncio
+import json
+import logging
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from longrein.core.engine import Model, Sampling
+from longrein.core.errors import Fault, InputError
+from longrein.core.line import CONTEXT_FULL, Refused
+from longrein.core.tokens import Tokens
+from longrein.engines.servers.api import Api, Part, Served, ServerError
+from longrein.engines.servers.launch import Process
+
+log = logging.getLogger(__name__)
+
+_SHAPE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
+_RESERVED = 8
+"""Tokens of the context that a server may keep for itself."""
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    folder: Path
+    is_adapter: bool = False
+
+
+class Replica:
+    def __init__(self, api: Api, model: Model, process: Process | None) -> None:
+        self.api, self.process, self._model = api, process, model
+        self.url = api.http.url
+        self.version: Version | None = None
+        """None while it is lost."""
+        self.cause = ""
+        """Of its latest loss."""
+        self.load = 0
+        self._context = model.context
+        self._adapter: str | None = None
+        self._requests: set[asyncio.Task[Part]] = set()
+        self._steady, self._changing = asyncio.Event(), asyncio.Lock()
+        self._steady.set()
+
+    async def generate(self, prompt: Tokens, sampling: Sampling) -> tuple[Part, int]:
+        """Some tokens, and their version. Raises ServerError if the replica is lost."""
+        while not self._steady.is_set():
+            await self._steady.wait()
+        if not (version := self.version):
+            raise ServerError(self.cause)
+        if (room := self._context - len(prompt)) < 1:
+            raise Refused(f"This model's maximum context length is {self._context} tokens.", CONTEXT_FULL)
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
+        self._requests.add(request := asyncio.create_task(self.api.generate(prompt, sampling, self._adapter)))
+        try:
+            await asyncio.wait([request])
+            if request.cancelled():
+                raise ServerError(self.cause)
+            return request.result(), version.number
+        except ServerError as error:
+            if error.status == 503 and not self._steady.is_set():  # it came just as we aborted
+                return Part([], [], aborted=True), version.number
+            if error.status in (400, 413, 422):
+                raise Fault(f"{self.url} refused a request: {error}") from None
+            self.lose(str(error))
+            raise
+        finally:
+            request.cancel()
+            self._requests.remove(request)
+
+    async def meet(self) -> None:
+        """Raises InputError if this server cannot serve the job, and ServerError if it does not answer."""
+        served = await self.api.describe()
+        self._refuse_other_model(served)
+        if served.context < self._model.context - _RESERVED:
+            raise InputError(
+                f"engine: {self.url} takes {served.context} tokens in a call, and the job needs {self._model.context}. "
+                f"Set rollout.max_context={served.context}, or give the server a longer context or more memory."
+            )
+        self._context = served.context
+        try:
+            await self.api.abort()
+        except ServerError as error:
+            if error.status:
+                raise InputError(
+                    f"engine: {self.url} lacks the control routes: {error}. {self.api.control_fix}"
+                ) from None
+            raise
+
+    async def take(self, version: Version, *, has_it: bool = False) -> None:
+        """Raises ServerError, and is then lost."""
+        async with self._changing:
+            if self.version is version:
+                return
+            self._steady.clear()
+            try:
+                while under_way := [request for request in self._requests if not request.done()]:
+                    await self.api.abort()  # again and again, since a request may still be on its way there
+                    await asyncio.wait(under_way, timeout=0.2)
+                if not has_it:
+                    await self._load(version)
+                self.version = version
+            except ServerError as error:
+                self.lose(str(error))
+                raise
+            finally:
+                self._steady.set()
+
+    def lose(self, cause: str) -> None:
+        if self.version:
+            log.warning("The server at %s is lost: %s", self.url, cause)
+        self.version, self.cause = None, cause
+        for request in self._requests:
+            request.cancel()
+
+    async def leave(self) -> None:
+        """A server that is not ours outlives the job, and must not collect adapters."""
+        if name := self._adapter:
+            self._adapter = None
+            with suppress(ServerError, TimeoutError):
+                await asyncio.wait_for(self.api.unload_adapter(name), 10)
+
+    async def _load(self, version: Version) -> None:
+        if not version.is_adapter:
+            await self.api.load(version.folder)
+            return
+        await self.leave()
+        name = f"longrein-{version.number}-{uuid.uuid4().hex[:8]}"  # servers key their caches by it
+        await self.api.load_adapter(name, version.folder)
+        self._adapter = name
+
+    def _refuse_other_model(self, served: Served) -> None:
+        """Loading our weights into another architecture could end the server. Names alone prove nothing."""
+        theirs, ours = _shape(served.model), _shape(str(self._model.folder))
+        for key in (key for key in theirs if theirs[key] != ours.get(key)):
+            raise InputError(
+                f"engine: {self.url} serves {served.model}, whose {key} is {theirs[key]}, and the job's model has "
+                f"{ours.get(key)}. Start the server on {self._model.folder}."
+            )
+
+
+def _shape(name: str) -> dict[str, object]:
+    """Empty if the model's config is not on this machine."""
+    from huggingface_hub import try_to_load_from_cache  # slow to import
+
+    try:
+        file = Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+        config = json.loads(Path(str(file)).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return {key: (config.get("text_config") or config).get(key) for key in _SHAPE}

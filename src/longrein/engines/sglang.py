@@ -1,0 +1,82 @@
+"""SGLang."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from longrein.core.engine import Model, Sampling
+from longrein.core.tokens import Tokens
+from longrein.engines.servers import Servers
+from longrein.engines.servers.api import Api, Http, Part, Served, ServerError
+
+
+class Sglang(Servers):
+    kind: str = "sglang"
+
+    def api(self, http: Http) -> Api:
+        return _Api(http)
+
+    def command(self, model: Model, dtype: str, port: int) -> tuple[Sequence[str], Mapping[str, str]]:
+        arguments = [
+            *("-m", "sglang.launch_server", "--model-path", str(model.folder), "--dtype", dtype),
+            *("--host", "127.0.0.1", "--port", str(port), "--tp-size", str(self.tensor_parallel)),
+            *("--context-length", str(model.context)),
+        ]
+        if model.lora_rank:
+            arguments += ["--enable-lora", "--max-lora-rank", str(model.lora_rank), "--lora-target-modules", "all"]
+        return arguments, {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
+
+    def untempered_fix(self) -> str:
+        return "Start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB."
+
+
+class _Api:
+    control_fix = "Name each SGLang server itself and not a router, and start it without --api-key or --admin-api-key."
+    adapter_fix = "For LoRA, start SGLang with --enable-lora, --max-lora-rank and --lora-target-modules all."
+
+    def __init__(self, http: Http) -> None:
+        self.http = http
+
+    async def describe(self) -> Served:
+        match await self.http("/server_info", seconds=30):
+            case {"model_path": str(path), "max_req_input_len": int(context)}:
+                return Served(path, context)
+        raise ServerError("/server_info has no model_path or max_req_input_len", 200)
+
+    async def ping(self, seconds: float) -> None:
+        await self.http("/ready", seconds=seconds)
+
+    async def generate(self, prompt: Tokens, sampling: Sampling, adapter: str | None) -> Part:
+        settings = {
+            "max_new_tokens": sampling.max_tokens,
+            "sampling_seed": sampling.seed % 2**31,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "stop": sampling.stop_texts,
+            "skip_special_tokens": False,
+            "ignore_eos": not sampling.stop_ids,  # here it would switch off our stop tokens too
+        }
+        request = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True, "lora_path": adapter}
+        match await self.http("/generate", request):
+            case {"meta_info": {"finish_reason": {"type": finish}} as meta} as answer:
+                entries = meta.get("output_token_logprobs") or []  # one that was aborted in the queue has none
+                return Part(answer.get("output_ids") or [], [entry[0] for entry in entries], finish == "abort")
+        raise ServerError("/generate gave no finish_reason", 200)
+
+    async def abort(self) -> None:
+        await self.http("/abort_request", {"abort_all": True})
+
+    async def load(self, folder: Path) -> None:
+        request = {"model_path": str(folder), "flush_cache": True, "abort_all_requests": True}
+        await self.http("/update_weights_from_disk", request)
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self.http("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.http("/unload_lora_adapter", {"lora_name": name})

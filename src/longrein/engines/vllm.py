@@ -1,0 +1,96 @@
+"""vLLM."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from longrein.core.engine import Model, Sampling
+from longrein.core.tokens import Tokens
+from longrein.engines.servers import Servers
+from longrein.engines.servers.api import Api, Http, Part, Served, ServerError
+
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""All that --max-lora-rank takes."""
+
+
+class Vllm(Servers):
+    kind: str = "vllm"
+
+    def api(self, http: Http) -> Api:
+        return _Api(http)
+
+    def command(self, model: Model, dtype: str, port: int) -> tuple[Sequence[str], Mapping[str, str]]:
+        arguments = [
+            *("-m", "vllm.entrypoints.openai.api_server", "--model", str(model.folder), "--dtype", dtype),
+            *("--host", "127.0.0.1", "--port", str(port), "--tensor-parallel-size", str(self.tensor_parallel)),
+            *("--max-model-len", str(model.context), "--logprobs-mode", "processed_logprobs"),
+            *("--generation-config", "vllm", "--disable-uvicorn-access-log"),
+        ]
+        variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        if rank := model.lora_rank:
+            arguments += ["--enable-lora", "--max-lora-rank", str(next((n for n in _RANKS if n >= rank), rank))]
+            variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        return arguments, variables
+
+    def untempered_fix(self) -> str:
+        return "Start vLLM with --logprobs-mode processed_logprobs."
+
+
+class _Api:
+    control_fix = "Start vLLM with VLLM_SERVER_DEV_MODE=1."
+    adapter_fix = "For LoRA, start vLLM with --enable-lora, --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+
+    def __init__(self, http: Http) -> None:
+        self.http, self._name = http, ""
+
+    async def describe(self) -> Served:
+        match await self.http("/v1/models", seconds=30):
+            case {"data": [{"id": str(self._name), "root": str(root), "max_model_len": int(context)}, *_]}:
+                return Served(root, context)
+        raise ServerError("/v1/models lists no model with a root and a max_model_len", 200)
+
+    async def ping(self, seconds: float) -> None:
+        await self.http("/health", seconds=seconds)
+
+    async def generate(self, prompt: Tokens, sampling: Sampling, adapter: str | None) -> Part:
+        """Every setting is sent, since the server would take one that is missing from the model's files."""
+        request = {
+            "model": adapter or self._name,
+            "prompt": prompt,
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "seed": sampling.seed,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "stop": sampling.stop_texts,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "skip_special_tokens": False,
+        }
+        match await self.http("/v1/completions", request):
+            case {"choices": [{"finish_reason": finish} as choice]}:
+                logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
+                return Part(choice.get("token_ids") or [], logprobs or [], finish == "abort")
+        raise ServerError("/v1/completions gave no choice", 200)
+
+    async def abort(self) -> None:
+        """Older releases have no route that only aborts."""
+        await self.http("/pause?mode=abort&clear_cache=false", {})
+        await self.http("/resume", {})
+
+    async def load(self, folder: Path) -> None:
+        await self.http("/pause?mode=abort&clear_cache=true", {})
+        await self.http("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        await self.http("/resume", {})
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self.http("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.http("/v1/unload_lora_adapter", {"lora_name": name})

@@ -1,0 +1,62 @@
+"""Low-rank adapters, through peft."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.lora import Linear
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from longrein.core.errors import InputError
+from longrein.learner.config import Lora
+
+
+class Adapter(Mapping[str, Tensor]):
+    """It changes the module in place. As a mapping, it has the plain model's weights with the adapter merged in."""
+
+    def __init__(self, module: Any, config: Lora, seed: int) -> None:
+        self._base = dict(module.named_parameters())
+        targets = _targets(module, config)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed % 2**63)
+            self._peft = get_peft_model(
+                module, LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)
+            )
+        module.eval()
+        self._layers = {f"{name}.weight": part for name, part in module.named_modules() if isinstance(part, Linear)}
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight: Tensor = self._base[name].detach().float()
+        if layer := self._layers.get(name):
+            return weight + layer.get_delta_weight("default").detach()
+        return weight
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._base)
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+    def off(self) -> AbstractContextManager[None]:
+        switch: AbstractContextManager[None] = self._peft.disable_adapter()
+        return switch
+
+    def save(self, folder: Path) -> None:
+        self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+
+    def load(self, folder: Path) -> None:
+        set_peft_model_state_dict(self._peft, load_file(folder / "adapter_model.safetensors"))
+
+
+def _targets(module: Any, config: Lora) -> list[str]:
+    """By default the projections, which leaves out the output layer, routers, and experts that are one tensor."""
+    layers = module.get_decoder().named_modules()
+    linear = sorted({name.rpartition(".")[2] for name, layer in layers if type(layer) is nn.Linear})
+    targets = list(config.targets) or [name for name in linear if name.endswith("_proj")]
+    if not targets or not set(targets) <= set(linear):
+        raise InputError(f"learner.lora.targets: must name some of this model's linear layers: {', '.join(linear)}")
+    return targets

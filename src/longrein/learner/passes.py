@@ -1,0 +1,34 @@
+"""Running a batch through a network, by the quickest path that the model allows."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from longrein.core.tokens import Logprobs
+from longrein.learner.advantages import Example
+from longrein.learner.head import Head
+from longrein.learner.sequence_pass import backward_calls, backward_leaves
+from longrein.learner.terms import Terms, pack
+from longrein.learner.tree_pass import backward_tree
+from longrein.models.network import Network
+
+
+def run_pass(
+    network: Network,
+    dtype: torch.dtype,
+    batch: Sequence[Example],
+    budget: int,
+    loss: Callable[[Tensor, Terms], Tensor] | None = None,
+) -> Logprobs:
+    """The logprob of each sampled token. With a loss, its gradient is added to the weights'."""
+    tree, terms = pack(batch)
+    head = Head(network, dtype, loss, len(terms))
+    with torch.set_grad_enabled(loss is not None):
+        if network.length_matters:
+            backward_calls(head, batch, terms, budget)
+        elif network.why_no_tree:
+            backward_leaves(head, tree, terms, budget)
+        else:
+            backward_tree(head, tree, terms, budget)
+    return head.logprobs

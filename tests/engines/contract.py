@@ -1,0 +1,99 @@
+"""What every engine that is a server must do. A test module gives `settings`, for a server on `model` with LoRA on."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from longrein.core.engine import Sampling
+from longrein.core.errors import InputError
+from longrein.core.tokens import as_tokens
+from longrein.learner.config import LearnerConfig
+from longrein.learner.learner import Learner
+from tests.engines.servers import LETTERS, chat_model
+from tests.tiny import reference_logprobs, reference_model
+
+PROMPT = as_tokens(np.random.default_rng(0).integers(3, LETTERS, 300))
+
+
+@torch.no_grad()
+def gaps(module, sample, temperature=1.0):
+    """A server's own distribution still has the padding ids."""
+    return np.abs(reference_logprobs(module, PROMPT, sample.ids, temperature, None).numpy() - sample.logprobs)
+
+
+def changed(model, version, lora):
+    """Other weights, and a plain model that has them."""
+    learner = Learner(LearnerConfig(lora={"rank": 8} if lora else None), model, version)
+    with torch.no_grad():
+        for weight in filter(lambda weight: weight.requires_grad, learner.network.module.parameters()):
+            weight.add_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(version)))
+    (module := reference_model(model)).load_state_dict(learner.weights().tensors)
+    return learner.weights(), module
+
+
+class Contract:
+    bound = 1e-4
+    adapter_bound = 1e-4
+
+    @asynccontextmanager
+    async def opened(self, settings, model, lora=False):
+        async with settings.open(replace(model, lora_rank=8 if lora else None)) as engine:
+            yield engine
+
+    @pytest.mark.parametrize("temperature", [1.0, 0.7])
+    async def test_logprobs_are_those_of_plain_transformers(self, settings, model, temperature):
+        async with self.opened(settings, model) as engine:
+            requests = [engine.generate(PROMPT, Sampling(20, temperature, seed=seed)) for seed in range(4)]
+            samples = await asyncio.gather(*requests)
+        assert max(gaps(reference_model(model), sample, temperature).max() for sample in samples) < self.bound
+        assert {(len(sample.ids), *set(sample.versions)) for sample in samples} == {(20, 0)}
+        assert len({sample.ids.tobytes() for sample in samples}) == 4
+        assert max(sample.ids.max() for sample in samples) < LETTERS
+
+    async def test_a_reply_repeats_by_its_seed_and_ends_with_its_stop_token_or_text(self, settings, model):
+        async with self.opened(settings, model) as engine:
+            whole = (await engine.generate(PROMPT, Sampling(30, seed=5))).ids.tolist()
+            by_id = await engine.generate(PROMPT, Sampling(30, seed=5, stop_ids=frozenset({2, whole[7]})))
+            decode = AutoTokenizer.from_pretrained(model.folder).decode
+            by_text = await engine.generate(PROMPT, Sampling(30, seed=5, stop_texts=(text := decode(whole[9:12]),)))
+        assert by_id.ids.tolist() == whole[: min(n for n, id in enumerate(whole) if id in (2, whole[7])) + 1]
+        assert by_text.ids.tolist() == whole[: min(n for n in range(30) if text in decode(whole[:n]))]
+
+    @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+    async def test_a_reply_goes_on_across_new_weights_and_no_cached_prefix_outlives_them(self, settings, model, lora):
+        (first, old), (second, new) = (changed(model, version, lora) for version in (1, 2))
+        async with self.opened(settings, model, lora) as engine:
+            await engine.update(first)
+            long = asyncio.create_task(engine.generate(PROMPT, Sampling(600)))
+            await engine.generate(PROMPT, Sampling(3))
+            await engine.update(second)
+            after, across = await engine.generate(PROMPT, Sampling(5)), await long
+        assert (after.versions.tolist(), len(across.ids), set(across.versions)) == ([2] * 5, 600, {1, 2})
+        bound = self.adapter_bound if lora else self.bound
+        assert gaps(new, after).max() < bound < gaps(old, after).max() / 5
+        assert np.where(across.versions == 2, gaps(new, across), gaps(old, across)).max() < bound
+        assert not (model.out / "weights").exists()
+
+    async def test_a_server_that_an_earlier_job_trained_gets_the_models_own_weights_back(self, settings, model):
+        async with self.opened(settings, model) as engine:
+            await engine.update(changed(model, 1, lora=False)[0])
+        async with self.opened(settings, model) as engine:
+            assert gaps(reference_model(model), await engine.generate(PROMPT, Sampling(5))).max() < self.bound
+
+    async def test_a_reply_may_fill_the_context(self, settings, model):
+        prompt = np.resize(PROMPT, model.context - 12)
+        async with self.opened(settings, model) as engine:
+            assert 6 <= len((await engine.generate(prompt, Sampling(12))).ids) <= 12
+
+    async def test_another_model_or_a_shorter_context_is_named_at_the_start(self, settings, model, tmp_path):
+        with pytest.raises(InputError, match="whose vocab_size is 41, and the job's model has 80. Start the server on"):
+            async with self.opened(settings, chat_model(tmp_path / "other", vocab_size=80)):
+                pass
+        with pytest.raises(InputError, match=r"the job needs 9000\. Set rollout\.max_context=409"):
+            async with self.opened(settings, replace(model, context=9000)):
+                pass

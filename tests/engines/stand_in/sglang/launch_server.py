@@ -1,0 +1,117 @@
+"""A stand-in for SGLang 1.0.1's server, which has no CPU build. It serves a real model through plain transformers.
+
+Routes, defaults, limits and the shapes of answers follow SGLang's http_server.py, tokenizer_manager.py and sampler.py.
+With its folder on PYTHONPATH, it starts as SGLang does.
+"""
+
+import argparse
+import asyncio
+import copy
+import os
+
+import torch
+from aiohttp import web
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def refusal(message):
+    return web.json_response({"success": False, "error": {"message": message}}, status=400)
+
+
+class StandIn:
+    def __init__(self, model_path, context_length=4096, enable_lora=False, untempered=False):
+        self.path, self.context, self.lora, self.untempered = str(model_path), context_length, enable_lora, untempered
+        self.model, self.tokenizer = self.read(model_path), AutoTokenizer.from_pretrained(model_path)
+        self.adapters, self.running, self.heard = {}, [], []
+
+    def read(self, path):
+        return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, local_files_only=True).eval()
+
+    def app(self, without=()):
+        posts = ["generate", "abort_request", "update_weights_from_disk", "load_lora_adapter", "unload_lora_adapter"]
+        app = web.Application()
+        app.add_routes([web.get("/ready", self.ready), web.get("/server_info", self.server_info)])
+        app.add_routes([web.post(f"/{name}", self.post) for name in posts if name not in without])
+        return app
+
+    async def ready(self, request):
+        return web.Response()
+
+    async def server_info(self, request):
+        return web.json_response({"model_path": self.path, "max_req_input_len": self.context - 6})
+
+    async def post(self, request):
+        self.heard.append((request.path, body := await request.json()))
+        return await getattr(self, request.path[1:])(**body)
+
+    async def generate(self, input_ids, sampling_params, return_logprob=False, lora_path=None):
+        settings = {"max_new_tokens": 128, "temperature": 1.0, "top_p": 1.0, "top_k": -1, **sampling_params}
+        if len(input_ids) + settings["max_new_tokens"] > self.context - 1:
+            return refusal("Requested token count exceeds the model's maximum context length.")
+        if settings["top_k"] == 0 or (lora_path and lora_path not in self.adapters):
+            return refusal("top_k must be -1 or at least 1, and an adapter must have been loaded.")
+        self.running.append(aborted := asyncio.Event())
+        try:
+            finish, entries = await self.sample(self.adapters.get(lora_path, self.model), input_ids, settings, aborted)
+        finally:
+            self.running.remove(aborted)
+        meta = {"finish_reason": {"type": finish}}
+        if return_logprob and entries:
+            meta["output_token_logprobs"] = entries
+        return web.json_response({"text": "", "output_ids": [entry[1] for entry in entries], "meta_info": meta})
+
+    async def sample(self, model, fed, settings, aborted):
+        entries, cache, rng = [], None, torch.Generator().manual_seed(settings.get("sampling_seed", 0))
+        stops = () if settings.get("ignore_eos") else [*settings.get("stop_token_ids", ()), self.tokenizer.eos_token_id]
+        while len(entries) < settings["max_new_tokens"]:
+            await asyncio.sleep(0)
+            if aborted.is_set():
+                return "abort", entries
+            with torch.no_grad():
+                output = model(input_ids=torch.tensor([fed]), past_key_values=cache, use_cache=True)
+            cache, logits = output.past_key_values, output.logits[0, -1]
+            logprobs = (logits / (settings["temperature"] or 1)).log_softmax(-1)
+            ordered, tokens = logprobs.exp().sort(descending=True)
+            ordered[1:][ordered.cumsum(0)[:-1] > (settings["top_p"] if settings["temperature"] else 0)] = 0
+            fed = [int(tokens[torch.multinomial(ordered, 1, generator=rng)])]
+            entries.append([float((logits.log_softmax(-1) if self.untempered else logprobs)[fed[0]]), fed[0], None])
+            text = self.tokenizer.decode([entry[1] for entry in entries]) if settings.get("stop") else ""
+            if fed[0] in stops or any(stop in text for stop in settings.get("stop", ())):
+                return "stop", entries
+        return "length", entries
+
+    async def abort_request(self, abort_all=False):
+        for aborted in self.running if abort_all else ():
+            aborted.set()
+        return web.Response()
+
+    async def update_weights_from_disk(self, model_path, flush_cache=True, abort_all_requests=False):
+        await self.abort_request(abort_all_requests)
+        while self.running:
+            await asyncio.sleep(0)
+        try:
+            self.model = self.read(model_path)
+        except (OSError, ValueError) as error:
+            return refusal(str(error))
+        return web.json_response({"success": True, "message": "", "num_paused_requests": 0})
+
+    async def load_lora_adapter(self, lora_name, lora_path):
+        if not self.lora or lora_name in self.adapters:
+            return refusal("LoRA is not enabled, or the name is taken.")
+        self.adapters[lora_name] = PeftModel.from_pretrained(copy.deepcopy(self.model), lora_path)
+        return web.json_response({"success": True})
+
+    async def unload_lora_adapter(self, lora_name):
+        return web.json_response({"success": True}) if self.adapters.pop(lora_name, None) else refusal("No such name.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for flag in ("model-path", "dtype", "host", "port", "tp-size", "context-length", "max-lora-rank", "lora-target-modules"):
+        parser.add_argument(f"--{flag}")
+    parser.add_argument("--enable-lora", action="store_true")
+    flags = parser.parse_args()
+    print(f"process {os.getpid()}", flush=True)
+    server = StandIn(flags.model_path, int(flags.context_length), flags.enable_lora)
+    web.run_app(server.app(), host=flags.host, port=int(flags.port), handler_cancellation=True)

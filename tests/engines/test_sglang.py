@@ -1,0 +1,62 @@
+"""Against a stand-in for SGLang, and against SGLang's own request classes."""
+
+import json
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from longrein.core.engine import Sampling
+from longrein.engines.sglang import Sglang
+from tests.engines.contract import PROMPT, Contract, changed
+from tests.engines.servers import chat_model, rig, serving
+from tests.engines.stand_in.sglang.launch_server import StandIn
+
+ASK_SGLANG = """
+import argparse, json, sys
+from sglang.api.v1 import api_types as api
+from sglang.srt.server_args import ServerArgs
+
+KINDS = {"/generate": api.GenerateRequest, "/abort_request": api.AbortRequest,
+         "/update_weights_from_disk": api.UpdateWeightsFromDiskRequest,
+         "/load_lora_adapter": api.LoadLoraAdapterRequest, "/unload_lora_adapter": api.UnloadLoraAdapterRequest}
+heard, flags = json.load(sys.stdin)
+assert {route for route, _ in heard} == set(KINDS)
+for route, body in heard:
+    KINDS[route].from_json_value(body)
+    assert set(body) <= set(KINDS[route].__struct_fields__), (route, body)
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser(allow_abbrev=False))
+parser.parse_args(flags)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chat_model(tmp_path_factory.mktemp("sglang") / "model")
+
+
+@pytest.fixture
+def server(model):
+    return StandIn(model.folder, enable_lora=True)
+
+
+@pytest.fixture
+async def settings(server):
+    async with serving(server.app()) as url:
+        yield Sglang(urls=url)
+
+
+class TestSglang(Contract):
+    pass
+
+
+@pytest.mark.engines
+async def test_sglang_itself_accepts_our_requests_and_flags(settings, server, model):
+    for rank in (None, 8):
+        async with settings.open(replace(model, lora_rank=rank)) as engine:
+            await engine.update(changed(model, 1, rank)[0])
+            await engine.generate(PROMPT, Sampling(3, 0.7, 0.9, 2**62, frozenset({2}), ("ab",)))
+    flags = Sglang(tensor_parallel=2).command(replace(model, lora_rank=8), "bfloat16", 30000)[0][2:]
+    asking = [rig() / "bin/python", "-c", ASK_SGLANG]
+    done = subprocess.run(asking, input=json.dumps([server.heard, flags]), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

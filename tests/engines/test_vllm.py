@@ -1,0 +1,36 @@
+"""Against a real vLLM, in its CPU build."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from longrein.engines.vllm import Vllm
+from tests.cli.commands import exported, metric, result_of
+from tests.engines.contract import Contract
+from tests.engines.servers import chat_model, vllm_settings
+
+pytestmark = pytest.mark.engines
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chat_model(tmp_path_factory.mktemp("vllm") / "model", hidden_size=64, intermediate_size=64)
+
+
+class TestVllm(Contract):
+    @pytest.fixture(scope="class")
+    def settings(self, model):
+        """One server is started as longrein starts it, and then stands for a user's own."""
+        opening = Vllm(**vllm_settings()).open(replace(model, lora_rank=8))
+        with asyncio.Runner() as loop:
+            pool = loop.run(opening.__aenter__())
+            yield Vllm(urls=pool.replicas[0].url)
+            loop.run(opening.__aexit__(None, None, None))
+
+
+def test_the_real_model_trains_on_the_starter_ahead_of_the_learner(tmp_path):
+    short = ["env.only=['*-folder','*-delete','*-chmod']", "validation.group_size=1", "learner.steps=4", "out=run"]
+    engine = [f"engine={json.dumps(vllm_settings())}", "rollout.max_context=512", "rollout.temperature=0.7"]
+    result_of(tmp_path, "train", *short, *engine, "rollout.tasks_per_step=4", "rollout.max_staleness=2")
