@@ -105,8 +105,14 @@ def test_scores_keep_voids_apart():
         "mean_reward_voids_as_zero": 2 / 8,
         "pass_at_k": 2 / 3,
         "pass_all_k": 1 / 3,
+        "pass_hat_k": {1: 1 / 2, 2: 0},
         "outcomes": {"done": 5, "void": 3},
+        "usage": {},
     }
+
+
+def test_pass_hat_k_is_the_chance_that_k_episodes_all_pass():
+    assert score([list(map(episode, (1, 1, 1, 0)))]).pass_hat_k == {1: 3 / 4, 2: 3 / 6, 3: 1 / 4, 4: 0}
 
 
 def test_a_matcher_needs_all_its_values():
