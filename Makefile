@@ -2,19 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integration harnesses containers lint bench sandbox test-tools
+.PHONY: demo test integration harnesses engines containers lint bench sandbox test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
 
 test: .venv/installed-dev test-tools
-	$(BIN)/pytest -m "not integration and not harnesses and not containers" $(ARGS)
+	$(BIN)/pytest -m "not integration and not harnesses and not engines and not containers" $(ARGS)
 
 integration: .venv/installed-dev test-tools
 	$(BIN)/pytest -m "integration and not containers" $(ARGS)
 
 harnesses: .venv/installed-dev test-tools
 	.ci/harnesses $(ARGS)
+
+engines: .venv/installed-dev test-tools
+	.ci/engines $(ARGS)
 
 containers: .venv/installed-dev test-tools
 	.ci/containers $(ARGS)

@@ -19,6 +19,9 @@ env:
 agent:
   kind: strands
 
+engine:
+  kind: vllm
+
 gateway:
   host: 0.0.0.0
   port: 8000

@@ -17,7 +17,13 @@ agent:
   max_calls: 10
   command_timeout: 20
 
+engine:
+  kind: sglang
+  replicas: 2
+  tensor_parallel: 2
+
 rollout:
+  max_staleness: 2
   tasks_per_step: 16
   group_size: 4
   max_context: 40000
@@ -28,6 +34,10 @@ learner:
   steps: 400
   lr: 1.7e-5
   betas: [0.9, 0.999]
+  weight_decay: 0.017
+  clip: 0.4
+  behaviour_cap: 5
+  discount: 0.9
   token_budget: 4096
 
 validation:

@@ -37,6 +37,8 @@ def changed(model, version, lora):
 
 
 class Contract:
+    long = 200
+    """Tokens in a reply that outlasts an update."""
     bound = 1e-4
     adapter_bound = 1e-4
 
@@ -69,11 +71,11 @@ class Contract:
         (first, old), (second, new) = (changed(model, version, lora) for version in (1, 2))
         async with self.opened(settings, model, lora) as engine:
             await engine.update(first)
-            long = asyncio.create_task(engine.generate(PROMPT, Sampling(600)))
+            long = asyncio.create_task(engine.generate(PROMPT, Sampling(self.long)))
             await engine.generate(PROMPT, Sampling(3))
             await engine.update(second)
             after, across = await engine.generate(PROMPT, Sampling(5)), await long
-        assert (after.versions.tolist(), len(across.ids), set(across.versions)) == ([2] * 5, 600, {1, 2})
+        assert (after.versions.tolist(), len(across.ids), set(across.versions)) == ([2] * 5, self.long, {1, 2})
         bound = self.adapter_bound if lora else self.bound
         assert gaps(new, after).max() < bound < gaps(old, after).max() / 5
         assert np.where(across.versions == 2, gaps(new, across), gaps(old, across)).max() < bound
@@ -91,7 +93,7 @@ class Contract:
             assert 6 <= len((await engine.generate(prompt, Sampling(12))).ids) <= 12
 
     async def test_another_model_or_a_shorter_context_is_named_at_the_start(self, settings, model, tmp_path):
-        with pytest.raises(InputError, match="whose vocab_size is 41, and the job's model has 80. Start the server on"):
+        with pytest.raises(InputError, match=r"whose vocab_size is 41, and the job's model has 80. Start the server on"):
             async with self.opened(settings, chat_model(tmp_path / "other", vocab_size=80)):
                 pass
         with pytest.raises(InputError, match=r"the job needs 9000\. Set rollout\.max_context=409"):

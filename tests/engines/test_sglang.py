@@ -15,7 +15,8 @@ from tests.engines.stand_in.sglang.launch_server import StandIn
 ASK_SGLANG = """
 import argparse, json, sys
 from sglang.api.v1 import api_types as api
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.arg_groups.arg_utils import add_cli_args_from_dataclass
+from sglang.srt.arg_groups.fields import lora, model, parallel, serving
 
 KINDS = {"/generate": api.GenerateRequest, "/abort_request": api.AbortRequest,
          "/update_weights_from_disk": api.UpdateWeightsFromDiskRequest,
@@ -25,7 +26,9 @@ assert {route for route, _ in heard} == set(KINDS)
 for route, body in heard:
     KINDS[route].from_json_value(body)
     assert set(body) <= set(KINDS[route].__struct_fields__), (route, body)
-ServerArgs.add_cli_args(parser := argparse.ArgumentParser(allow_abbrev=False))
+parser = argparse.ArgumentParser(allow_abbrev=False)
+for group in (lora.Lora, model.Model, parallel.Parallel, serving.Serving):
+    add_cli_args_from_dataclass(parser, group)
 parser.parse_args(flags)
 """
 

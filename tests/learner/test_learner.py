@@ -43,9 +43,11 @@ def test_an_empty_batch_changes_only_the_version(tiny):
     assert torch.equal(flat(learner), before)
 
 
-@pytest.mark.parametrize(("advantage", "message"), [(1, "differ by .* learner.max_gap"), (float("inf"), "not finite")])
-def test_a_wide_gap_or_a_broken_gradient_stops_before_the_weights_change(tiny, advantage, message):
-    learner = Learner(LearnerConfig(lr=1e-3), tiny("llama"))
+@pytest.mark.parametrize(
+    ("advantage", "max_gap", "message"), [(1, 0.3, "differ by .* learner.max_gap"), (float("inf"), 100, "not finite")]
+)
+def test_a_wide_gap_or_a_broken_gradient_stops_before_the_weights_change(tiny, advantage, max_gap, message):
+    learner = Learner(LearnerConfig(lr=1e-3, max_gap=max_gap), tiny("llama"))
     before = flat(learner)
     with pytest.raises(JobError, match=message):
         learner.step([replace(example, advantage=advantage) for example in random_batch(0)])

@@ -20,7 +20,7 @@ class Vllm(Servers):
 
     def command(self, model: Model, dtype: str, port: int) -> tuple[Sequence[str], Mapping[str, str]]:
         arguments = [
-            *("-m", "vllm.entrypoints.openai.api_server", "--model", str(model.folder), "--dtype", dtype),
+            *("-m", "vllm.entrypoints.cli.main", "serve", str(model.folder), "--dtype", dtype),
             *("--host", "127.0.0.1", "--port", str(port), "--tensor-parallel-size", str(self.tensor_parallel)),
             *("--max-model-len", str(model.context), "--logprobs-mode", "processed_logprobs"),
             *("--generation-config", "vllm", "--disable-uvicorn-access-log"),
@@ -44,7 +44,8 @@ class _Api:
 
     async def describe(self) -> Served:
         match await self.http("/v1/models", seconds=30):
-            case {"data": [{"id": str(self._name), "root": str(root), "max_model_len": int(context)}, *_]}:
+            case {"data": [{"id": str(name), "root": str(root), "max_model_len": int(context)}, *_]}:
+                self._name = name
                 return Served(root, context)
         raise ServerError("/v1/models lists no model with a root and a max_model_len", 200)
 

@@ -28,6 +28,8 @@ class Adapter(Mapping[str, Tensor]):
             )
         module.eval()
         self._layers = {f"{name}.weight": part for name, part in module.named_modules() if isinstance(part, Linear)}
+        trained = sum(weight.requires_grad for weight in module.parameters())
+        assert trained == 2 * len(self._layers), "peft has adapted something that we would not merge"
 
     def __getitem__(self, name: str) -> Tensor:
         weight: Tensor = self._base[name].detach().float()
@@ -54,9 +56,11 @@ class Adapter(Mapping[str, Tensor]):
 
 def _targets(module: Any, config: Lora) -> list[str]:
     """By default the projections, which leaves out the output layer, routers, and experts that are one tensor."""
-    layers = module.get_decoder().named_modules()
-    linear = sorted({name.rpartition(".")[2] for name, layer in layers if type(layer) is nn.Linear})
+    paths = [name.split(".") for name, layer in module.get_decoder().named_modules() if type(layer) is nn.Linear]
+    linear = sorted({path[-1] for path in paths})
     targets = list(config.targets) or [name for name in linear if name.endswith("_proj")]
     if not targets or not set(targets) <= set(linear):
         raise InputError(f"learner.lora.targets: must name some of this model's linear layers: {', '.join(linear)}")
+    if any(name.endswith("_proj") for name, _ in module.named_parameters()):  # peft would take those experts too
+        return sorted({".".join(path[-2:]) for path in paths if path[-1] in targets})
     return targets

@@ -69,7 +69,7 @@ class StandIn:
             if aborted.is_set():
                 return "abort", entries
             with torch.no_grad():
-                output = model(input_ids=torch.tensor([fed]), past_key_values=cache, use_cache=True)
+                output = model(input_ids=torch.tensor([fed]), cache=cache, use_cache=True)
             cache, logits = output.past_key_values, output.logits[0, -1]
             logprobs = (logits / (settings["temperature"] or 1)).log_softmax(-1)
             ordered, tokens = logprobs.exp().sort(descending=True)
@@ -108,10 +108,19 @@ class StandIn:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for flag in ("model-path", "dtype", "host", "port", "tp-size", "context-length", "max-lora-rank", "lora-target-modules"):
+    for flag in (
+        "model-path",
+        "dtype",
+        "host",
+        "port",
+        "tp-size",
+        "context-length",
+        "max-lora-rank",
+        "lora-target-modules",
+    ):
         parser.add_argument(f"--{flag}")
     parser.add_argument("--enable-lora", action="store_true")
     flags = parser.parse_args()
-    print(f"process {os.getpid()}", flush=True)
+    os.write(1, f"process {os.getpid()}\n".encode())
     server = StandIn(flags.model_path, int(flags.context_length), flags.enable_lora)
     web.run_app(server.app(), host=flags.host, port=int(flags.port), handler_cancellation=True)

@@ -1,0 +1,37 @@
+# Terminal tasks on one machine with 8 GPUs: SGLang samples on six of them, ahead of the learner on the first.
+# It has never met a GPU: see docs/engines.md.
+#   longrein train examples/sglang-8-gpus.yaml env.train=TASKS env.val=TASKS engine.python=sglang-env/bin/python
+model: Qwen/Qwen3-8B
+
+env:
+  kind: terminal
+  train: ???
+  val: ???
+  reward: share
+
+agent:
+  max_calls: 10
+  command_timeout: 20
+
+engine:
+  kind: sglang
+  replicas: 3
+  tensor_parallel: 2
+  args: [--mem-fraction-static, 0.8]
+  folder: /dev/shm
+
+rollout:
+  tasks_per_step: 16
+  group_size: 4
+  concurrency: 192 # all three steps that may be under way
+  max_staleness: 2
+  max_context: 40000
+  template_args: {enable_thinking: false}
+
+learner:
+  epochs: 10
+  lora: {rank: 32} # The learner has one device, and all weights with their optimiser would take 131 GB.
+  lr: 4.0e-5
+  behaviour_cap: 5
+  discount: 0.9
+  token_budget: 4096

@@ -1,0 +1,139 @@
+"""The real loop, scheduler and run folder, around an engine, episodes and a learner that take random times and fail."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import pytest
+
+from longrein.core.agent import Endpoint
+from longrein.core.engine import Weights
+from longrein.core.episode import Call
+from longrein.core.progress import Progress
+from longrein.core.tokens import as_tokens
+from longrein.core.world import Grade, Task
+from longrein.jobs.batches import Batches
+from longrein.jobs.config import load_config
+from longrein.jobs.loop import Loop
+from longrein.rollout.play import Result
+from longrein.rollout.scheduler import Scheduler
+from longrein.runs.folder import RunFolder
+from tests.records import sample
+
+TASKS = [Task(f"task-{number}") for number in range(5)]
+
+
+class Crash(Exception):
+    pass
+
+
+class Rig:
+    """It plays all the parts that are not under test."""
+
+    def __init__(self, rng, start, crashes=0.0, voids=0.0, lag=0, reward=None):
+        self.rng, self.crashes, self.voids, self.lag = rng, crashes, voids, lag
+        self.reward = reward or (lambda task: rng.randrange(2))
+        self.learned, self.sampling, self.ages, self.running = start, None, [], 0
+        self.episode_time, self.learner_time = rng.choice([0, 0.002]), rng.choice([0, 0.004])
+
+    @contextmanager
+    def open(self, rules):
+        yield SimpleNamespace(rules=rules, calls=[], endpoint=Endpoint("", "", native_tools=True))
+
+    async def play(self, task, split, line):
+        self.running += 1
+        try:
+            for _ in range(self.rng.randint(1, 3)):
+                line.calls.append(Call(as_tokens([1]), sample([2], version=self.sampling - self.lag), 1.0))
+                await asyncio.sleep(self.episode_time * self.rng.lognormvariate(-1, 1))
+        finally:
+            self.running -= 1
+        void = self.rng.random() < self.voids
+        return Result("void", None, "lost") if void else Result("done", Grade(self.reward(task), False))
+
+    async def update(self, weights):
+        await asyncio.sleep(self.rng.random() * self.episode_time)
+        self.sampling = weights.version
+
+    def weights(self):
+        return Weights(self.learned, {})
+
+    def step(self, batch):
+        time.sleep(self.rng.random() * self.learner_time)
+        if self.rng.random() < self.crashes:
+            raise Crash
+        self.ages += [self.learned - version for example in batch for version in example.call.reply.versions]
+        self.learned += 1
+        return {}
+
+    def save(self, *paths):
+        pass
+
+    async def train(self, run, *settings):
+        config, start = load_config(None, ["checkpoint.every=3", "validation.every=4", *settings]), self.learned
+        tokenizer = SimpleNamespace(save_pretrained=self.save)
+        policy = SimpleNamespace(engine=self, template=SimpleNamespace(tokenizer=tokenizer))
+        batches = Batches(config, TASKS, Scheduler(config.rollout, self, self.play, Progress()), None)
+        with run.writing("train") as database:
+            database.supersede_after(start)
+            loop = Loop(config, batches, TASKS[:2], policy, self, database, run.checkpoints, Progress())
+            await asyncio.wait_for(loop.run(start), 120)
+            return list(database.episodes())
+
+
+@pytest.mark.parametrize("seed", range(16))
+async def test_no_trained_token_is_too_old_no_episode_is_lost_and_the_loop_ends(tmp_path, seed):
+    rng, run, bound, ages, episodes = random.Random(seed), RunFolder(tmp_path), seed % 4, [], None
+    rollout = {"max_staleness": bound, "concurrency": rng.choice([1, 3, 64]), "replacements": rng.randrange(3)}
+    settings = ["learner.steps=9", f"rollout={rollout}", "rollout.tasks_per_step=2", "rollout.group_size=3"]
+    while episodes is None:
+        latest = run.checkpoints.latest()
+        rig = Rig(rng, latest.step if latest else 0, crashes=0.1, voids=0.15)
+        with suppress(Crash):
+            episodes = await rig.train(run, *settings)
+        ages += rig.ages
+        assert rig.running == 0
+    assert 0 <= min(ages) <= max(ages) <= bound
+    trained = [episode for episode in episodes if episode.split == "train"]
+    kept = {(e.step, e.group % 2): e.group for e in trained}
+    assert Counter(e.step for e in trained if kept[e.step, e.group % 2] == e.group) == dict.fromkeys(range(1, 10), 6)
+    assert all(e.trained == (e.outcome != "void" and kept[e.step, e.group % 2] == e.group) for e in trained)
+    held_out = {(e.step, int(call.reply.versions[0])) for e in episodes if e.split == "val" for call in e.calls}
+    assert held_out == {(step, step) for step in (0, 4, 8, 9)}
+
+
+async def test_episodes_go_on_while_the_learner_waits_for_a_slow_one(tmp_path):
+    rig, played, released = Rig(random.Random(0), 0), itertools.count(), asyncio.Event()
+    play = rig.play
+
+    async def slow_first(task, split, line):
+        first = split == "train" and next(played) == 0
+        result = await play(task, split, line)
+        if first:
+            await released.wait()
+        elif split == "train" and next(others) == 3 * 4 - 2:
+            released.set()
+        return result
+
+    others, rig.play = itertools.count(), slow_first
+    settings = ["learner.steps=3", "rollout={max_staleness: 2, tasks_per_step: 2, group_size: 2}"]
+    episodes = await rig.train(RunFolder(tmp_path), *settings)
+    assert [episode.trained for episode in episodes if episode.split == "train"] == [True] * 12
+
+
+async def test_a_group_without_signal_is_replaced_up_to_the_limit(tmp_path):
+    rig = Rig(random.Random(0), 0, reward=lambda task: 1)
+    episodes = await rig.train(RunFolder(tmp_path), "learner.steps=1", "rollout={replacements: 2, tasks_per_step: 2}")
+    groups = {(episode.group, episode.trained) for episode in episodes if episode.split == "train"}
+    assert groups == {(number, number >= 4) for number in range(6)}
+
+
+async def test_tokens_of_an_engine_that_lags_are_not_trained(tmp_path, caplog):
+    await (rig := Rig(random.Random(0), 5, lag=2)).train(
+        RunFolder(tmp_path), "learner.steps=6", "rollout.max_staleness=1"
+    )
+    assert (rig.ages, "older than rollout.max_staleness" in caplog.text) == ([], True)
