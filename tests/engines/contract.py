@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -57,18 +58,21 @@ class Contract:
         assert len({sample.ids.tobytes() for sample in samples}) == 4
         assert max(sample.ids.max() for sample in samples) < LETTERS
 
-    async def test_a_reply_repeats_by_its_seed_and_ends_with_its_stop_token_or_text(self, settings, model):
+    @pytest.mark.parametrize("texts", [(*"abcd",), (*map("".join, product("abcdefghijkl", "mnopqrstuvwx")),)])
+    async def test_a_reply_ends_with_its_first_stop_token_or_text(self, settings, model, texts):
+        ids = frozenset(range(2, 12))
         async with self.opened(settings, model) as engine:
-            whole = (await engine.generate(PROMPT, Sampling(30, seed=5))).ids.tolist()
-            by_id = await engine.generate(PROMPT, Sampling(30, seed=5, stop_ids=frozenset({2, whole[7]})))
-            decode = AutoTokenizer.from_pretrained(model.folder).decode
-            by_text = await engine.generate(PROMPT, Sampling(30, seed=5, stop_texts=(text := decode(whole[9:12]),)))
-        assert by_id.ids.tolist() == whole[: min(n for n, id in enumerate(whole) if id in (2, whole[7])) + 1]
-        assert by_text.ids.tolist() == whole[: min(n for n in range(30) if text in decode(whole[:n]))]
+            by_id = (await engine.generate(PROMPT, Sampling(300, stop_ids=ids))).ids.tolist()
+            by_text = (await engine.generate(PROMPT, Sampling(300, stop_texts=texts))).ids.tolist()
+        decode = AutoTokenizer.from_pretrained(model.folder).decode
+        assert [n + 1 for n, id in enumerate(by_id) if id in ids] == [len(by_id)]
+        assert [any(text in decode(reply) for text in texts) for reply in (by_text[:-1], by_text)] == [False, True]
 
     @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
     async def test_a_reply_goes_on_across_new_weights_and_no_cached_prefix_outlives_them(self, settings, model, lora):
         (first, old), (second, new) = (changed(model, version, lora) for version in (1, 2))
+        async with self.opened(settings, model):  # an adapter goes on top of whatever an earlier test has left
+            pass
         async with self.opened(settings, model, lora) as engine:
             await engine.update(first)
             long = asyncio.create_task(engine.generate(PROMPT, Sampling(self.long)))
@@ -93,8 +97,8 @@ class Contract:
             assert 6 <= len((await engine.generate(prompt, Sampling(12))).ids) <= 12
 
     async def test_another_model_or_a_shorter_context_is_named_at_the_start(self, settings, model, tmp_path):
-        with pytest.raises(InputError, match=r"whose vocab_size is 41, and the job's model has 80. Start the server on"):
-            async with self.opened(settings, chat_model(tmp_path / "other", vocab_size=80)):
+        with pytest.raises(InputError, match=r"whose hidden_size is \d+, and the job's model has 8\. Start the server"):
+            async with self.opened(settings, chat_model(tmp_path / "other", hidden_size=8)):
                 pass
         with pytest.raises(InputError, match=r"the job needs 9000\. Set rollout\.max_context=409"):
             async with self.opened(settings, replace(model, context=9000)):

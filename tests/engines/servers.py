@@ -39,5 +39,7 @@ def rig():
 
 def vllm_settings():
     variables = [f"LD_PRELOAD={rig()}/lib/libiomp5.so", "VLLM_CPU_KVCACHE_SPACE=1", "VLLM_HOST_IP=127.0.0.1"]
-    variables += ["VLLM_CPU_OMP_THREADS_BIND=nobind", "KMP_BLOCKTIME=0", "VLLM_ENABLE_V1_MULTIPROCESSING=0"]
-    return {"kind": "vllm", "python": f"{rig()}/bin/python", "args": ["--enforce-eager"], "env": variables}
+    variables += ["VLLM_CPU_OMP_THREADS_BIND=nobind", "KMP_BLOCKTIME=0", f"OMP_NUM_THREADS={os.cpu_count()}"]
+    variables += ["VLLM_ENABLE_V1_MULTIPROCESSING=0"]  # a process less to start
+    arguments = ["--enforce-eager", "--block-size=32"]
+    return {"kind": "vllm", "python": f"{rig()}/bin/python", "args": arguments, "env": variables}

@@ -25,7 +25,7 @@ def settings(model):
     opening = Vllm(**vllm_settings()).open(replace(model, lora_rank=8))
     with asyncio.Runner() as loop:
         pool = loop.run(opening.__aenter__())
-        yield Vllm(urls=pool.replicas[0].url)
+        yield Vllm(urls=pool.replicas[0].url, timeout=30)
         loop.run(opening.__aexit__(None, None, None))
 
 

@@ -24,6 +24,7 @@ class Vllm(Servers):
             *("--host", "127.0.0.1", "--port", str(port), "--tensor-parallel-size", str(self.tensor_parallel)),
             *("--max-model-len", str(model.context), "--logprobs-mode", "processed_logprobs"),
             *("--generation-config", "vllm", "--disable-uvicorn-access-log"),
+            *("--seed", str(port)),  # or all replicas would draw the same numbers
         ]
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
         if rank := model.lora_rank:
@@ -53,7 +54,10 @@ class _Api:
         await self.http("/health", seconds=seconds)
 
     async def generate(self, prompt: Tokens, sampling: Sampling, adapter: str | None) -> Part:
-        """Every setting is sent, since the server would take one that is missing from the model's files."""
+        """Every setting is sent, since the server would take one that is missing from the model's files.
+
+        Only the seed is not. On a CPU, a request with one ends the server if its prompt is read in two parts.
+        """
         request = {
             "model": adapter or self._name,
             "prompt": prompt,
@@ -65,7 +69,6 @@ class _Api:
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
-            "seed": sampling.seed,
             "stop_token_ids": sorted(sampling.stop_ids),
             "stop": sampling.stop_texts,
             "ignore_eos": True,

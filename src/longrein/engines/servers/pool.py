@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _PULSE, _SILENCE = 1.0, 120.0
 """The time between pings, and the time that one may take. No server restarts unseen between two."""
 _MOST_EMPTY = 32
+_MOST_STOPS = 4
+"""The stop texts that vLLM takes. We look for any others ourselves."""
 
 
 class Pool:
@@ -57,7 +59,8 @@ class Pool:
         losses = empty = 0
         for attempt in count():
             seed = derive_seed(sampling.seed, attempt) if ids or empty else sampling.seed
-            rest = replace(sampling, max_tokens=sampling.max_tokens - len(ids), seed=seed)
+            stops = sampling.stop_texts[:_MOST_STOPS]
+            rest = replace(sampling, max_tokens=sampling.max_tokens - len(ids), seed=seed, stop_texts=stops)
             replica = await self._home(sampling.episode)
             replica.load += 1
             try:
@@ -104,6 +107,8 @@ class Pool:
     def _end(self, ids: Sequence[int], start: int, sampling: Sampling) -> int:
         """The length at which the reply ends, or 0. A server cannot see a stop text that lies across two parts."""
         reach = max((len(text.encode()) for text in sampling.stop_texts), default=0) if start else 0
+        if len(sampling.stop_texts) > _MOST_STOPS:
+            reach = len(ids)
         for length in range(start + 1, min(start + reach, len(ids)) + 1):
             if sampling.ends_with_text(ids[:length], self._tokenizer.decode):
                 return length
