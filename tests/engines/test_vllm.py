@@ -34,9 +34,9 @@ class TestVllm(Contract):
 
 
 def test_the_real_model_trains_on_the_starter_and_agrees_before_and_after_a_reload(tmp_path):
-    short = ["env.only=['*-folder','*-delete','*-chmod']", "validation.group_size=1", "learner.steps=4", "out=run"]
+    short = ["env.only=['*-folder','*-delete','*-chmod']", "validation.group_size=1", "learner.steps=2", "out=run"]
     engine = [f"engine={json.dumps(vllm_settings())}", "rollout.max_context=512", "rollout.temperature=0.7"]
     before, after = result_of(tmp_path, "train", *short, *engine, "precision=fp32")["val"]
     gaps = metric(tmp_path / "run", "gap")
-    assert (list(gaps), max(gaps.values()) < 1e-3) == ([1, 2, 3, 4], True)
+    assert (list(gaps), max(gaps.values()) < 1e-4) == ([1, 2], True)
     assert after["mean_reward"] > before["mean_reward"] + 0.15

@@ -76,7 +76,7 @@ class Learner:
         return run_pass(self.network, self._dtype, batch, self._config.token_budget, loss)
 
     def weights(self) -> Weights:
-        write = self._adapter.save if self._adapter else partial(self._save_model, dtype=self._dtype)
+        write = self._adapter.save if self._adapter else partial(self._save_model, dtype=self._dtype, served=True)
         return Weights(self._version, self._tensors(), write)
 
     def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
@@ -149,8 +149,8 @@ class Learner:
     def _tensors(self) -> Mapping[str, Tensor]:
         return self._adapter or {name: weight.detach() for name, weight in self._parameters.items()}
 
-    def _save_model(self, folder: Path, dtype: torch.dtype) -> None:
-        self.network.save(folder, self._tensors(), dtype)
+    def _save_model(self, folder: Path, dtype: torch.dtype, *, served: bool = False) -> None:
+        self.network.save(folder, self._tensors(), dtype, served=served)
 
 
 def _minibatches(batch: Sequence[Example], count: int) -> list[list[Example]]:

@@ -30,6 +30,8 @@ class Network:
         self.module = _load(model, dtype).to(device).eval()  # eval: dropout and router noise stay off
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         self._buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
+        first = {id(weight): name for name, weight in self.module.named_parameters()}
+        self._tied = {name: first[id(weight)] for name, weight in parameters.items() if name != first[id(weight)]}
         self.config = self.module.config.get_text_config()
         self.length_matters = any("dynamic" in kind or kind == "longrope" for kind in _rope_types(self.config))
         """Whether a token's state depends on how long the sequence is that it comes in."""
@@ -55,9 +57,13 @@ class Network:
         logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0] if self._head else hidden
         return logits[:, : self.vocabulary].float()
 
-    def save(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        """Write a model with these weights, by its parameters' names, as a folder that transformers loads."""
+    def save(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype, *, served: bool = False) -> None:
+        """Write a model with these weights, by its parameters' names, as a folder that transformers loads.
+
+        For a server, a tied weight is written under each of its names. vLLM on a CPU would keep its old output layer.
+        """
         copies = {name: weight.to("cpu", dtype) for name, weight in weights.items()}
+        copies |= {name: copies[first].clone() for name, first in self._tied.items() if served and first in copies}
         self.module.save_pretrained(folder, state_dict={**self._buffers, **copies})
         config = json.loads((folder / "config.json").read_bytes())
         (folder / "config.json").write_text(
