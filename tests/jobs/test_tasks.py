@@ -3,7 +3,7 @@ import pytest
 from longrein.core.errors import InputError, JobError
 from longrein.core.progress import Progress
 from longrein.envs.terminal import Terminal
-from longrein.jobs.tasks import load_tasks, prepare_tasks
+from longrein.jobs.tasks import load_tasks, prepare_each, runnable
 from longrein.sandboxes.bubblewrap import Bubblewrap
 from tests.envs.folders import CLIENT, harbor, tbench
 
@@ -24,7 +24,7 @@ async def test_broken_tasks_are_named_and_the_others_run(tmp_path, caplog):
     tbench(tmp_path / "needy", TWO_SERVICES)
     env, progress = Terminal(train=tmp_path), Counts()
     async with Bubblewrap().open() as runtime:
-        ready = await prepare_tasks(env, load_tasks(env, "train"), runtime, progress)
+        ready = runnable(await prepare_each(env, load_tasks(env, "train"), runtime, progress))
     assert [task.id for task in ready] == ["good"]
     assert progress.seen == [(0, 2), (1, 2), (2, 2)]
     unreadable, needy = caplog.messages
@@ -42,4 +42,4 @@ async def test_a_job_in_which_no_task_can_run_fails(tmp_path):
     env = Terminal(val=tbench(tmp_path / "needy", TWO_SERVICES))
     async with Bubblewrap().open() as runtime:
         with pytest.raises(JobError, match=r"no task can run here\. needy: .*the service db"):
-            await prepare_tasks(env, load_tasks(env, "val"), runtime, Progress())
+            runnable(await prepare_each(env, load_tasks(env, "val"), runtime, Progress()))

@@ -73,7 +73,7 @@ def test_more_trees_down_to_one_token_at_a_time(tiny, seed):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_a_tree_that_takes_several_attention_blocks_and_logit_chunks(tiny, name, monkeypatch):
-    monkeypatch.setattr("longrein.learner.head._LOGITS", 100 * VOCABULARY)
+    monkeypatch.setattr("longrein.learner.head.LOGITS", 100 * VOCABULARY)
     assert_exact(tiny(name), random_batch(0, calls=14, scale=15), [300, 9999])
 
 

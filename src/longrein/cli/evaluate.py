@@ -27,6 +27,9 @@ def evaluate(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun
             typer.echo(f"With the {result.void} void episodes as 0: {result.mean_reward_voids_as_zero:.3f}")
         hats = "".join(f", pass^{n} {share:.3f}" for n, share in result.pass_hat_k.items() if k > 1)
         typer.echo(f"pass@{k} {result.pass_at_k:.3f}{hats}")
+    for name, part in result.mix.items():
+        reward = "none" if part.mean_reward is None else f"{part.mean_reward:.3f}"
+        typer.echo(f"{name}: mean reward {reward} over {part.episodes - part.void} episodes")
     if result.usage:
         typer.echo("Used: " + ", ".join(f"{count} {name}" for name, count in result.usage.items()))
     typer.echo("Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items()))

@@ -27,8 +27,11 @@ class Rules:
 
 
 class Line(Protocol):
-    rules: Rules
-    """They may be replaced until the agent starts."""
+    @property
+    def rules(self) -> Rules: ...
+
+    async def amend(self, rules: Rules) -> None:
+        """Replace the rules, before the agent starts."""
 
     @property
     def needs_reference(self) -> bool:

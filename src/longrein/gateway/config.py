@@ -13,3 +13,8 @@ class GatewayConfig(Settings):
     """0 takes a free one."""
     public_url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
     """The address that agents are given, where they reach the gateway through a proxy or from another machine."""
+
+    @property
+    def is_private(self) -> bool:
+        """Whether agents are given an address that only this machine reaches."""
+        return not self.public_url and self.host in ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")

@@ -36,6 +36,9 @@ class RecordingLine:
         self._end: Outcome | Fault | None = None
         self._changed = asyncio.Event()
 
+    async def amend(self, rules: Rules) -> None:
+        self.rules = rules
+
     async def answer(self, request: Request) -> Response:
         """Cancelling stops the generation and records nothing, so the agent's retry takes the call's place."""
         taken = self._answered | self._under_way.keys()

@@ -26,15 +26,24 @@ _AGENT_SECONDS = 1800
 class Checked:
     tasks: list[Finding]
     report: str
-    """The file to give as `env.check_report`."""
+    """The file to give as `env.check_report`. In a mix, NAME stands for each part's name."""
 
 
 async def check(config: Config, progress: Progress, *, repeat: int = 1) -> Checked:
     """Try each task of both splits `repeat` times with its reference solution, and as often untouched."""
     if repeat < 1:
         raise InputError(f"repeat must be at least 1, got {repeat}")
+    if not config.mix:
+        return await _check(config, config.out / "check" / "report.json", progress, repeat)
+    findings = []
+    for name, part in config.parts().items():
+        checked = await _check(part, config.out / "check" / name / "report.json", progress, repeat)
+        findings += [replace(finding, id=f"{name}/{finding.id}") for finding in checked.tasks]
+    return Checked(findings, str(config.out / "check" / "NAME" / "report.json"))
+
+
+async def _check(config: Config, report: Path, progress: Progress, repeat: int) -> Checked:
     entries = _load(config)
-    report = config.out / "check" / "report.json"
     if report.exists():
         read_report(report)  # If it cannot take new findings, say so before the work.
     findings: dict[int, Finding] = {}

@@ -4,9 +4,9 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import PrivateAttr, SerializeAsAny, SkipValidation, ValidationError
+from pydantic import Field, PrivateAttr, SerializeAsAny, SkipValidation, ValidationError
 from pydantic_core import ErrorDetails
 
 from longrein.core.agent import Agent
@@ -18,7 +18,7 @@ from longrein.core.settings import LocalPath, PathOrName, Settings, located_in
 from longrein.core.world import Environment
 from longrein.gateway.config import GatewayConfig
 from longrein.jobs.config_file import ConfigFile, Key
-from longrein.jobs.kinds import KINDS, default_kind, find_kind
+from longrein.jobs.kinds import BASES, KINDS, default_kind, find_kind
 from longrein.learner.config import LearnerConfig
 from longrein.rollout.config import RolloutConfig, ValidationConfig
 from longrein.runs.config import CheckpointConfig
@@ -26,6 +26,20 @@ from longrein.runs.config import CheckpointConfig
 STARTER = Path(__file__).with_name("starter.yaml")
 
 _SHORTEST_SECRET = 6
+
+
+_MIXED = ("env", "agent", "sandbox")
+
+
+class Part(Settings):
+    """One of the jobs in a mix. Its sections are whole: what it leaves out has come from the config's own."""
+
+    name: Annotated[str, Field(pattern=r"^[\w-]+$", coerce_numbers_to_str=True)]
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1
+    """Its share of the steps' tasks, against the other parts'."""
+    env: SerializeAsAny[SkipValidation[Environment[Any]]]
+    agent: SerializeAsAny[Agent]
+    sandbox: SerializeAsAny[SandboxConfig]
 
 
 class Config(Settings):
@@ -46,8 +60,14 @@ class Config(Settings):
     learner: LearnerConfig = LearnerConfig()
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    mix: tuple[Part, ...] = ()
 
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def parts(self) -> dict[str, "Config"]:
+        """By name, a config for each job in the mix. Without one, this config under the empty name."""
+        sections = {part.name: {key: getattr(part, key) for key in _MIXED} for part in self.mix}
+        return {name: self.model_copy(update={**own, "mix": ()}) for name, own in sections.items()} or {"": self}
 
     def written(self) -> dict[str, Any]:
         """Plain data that loads as this config again. What may be a secret stands as its variable's name."""
@@ -73,12 +93,16 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     data = {key: value for key, value in file.values().items() if value is not None or key not in Config.model_fields}
     data.setdefault("out", Path("runs", file.path.stem))
     _refuse_unknown_sections(file, data)
+    if "mix" in data:
+        data["mix"] = _build_mix(file, data)
     for section in KINDS:
         data[section] = _build_section(file, (section,), data.get(section, {}), default_kind(section))
     if isinstance(learner := data.get("learner"), dict) and isinstance(warm_start := learner.get("warm_start"), dict):
         warm_start["engine"] = _build_teacher(file, warm_start.get("engine") or {})
     config = _validate(file, Config, data, ())
     assert isinstance(config, Config)
+    if config.mix and config.rollout.runner.kind == "agentcore":
+        raise file.error(("mix",), "an app on AgentCore plays one environment; take the runner local or ray")
     config._variables.update(file.variables())
     return config
 
@@ -94,15 +118,47 @@ def _build_section(file: ConfigFile, at: Key, values: Any, default: str) -> Sett
     if not isinstance(values, dict):
         raise file.error(at, f"expected keys and values, such as `kind: {default}`")
     kind = values.get("kind") or default
-    try:
-        if not isinstance(kind, str):
-            raise ValueError(f"expected a name, got {kind!r}")
-        cls = find_kind(str(at[-1]), kind)
-    except ValueError as error:
-        raise file.error((*at, "kind"), str(error)) from None
+    cls = _kind_of(file, at, kind)
     if kind != (file.own_value((*at, "kind")) or default):
         values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}
     return _validate(file, cls, {**values, "kind": located_in(kind)}, at)
+
+
+def _build_mix(file: ConfigFile, data: dict[str, Any]) -> list[Settings]:
+    if not isinstance(data["mix"], list) or not all(isinstance(entry, dict) for entry in data["mix"]):
+        raise file.error(("mix",), "expected a list, of entries such as {name: shell, env: {train: tasks}}")
+    parts, names = [], set()
+    for number, entry in enumerate(data["mix"]):
+        sections = {key: _build_mixed(file, ("mix", number, key), data.get(key), entry.get(key)) for key in _MIXED}
+        parts.append(part := _validate(file, Part, {**entry, **sections}, ("mix", number)))
+        assert isinstance(part, Part)
+        if part.name in names:
+            raise file.error(("mix", number, "name"), f"{part.name} names two entries")
+        names.add(part.name)
+    if parts and not any(entry.get("weight", 1) for entry in data["mix"]):
+        raise file.error(("mix",), "some entry needs a weight above 0")
+    return parts
+
+
+def _build_mixed(file: ConfigFile, at: Key, above: Any, own: Any) -> Settings:
+    """Each key of the entry replaces the one above. Of another kind's, those stay that all kinds have."""
+    section, above = str(at[-1]), above if isinstance(above, dict) else {}
+    if not isinstance(own := own or {}, dict):
+        return _build_section(file, at, own, default_kind(section))
+    kind = above.get("kind") or default_kind(section)
+    if (own.get("kind") or kind) != kind:
+        above = {key: value for key, value in above.items() if key in BASES[section][0].model_fields}
+    values = {**above, **own, "kind": own.get("kind") or kind}
+    return _validate(file, _kind_of(file, at, values["kind"]), {**values, "kind": located_in(values["kind"])}, at)
+
+
+def _kind_of(file: ConfigFile, at: Key, kind: Any) -> type[Settings]:
+    try:
+        if not isinstance(kind, str):
+            raise ValueError(f"expected a name, got {kind!r}")
+        return find_kind(str(at[-1]), kind)
+    except ValueError as error:
+        raise file.error((*at, "kind"), str(error)) from None
 
 
 def _build_teacher(file: ConfigFile, values: Any) -> Settings:

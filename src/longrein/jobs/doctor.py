@@ -9,8 +9,8 @@ from longrein.core.chat import Teacher
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.sandbox import SandboxConfig
 from longrein.jobs.config import Config
-from longrein.jobs.model import find_model
-from longrein.jobs.tasks import load_tasks
+from longrein.jobs.mix import load_mix
+from longrein.jobs.model import describe_model, find_model
 from longrein.sandboxes.auto import Auto
 from longrein.sandboxes.docker.compose import require_compose
 from longrein.sandboxes.images.store import require_buildah
@@ -29,7 +29,7 @@ class Check:
 class Diagnosis:
     machine: list[Check]
     config: list[Check]
-    """What the config cannot run without."""
+    """What the config cannot run without. `memory` is an estimate, so `ready` does not depend on it."""
     ready: bool
 
 
@@ -42,15 +42,19 @@ async def doctor(config: Config) -> Diagnosis:
     if sys.platform == "linux":
         machine += [await _check("buildah", _buildah), await _check("outbound", _outbound)]
 
-    if config.rollout.runner.kind != "local" or not (config.env.needs_sandbox or config.agent.needs_sandbox):
-        sandbox = Check("sandbox", True, "this config needs none here")
-    elif isinstance(config.sandbox, Auto):
-        sandbox = Check("sandbox", bool(working), working[0] if working else "no kind works on this machine")
-    else:
-        sandbox = await _check("sandbox", partial(_sandbox, config.sandbox))
+    needed = [await _own_sandbox(f"sandbox {name}".strip(), part, working) for name, part in config.parts().items()]
     probes = {"device": _device, "model": _model, "tasks": _tasks}
-    needed = [sandbox, *[await _check(name, partial(probe, config)) for name, probe in probes.items()]]
-    return Diagnosis(machine, needed, all(check.ok for check in needed))
+    needed += [await _check(name, partial(probe, config)) for name, probe in probes.items()]
+    memory = [await _check("memory", partial(_memory, config))] if all(check.ok for check in needed[-3:-1]) else []
+    return Diagnosis(machine, [*needed, *memory], all(check.ok for check in needed))
+
+
+async def _own_sandbox(name: str, config: Config, working: list[str]) -> Check:
+    if config.rollout.runner.kind == "agentcore" or not (config.env.needs_sandbox or config.agent.needs_sandbox):
+        return Check(name, True, "this config needs none here")
+    if isinstance(config.sandbox, Auto):
+        return Check(name, bool(working), working[0] if working else "no kind works on this machine")
+    return await _check(name, partial(_sandbox, config.sandbox))
 
 
 async def _check(name: str, probe: Callable[[], Awaitable[str]]) -> Check:
@@ -92,8 +96,30 @@ async def _model(config: Config) -> str:
     return str(find_model(config) or f"{config.model} is not here yet; `longrein prepare` fetches it")
 
 
+async def _memory(config: Config) -> str:
+    if isinstance(config.engine, Teacher) or not (folder := find_model(config)):
+        return "no estimate without the model's files"
+    from longrein.learner.sizing import Shape, estimate, longest_context  # these import torch
+    from longrein.models.device import choose, memory_of
+
+    device, dtype = choose(config.device, config.precision)
+    shape, context, there = Shape.read(folder), describe_model(config, folder, 0).context, memory_of(device)
+    if device.type == "cpu":
+        there //= len(config.learner.device_ids)
+    parts = estimate(shape, config.learner, context, dtype, device.type)
+    longest = longest_context(shape, config.learner, there, dtype, device.type)
+    found = (
+        f"a rank of the learner needs about {sum(parts.values()) / 1e9:.1f} GB at {context:,} tokens "
+        f"({', '.join(f'{name} {size / 1e9:.1f}' for name, size in parts.items())}); "
+        f"{there / 1e9:.0f} GB hold {longest:,} tokens, with nothing else there"
+    )
+    if longest < context:
+        raise InputError(f"{found}. Raise learner.devices, take learner.lora, or lower learner.token_budget")
+    return found
+
+
 async def _tasks(config: Config) -> str:
-    train, val = len(load_tasks(config.env, "train")), len(load_tasks(config.env, "val"))
+    train, val = len(load_mix(config, "train")), len(load_mix(config, "val"))
     if not train + val:
         raise InputError("there are none: set env.train or env.val, or loosen the filters")
     return f"{train} to train on, {val} held out"

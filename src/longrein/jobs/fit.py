@@ -6,9 +6,16 @@ from longrein.core.chat import Request, Responder
 from longrein.core.errors import InputError
 from longrein.core.world import Task
 from longrein.jobs.config import Config
+from longrein.rollout.order import Mixed
 
 
 def refuse_overlong(config: Config, tasks: Sequence[Task], responder: Responder) -> None:
+    for name, part in config.parts().items():
+        own = [task.task for task in tasks if isinstance(task, Mixed) and task.part == name]
+        _refuse_overlong(part, own if config.mix else tasks, responder)
+
+
+def _refuse_overlong(config: Config, tasks: Sequence[Task], responder: Responder) -> None:
     chosen = config.agent.tools
     for preamble in {found.name: found for found in map(config.env.preamble, tasks) if found}.values():
         tools = [tool for tool in preamble.tools if not chosen or tool["function"]["name"] in chosen]

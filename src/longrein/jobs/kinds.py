@@ -46,7 +46,7 @@ KINDS: dict[str, dict[str, str]] = {
 }
 """The first kind of each section is its default. A class is imported only when it is asked for."""
 
-_BASES: dict[str, tuple[type[Settings], ...]] = {
+BASES: dict[str, tuple[type[Settings], ...]] = {
     "env": (Environment,),
     "agent": (Agent,),
     "sandbox": (SandboxConfig,),
@@ -67,7 +67,7 @@ def find_kind(section: str, kind: str) -> type[Settings]:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
         raise ValueError(f"cannot import {source}: {type(error).__name__}: {error}") from error
-    found, bases = getattr(module, name, None), _BASES[section]
+    found, bases = getattr(module, name, None), BASES[section]
     if not (isinstance(found, type) and issubclass(found, bases)):
         raise ValueError(f"{source} has no subclass of {bases[0].__name__} named {name!r}")
     if inspect.isabstract(found):

@@ -12,8 +12,10 @@ from longrein.core.world import Task
 from longrein.jobs.agreement import refuse_disagreement
 from longrein.jobs.batches import Batch, Batches
 from longrein.jobs.config import Config
+from longrein.jobs.mix import by_part
 from longrein.jobs.stage import Policy, validation_round
 from longrein.learner.learner import Learner
+from longrein.learner.ranks import Ranks
 from longrein.rollout.lookahead import Lookahead
 from longrein.rollout.scores import score
 from longrein.runs.checkpoints import Checkpoints
@@ -28,7 +30,7 @@ class Loop:
     batches: Batches
     val_tasks: Sequence[Task]
     policy: Policy
-    learner: Learner
+    learner: Learner | Ranks
     database: Database
     checkpoints: Checkpoints
     progress: Progress
@@ -72,11 +74,11 @@ class Loop:
         return step % every == 0 or step == self.config.learner.warm_steps or step >= self.config.learner.steps
 
     def _record(self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str) -> None:
-        scores = score(groups)
-        metrics[f"{prefix}void"] = scores.void
-        metrics |= {f"{prefix}{name}": count for name, count in scores.usage.items()}
-        if scores.mean_reward is not None:
-            metrics[f"{prefix}reward"] = scores.mean_reward
+        parts = {"": groups, **{f"/{name}": own for name, own in by_part(self.config, groups).items()}}
+        for suffix, own in parts.items():
+            scores = score(own)
+            found = {"void": scores.void, **scores.usage, "reward": scores.mean_reward}
+            metrics |= {f"{prefix}{name}{suffix}": value for name, value in found.items() if value is not None}
         self.database.add(step, [episode for group in groups for episode in group], metrics)
         log.debug("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         self.progress.step(step, self.config.learner.steps, metrics)

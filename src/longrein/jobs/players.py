@@ -1,9 +1,9 @@
-"""What plays a job's episodes: this machine, or an app elsewhere."""
+"""What plays a job's episodes: this machine, a cluster, or an app elsewhere."""
 
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
@@ -12,21 +12,20 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.line import Line
 from longrein.core.progress import Progress
 from longrein.core.sandbox import Blueprint, Runtime
-from longrein.core.world import Environment, Split, Task
+from longrein.core.world import Broken, Environment, Split, Task
 from longrein.engines.reference import Reference
 from longrein.jobs.config import Config
 from longrein.jobs.speakers import connect
-from longrein.jobs.tasks import prepare_tasks
+from longrein.jobs.tasks import prepare_each
 from longrein.rollout.agentcore import AgentCore, open_agentcore
 from longrein.rollout.contract import Hints
+from longrein.rollout.order import Mixed
 from longrein.rollout.play import DEFAULT_TIMEOUT, Result, brief, play
-
-_NOT_PUBLIC = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
 
 
 class Players(Protocol):
-    async def prepare(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
-        """The tasks that can be played."""
+    async def prepare_each(self, tasks: Sequence[Task], progress: Progress) -> list[Task | Broken]:
+        """Each task in its place, or else why it cannot be played."""
 
     async def play(self, task: Task, split: Split, line: Line) -> Result: ...
 
@@ -36,12 +35,34 @@ class Here:
     env: Environment[Any]
     runtime: Runtime
     agent: Agent
+    recorded: bool = True
+    """Whether a Line's calls are known on this machine."""
 
-    async def prepare(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
-        return await prepare_tasks(self.env, tasks, self.runtime, progress)
+    async def prepare_each(self, tasks: Sequence[Task], progress: Progress) -> list[Task | Broken]:
+        return await prepare_each(self.env, tasks, self.runtime, progress)
 
     async def play(self, task: Task, split: Split, line: Line) -> Result:
-        return await play(self.env, task, self.runtime, self.agent, line)
+        return await play(self.env, task, self.runtime, self.agent, line, recorded=self.recorded)
+
+
+@dataclass(frozen=True)
+class _Mix:
+    parts: Mapping[str, Here]
+
+    async def prepare_each(self, tasks: Sequence[Task], progress: Progress) -> list[Task | Broken]:
+        prepared: list[Task | Broken] = list(tasks)
+        for name, here in self.parts.items():
+            own = {n: task.task for n, task in enumerate(tasks) if isinstance(task, Mixed) and task.part == name}
+            for number, task in zip(own, await here.prepare_each(list(own.values()), progress), strict=True):
+                if isinstance(task, Broken):
+                    prepared[number] = Broken(tasks[number].id, task.cause)
+        return prepared
+
+    async def play(self, task: Task, split: Split, line: Line) -> Result:
+        assert isinstance(task, Mixed)
+        here = self.parts[task.part]
+        await line.amend(replace(line.rules, max_calls=here.agent.max_calls))
+        return await here.play(task.task, split, line)
 
 
 @dataclass(frozen=True)
@@ -51,7 +72,7 @@ class _Elsewhere:
     """Only for reading reference solutions."""
     app: AgentCore
 
-    async def prepare(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
+    async def prepare_each(self, tasks: Sequence[Task], progress: Progress) -> list[Task | Broken]:
         return list(tasks)
 
     async def play(self, task: Task, split: Split, line: Line) -> Result:
@@ -66,23 +87,35 @@ class _Elsewhere:
 
 
 def open_players(config: Config) -> AbstractAsyncContextManager[Players]:
-    return open_here(config) if config.rollout.runner.kind == "local" else _open_elsewhere(config)
+    if config.rollout.runner.kind == "ray":
+        from longrein.jobs.cluster.players import open_cluster
+
+        return open_cluster(config)
+    return open_local(config) if config.rollout.runner.kind == "local" else _open_elsewhere(config)
 
 
 @asynccontextmanager
-async def open_here(config: Config) -> AsyncIterator[Here]:
+async def open_local(config: Config, *, recorded: bool = True) -> AsyncIterator[Players]:
+    async with AsyncExitStack() as stack:
+        opening = {name: open_here(part, recorded=recorded) for name, part in config.parts().items()}
+        parts = {name: await stack.enter_async_context(here) for name, here in opening.items()}
+        yield _Mix(parts) if config.mix else parts[""]
+
+
+@asynccontextmanager
+async def open_here(config: Config, *, recorded: bool = True) -> AsyncIterator[Here]:
     async with AsyncExitStack() as stack:
         env = config.env
         runtime = await stack.enter_async_context(open_runtime(config, env.needs_sandbox or config.agent.needs_sandbox))
         agent = await stack.enter_async_context(config.agent.ready(runtime))
         if not isinstance(config.engine, Reference):  # a reference solution brings its own user
             env = await stack.enter_async_context(env.ready(partial(connect, config)))
-        yield Here(env, runtime, agent)
+        yield Here(env, runtime, agent, recorded)
 
 
 @asynccontextmanager
 async def _open_elsewhere(config: Config) -> AsyncIterator[Players]:
-    if config.rollout.runner.arn and not config.gateway.public_url and config.gateway.host in _NOT_PUBLIC:
+    if config.rollout.runner.arn and config.gateway.is_private:
         raise InputError(
             "gateway.public_url: must be given, as the address at which the deployed app reaches this machine"
         )

@@ -1,6 +1,7 @@
 """What may differ between a run and the config that resumes it."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ _MAY_CHANGE = frozenset(
         "learner.epochs",
         "learner.token_budget",
         "learner.max_gap",
+        "learner.devices",
+        "learner.runner",
         "rollout.concurrency",
-        *(f"rollout.runner.{key}" for key in ("url", "arn", "bucket", "region", "rate", "poll")),
+        *(f"rollout.runner.{key}" for key in ("kind", "url", "arn", "bucket", "region", "rate", "poll", "grace")),
         *(f"env.{role}.{key}" for role in ("user", "judge") for key in ("base_url", "region", "timeout", "attempts")),
         "engine.max_batch",
         "engine.cache",
@@ -60,8 +63,10 @@ def refuse_other_initial(run: RunFolder, initial: Path) -> None:
 
 
 def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
-    if key in _MAY_CHANGE or old == new:
+    if re.sub(r"^mix\.\d+\.", "", key) in _MAY_CHANGE or old == new:
         return
+    if key == "mix" and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
     if not (isinstance(old, dict) and isinstance(new, dict)):
         yield key, old, new
         return

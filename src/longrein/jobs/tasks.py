@@ -30,11 +30,8 @@ def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
     return tasks
 
 
-async def prepare_tasks(
-    env: Environment[Any], tasks: Sequence[Task], runtime: Runtime, progress: Progress
-) -> list[Task]:
-    """The tasks that can run here, with their images fetched or built."""
-    prepared = await prepare_each(env, tasks, runtime, progress)
+def runnable(prepared: Sequence[Task | Broken]) -> list[Task]:
+    """Those whose images could be fetched or built."""
     if broken := _all_broken(prepared):
         _leave_out_broken(prepared[_NAMED:])
         raise JobError(f"no task can run here. {broken}")

@@ -14,11 +14,12 @@ from longrein.core.world import Task
 from longrein.jobs.batches import Batches
 from longrein.jobs.config import Config
 from longrein.jobs.fit import refuse_overlong
+from longrein.jobs.mix import load_mix, refuse_idle_parts
 from longrein.jobs.model import fetch_model
 from longrein.jobs.players import open_players
 from longrein.jobs.resume import refuse_changes, refuse_other_initial
 from longrein.jobs.stage import open_policy
-from longrein.jobs.tasks import load_tasks
+from longrein.jobs.tasks import runnable
 from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.database import Database
@@ -43,8 +44,9 @@ async def train(config: Config, progress: Progress) -> Trained:
             f"engine.kind: {config.engine.kind} does not sample from the model, so it serves `eval` and not `train`. "
             "To learn from it, name it as learner.warm_start.engine."
         )
-    train_tasks = load_tasks(config.env, "train")
-    val_tasks = load_tasks(config.env, "val")[: config.validation.limit]
+    train_tasks = load_mix(config, "train")
+    val_tasks = load_mix(config, "val", config.validation.limit)
+    refuse_idle_parts(config, train_tasks)
     if not train_tasks:
         raise InputError("env.train: there is no task to train on")
     tasks_to_show(config, train_tasks)
@@ -90,20 +92,21 @@ async def _run(
     database.supersede_after(start)
 
     async with open_teacher(config, start) as teacher, open_players(config) as players:
-        train_tasks = await players.prepare(train_tasks, progress)
-        val_tasks = await players.prepare(val_tasks, progress)
+        train_tasks = runnable(await players.prepare_each(train_tasks, progress))
+        val_tasks = runnable(await players.prepare_each(val_tasks, progress))
+        refuse_idle_parts(config, train_tasks)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
         async with open_policy(config, folder, lora.rank if lora else None) as policy:
             refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
-            from longrein.jobs.loop import Loop  # these import torch
-            from longrein.learner.learner import Learner
+            from longrein.jobs.learners import open_learner  # these import torch
+            from longrein.jobs.loop import Loop
 
-            learner = await asyncio.to_thread(Learner, config.learner, policy.model, start, initial, config.seed)
-            if checkpoint:
-                learner.restore(checkpoint.optimizer, checkpoint.adapter)
             scheduler = Scheduler(config.rollout, policy.gateway, players.play, progress)
             teaching = (
                 Scheduler(config.rollout, taught_by(teacher, policy), players.play, progress) if teacher else None
             )
             batches = Batches(config, train_tasks, scheduler, teaching)
-            await Loop(config, batches, val_tasks, policy, learner, database, run.checkpoints, progress).run(start)
+            async with open_learner(config, policy.model, start, initial) as learner:
+                if checkpoint:
+                    await asyncio.to_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)
+                await Loop(config, batches, val_tasks, policy, learner, database, run.checkpoints, progress).run(start)

@@ -1,7 +1,8 @@
 """The `learner` section. It lies apart so that reading a config does not import torch."""
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -11,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    model_validator,
 )
 
 from longrein.core.chat import Teacher
@@ -81,8 +83,24 @@ class LearnerConfig(Settings):
     """Tokens whose activations are held at once. It sets the memory, and never changes the gradient."""
     max_gap: PositiveFloat = 0.3
     """The run stops when sampler and learner differ by more than this in mean logprob."""
+    devices: PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = 1
+    """A count of ranks, or the ids of this machine's devices. The model is sharded over them."""
+    runner: Literal["local", "ray"] = "local"
+    """Where the ranks run."""
     lora: Lora | None = None
     warm_start: WarmStart | None = None
+
+    @model_validator(mode="after")
+    def _has_places(self) -> Self:
+        if isinstance(self.devices, tuple) and self.runner == "ray":
+            raise ValueError("Ray chooses the devices, so give their count")
+        if isinstance(self.devices, tuple) and len(set(self.devices)) < len(self.devices):
+            raise ValueError("devices names an id twice")
+        return self
+
+    @property
+    def device_ids(self) -> Sequence[int]:
+        return range(self.devices) if isinstance(self.devices, int) else self.devices
 
     @property
     def warm_steps(self) -> int:

@@ -10,22 +10,24 @@ from longrein.core.tokens import Indices
 from longrein.learner.terms import Terms
 from longrein.models.network import Network
 
-_LOGITS = 2**24
+LOGITS = 2**24
 """How many logits exist at once."""
+
+Loss = Callable[[Tensor, Terms], Tensor]
 
 
 class Head:
     """Serves one batch, and keeps the logprob that it found for each term."""
 
     def __init__(
-        self, network: Network, dtype: torch.dtype, loss: Callable[[Tensor, Terms], Tensor] | None, size: int
+        self, network: Network, dtype: torch.dtype, loss: Loss | None, size: int
     ) -> None:
-        self.network, self._dtype, self._loss = network, dtype, loss
+        self.network, self.dtype, self._loss = network, dtype, loss
         self.logprobs = np.full(size, np.nan, np.float32)
 
     def autocast(self) -> torch.autocast:
         """Multiply in the run's precision. Weights and their gradients stay fp32."""
-        return torch.autocast(self.network.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+        return torch.autocast(self.network.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def backward(self, hidden: Tensor, rows: Indices, terms: Terms) -> Tensor:
         """Add the terms' gradient to the head's weights, and give their gradient at `hidden` [n, hidden].
@@ -34,7 +36,7 @@ class Head:
         """
         hidden = hidden.detach().requires_grad_()
         keys, shared = np.unique(np.stack([rows, terms.temperature], 1), axis=0, return_inverse=True)
-        shared, chunk = shared.ravel(), max(1, _LOGITS // self.network.vocabulary)
+        shared, chunk = shared.ravel(), max(1, LOGITS // self.network.vocabulary)
         for start in range(0, len(keys), chunk):
             row, temperature = torch.from_numpy(keys[start : start + chunk]).T
             here = (shared >= start) & (shared < start + chunk)

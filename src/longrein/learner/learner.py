@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from longrein.core.engine import Model, Weights
@@ -20,8 +20,10 @@ from longrein.core.errors import JobError
 from longrein.core.tokens import Logprobs
 from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
+from longrein.learner.head import Loss
 from longrein.learner.loss import divergence, policy_loss
 from longrein.learner.passes import run_pass
+from longrein.learner.tensors import held_like, load_tensors, whole
 from longrein.learner.terms import sampled_logprobs, sampled_versions
 from longrein.models.device import choose, keep_freed_memory
 from longrein.models.network import Network
@@ -42,7 +44,7 @@ class Learner:
         if device.type == "cpu":
             keep_freed_memory()
         # What is trained is fp32, since bf16 would round a small update away.
-        self.network = Network(model, device, self._dtype if config.lora else torch.float32)
+        self.network = self._load(model, device, self._dtype if config.lora else torch.float32)
         self._adapter: Adapter | None = None
         self._initial: Network | None = None
         if config.lora:
@@ -50,7 +52,9 @@ class Learner:
 
             self._adapter = lora.Adapter(self.network.module, config.lora, seed)
         elif config.kl:
-            self._initial = Network(replace(model, folder=initial or model.folder), device, torch.float32)
+            self._initial = self._load(replace(model, folder=initial or model.folder), device, torch.float32)
+        for network in filter(None, [self.network, self._initial]):
+            network.settle()
         self._parameters = {name: w for name, w in self.network.module.named_parameters() if w.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._parameters.values(), lr=config.lr, betas=config.betas, weight_decay=config.weight_decay, fused=True
@@ -68,12 +72,11 @@ class Learner:
 
     def logprobs(self, batch: Sequence[Example]) -> Logprobs:
         """Of each sampled token."""
-        return run_pass(self.network, self._dtype, batch, self._config.token_budget)
+        return self._pass(self.network, batch)
 
     def backward(self, batch: Sequence[Example]) -> Logprobs:
         """Also add the batch's gradient to the weights'."""
-        loss = partial(policy_loss, config=self._config)
-        return run_pass(self.network, self._dtype, batch, self._config.token_budget, loss)
+        return self._pass(self.network, batch, partial(policy_loss, config=self._config))
 
     def weights(self) -> Weights:
         write = self._adapter.save if self._adapter else partial(self._save_model, dtype=self._dtype, served=True)
@@ -86,15 +89,22 @@ class Learner:
             self._adapter.save(adapter)
         state = self._optimizer.state
         tensors = {f"{key}/{name}": t for name, w in self._parameters.items() for key, t in state.get(w, {}).items()}
-        save_file(tensors, optimizer)
+        self._save_tensors(tensors, optimizer)
 
     def restore(self, optimizer: Path, adapter: Path | None = None) -> None:
-        """Take up what `save` wrote beside the model."""
+        """Take up what `save` wrote beside the model, on any number of ranks."""
         if self._adapter and adapter:
             self._adapter.load(adapter)
-        for entry, tensor in load_file(optimizer, str(self.network.device)).items():
+        for entry, tensor in load_tensors(optimizer).items():
             key, _, name = entry.partition("/")
-            self._optimizer.state[self._parameters[name]][key] = tensor.clone()  # the file may be pruned
+            weight = self._parameters[name]
+            self._optimizer.state[weight][key] = held_like(weight, tensor)
+
+    def _load(self, model: Model, device: torch.device, dtype: torch.dtype) -> Network:
+        return Network(model, device, dtype)
+
+    def _pass(self, network: Network, batch: Sequence[Example], loss: Loss | None = None) -> Logprobs:
+        return run_pass(network, self._dtype, batch, self._config.token_budget, loss)
 
     def _learn(self, batch: Sequence[Example]) -> dict[str, float]:
         taught = self._version < self._config.warm_steps
@@ -127,7 +137,7 @@ class Learner:
         return metrics
 
     def _update(self) -> float:
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm))
+        norm = float(whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)))
         if not math.isfinite(norm):
             raise JobError(f"the gradient of step {self._version + 1} is not finite; lower learner.lr")
         self._optimizer.param_groups[0]["lr"] = self._lr
@@ -144,13 +154,16 @@ class Learner:
             with self._adapter.off():
                 return self.logprobs(batch)
         assert self._initial
-        return run_pass(self._initial, self._dtype, batch, self._config.token_budget)
+        return self._pass(self._initial, batch)
 
     def _tensors(self) -> Mapping[str, Tensor]:
         return self._adapter or {name: weight.detach() for name, weight in self._parameters.items()}
 
     def _save_model(self, folder: Path, dtype: torch.dtype, *, served: bool = False) -> None:
         self.network.save(folder, self._tensors(), dtype, served=served)
+
+    def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path) -> None:
+        save_file(dict(tensors), path)
 
 
 def _minibatches(batch: Sequence[Example], count: int) -> list[list[Example]]:

@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import Linear
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from longrein.core.errors import InputError
 from longrein.learner.config import Lora
+from longrein.learner.tensors import held_like, is_first, whole
 
 
 class Adapter(Mapping[str, Tensor]):
     """It changes the module in place. As a mapping, it has the plain model's weights with the adapter merged in."""
 
     def __init__(self, module: Any, config: Lora, seed: int) -> None:
-        self._base = dict(module.named_parameters())
+        places = {name: name.rpartition(".") for name, _ in module.named_parameters()}
+        self._base = {name: (module.get_submodule(owner), own) for name, (owner, _, own) in places.items()}
         targets = _targets(module, config)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed % 2**63)
@@ -32,7 +34,7 @@ class Adapter(Mapping[str, Tensor]):
         assert trained == 2 * len(self._layers), "peft has adapted something that we would not merge"
 
     def __getitem__(self, name: str) -> Tensor:
-        weight: Tensor = self._base[name].detach().float()
+        weight: Tensor = getattr(*self._base[name]).detach().float()
         if layer := self._layers.get(name):
             return weight + layer.get_delta_weight("default").detach()
         return weight
@@ -48,10 +50,16 @@ class Adapter(Mapping[str, Tensor]):
         return switch
 
     def save(self, folder: Path) -> None:
-        self._peft.save_pretrained(str(folder), save_embedding_layers=False)
+        """Every rank must call it."""
+        trained = {name: whole(weight) for name, weight in self._peft.named_parameters() if weight.requires_grad}
+        if is_first():
+            self._peft.save_pretrained(str(folder), state_dict=trained, save_embedding_layers=False)
 
+    @torch.no_grad()
     def load(self, folder: Path) -> None:
-        set_peft_model_state_dict(self._peft, load_file(folder / "adapter_model.safetensors"))
+        for name, tensor in load_file(folder / "adapter_model.safetensors").items():
+            weight = self._peft.get_parameter(f"{name.removesuffix('.weight')}.default.weight")
+            weight.copy_(held_like(weight, tensor))
 
 
 def _targets(module: Any, config: Lora) -> list[str]:

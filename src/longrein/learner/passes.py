@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longrein.core.tokens import Logprobs
 from longrein.learner.advantages import Example
-from longrein.learner.head import Head
+from longrein.learner.head import Head, Loss
 from longrein.learner.sequence_pass import backward_calls, backward_leaves
 from longrein.learner.terms import Terms, pack
 from longrein.learner.tree_pass import backward_tree
@@ -19,7 +19,7 @@ def run_pass(
     dtype: torch.dtype,
     batch: Sequence[Example],
     budget: int,
-    loss: Callable[[Tensor, Terms], Tensor] | None = None,
+    loss: Loss | None = None,
 ) -> Logprobs:
     """The logprob of each sampled token. With a loss, its gradient is added to the weights'."""
     tree, terms = pack(batch)

@@ -5,76 +5,102 @@ gradient on them. That gradient is carried back to the run that computes those k
 only a node that is context for another run has a second forward pass, and memory holds one run and one path.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from longrein.core.tokens import Indices, common_prefix
 from longrein.core.tree import TokenTree
 from longrein.learner.head import Head
 from longrein.learner.terms import Terms
-from longrein.models.attention import Paths, Scoring, Span
+from longrein.models.attention import Attend, Paths, Scoring, Span
+
+KEPT_KEYS = 8
+"""Attention keeps its keys for the backward pass up to this many budgets. Past that, it is computed again."""
 
 
 def backward_tree(head: Head, tree: TokenTree, terms: Terms, budget: int) -> None:
     """Add the loss's gradient to the model's weights."""
     context = _Context(head, tree, budget)
-    owed_nodes = np.arange(0)  # the context of the run taken before
-    owed: list[Tensor] = []  # each layer's gradient on it
     for run in reversed(tree.split(budget)):
-        context.move_to(tree.path(run.start)[:-1])
-        nodes = np.concatenate([context.nodes, np.arange(run.start, run.stop)])
-        spans = [Span(np.searchsorted(nodes, tree.path(piece[-1])), len(piece)) for piece in tree.branches(run)]
-        given = [layer.detach().requires_grad_() for layer in context.layers]
-        hidden, layers = _forward(head, tree, nodes[len(context.nodes) :], spans, given)
-
+        hidden = context.forward(run)
         here = terms.within(run)
-        outputs, gradients = [hidden], [head.backward(hidden, here.node - run.start, here)]
-        if owed:
-            onward = torch.from_numpy(np.searchsorted(nodes, owed_nodes)).to(hidden.device)
-            outputs += [layer.index_select(2, onward) for layer in layers]
-        del layers
-        # Nothing that is trained lies before the first keys under some adapters, or before anything with no loss.
-        if live := [pair for pair in zip(outputs, gradients + owed, strict=True) if pair[0].requires_grad]:
-            torch.autograd.backward([output for output, _ in live], [gradient for _, gradient in live])
-        owed_nodes, owed = context.nodes, [layer.grad for layer in given if layer.grad is not None]
+        gradient = head.backward(hidden, here.node - run.start, here)
+        if hidden.requires_grad:
+            hidden.backward(gradient)
 
 
 class _Context:
-    """The keys and values along one path."""
+    """The keys and values along one path, and the gradient that later runs have left on them."""
 
     def __init__(self, head: Head, tree: TokenTree, budget: int) -> None:
-        self._head, self._tree, self._budget = head, tree, budget
-        self.nodes: Indices = np.arange(0)
-        self.layers: list[Tensor] = []
-        """[2, K, nodes, D] for each layer; none while the path is empty."""
+        self._head, self._tree, self._budget, self._device = head, tree, budget, head.network.device
+        self._nodes: Indices = np.arange(0)
+        self._stored: dict[int, Tensor] = {}
+        """[2, K, nodes, D] by layer, in the run's precision."""
+        self._owed: dict[int, Tensor] = {}
+        """The same shape, in fp32."""
+
+    def forward(self, run: range) -> Tensor:
+        """The run's hidden states."""
+        tree, owed_nodes = self._tree, self._nodes
+        self._move_to(tree.path(run.start)[:-1])
+        nodes = np.concatenate([self._nodes, np.arange(run.start, run.stop)])
+        spans = [Span(np.searchsorted(nodes, tree.path(piece[-1])), len(piece)) for piece in tree.branches(run)]
+        paths = Paths(spans, self._device, self._head.dtype)
+        onward = torch.from_numpy(np.searchsorted(nodes, owed_nodes)).to(self._device)
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+            settle = partial(self._settle, layer, onward)
+            keys, values = _Joined.apply(self._stored.get(layer), torch.stack([keys, values]), settle).unbind()
+            return paths.attend(queries, keys, values, scoring)
+
+        again = torch.is_grad_enabled() and paths.keys > KEPT_KEYS * self._budget
+        recomputed = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        return self._along(nodes[len(self._nodes) :], paths, recomputed if again else attend)
+
+    def _settle(self, layer: int, onward: Tensor, gradient: Tensor) -> Tensor:
+        """Add what the run before owes to the gradient on context and run. Keep the context's part, and give the rest."""
+        if layer in self._owed:
+            gradient = gradient.index_add(2, onward, self._owed.pop(layer))
+        self._owed[layer] = gradient[:, :, : len(self._nodes)].clone()
+        return gradient[:, :, len(self._nodes) :]
 
     @torch.no_grad()
-    def move_to(self, path: Indices) -> None:
-        kept = common_prefix(self.nodes, path)
-        self.layers = [layer[:, :, :kept] for layer in self.layers] if kept else []
+    def _move_to(self, path: Indices) -> None:
+        kept = common_prefix(self._nodes, path)
+        self._stored = {layer: stored[:, :, :kept] for layer, stored in self._stored.items() if kept}
         for start in range(kept, len(path), self._budget):
             new = path[start : start + self._budget]
-            span = Span(np.arange(start + len(new)), len(new))
-            _, self.layers = _forward(self._head, self._tree, new, [span], self.layers)
-        self.nodes = path
+            paths = Paths([Span(np.arange(start + len(new)), len(new))], self._device, self._head.dtype)
+            self._along(new, paths, partial(self._store, paths))
+        self._nodes = path
+
+    def _store(self, paths: Paths, layer: int, queries: Tensor, keys: Tensor, values: Tensor, how: Scoring) -> Tensor:
+        own = torch.stack([keys, values]).to(self._head.dtype)
+        self._stored[layer] = torch.cat([self._stored[layer], own], 2) if layer in self._stored else own
+        keys, values = self._stored[layer].unbind()
+        return paths.attend(queries, keys, values, how)
+
+    def _along(self, new: Indices, paths: Paths, attend: Attend) -> Tensor:
+        with self._head.autocast():
+            tokens = torch.from_numpy(self._tree.tokens[new]).to(self._device, torch.long)
+            return self._head.network.along(tokens, paths.positions, attend)
 
 
-def _forward(
-    head: Head, tree: TokenTree, new: Indices, spans: Sequence[Span], context: Sequence[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
-    """The new nodes' hidden states, and for each layer the context's keys and values with theirs after them."""
-    network = head.network
-    paths, layers = Paths(spans, network.device), []
+class _Joined(torch.autograd.Function):
+    """The context's keys and values with a run's after them. In fp32, since gradients add up here."""
 
-    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        own = torch.stack([keys.float(), values.float()])  # gradients add up here, which bf16 would round away
-        layers.append(torch.cat([context[layer], own], 2) if context else own)
-        keys, values = layers[-1].unbind()
-        return paths.attend(queries, keys, values, scoring)
+    @staticmethod
+    def forward(state: Any, stored: Tensor | None, own: Tensor, settle: Callable[[Tensor], Tensor]) -> Tensor:
+        state.settle = settle
+        return torch.cat([part.float() for part in (stored, own) if part is not None], 2)
 
-    with head.autocast():
-        tokens = torch.from_numpy(tree.tokens[new]).to(network.device, torch.long)
-        return network.along(tokens, paths.positions, attend), layers
+    @staticmethod
+    def backward(state: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        return None, state.settle(gradient), None

@@ -62,15 +62,21 @@ class Span:
 class Paths:
     """Attention for the new tokens of some spans, which lie one after another."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is what to multiply in, by default the values' own."""
         self._blocks = [_Block(block, device) for block in _blocks(spans)]
+        self._dtype = torch.float32 if device.type == "cpu" else dtype  # the CPU's bf16 kernel is the slower
+        self.keys = sum(len(block.keys) for block in self._blocks)
+        """How many all kernel calls read together."""
         self.positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Queries [H, new, D] against the stored keys and values [K, stored, D]. Gives [new, H, D]."""
         with torch.autocast(queries.device.type, enabled=False):
             pieces = zip(self._blocks, queries.split([block.size for block in self._blocks], 1), strict=True)
-            return torch.cat([block.attend(piece, keys, values, scoring) for block, piece in pieces]).to(queries.dtype)
+            dtype = self._dtype or values.dtype
+            heads = [block.attend(piece.to(dtype), keys, values, scoring) for block, piece in pieces]
+            return torch.cat(heads).to(queries.dtype)
 
 
 class _Block:
@@ -78,14 +84,14 @@ class _Block:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans = spans
-        self._keys = np.unique(np.concatenate([span.path for span in spans]))
-        self._index = torch.from_numpy(self._keys).to(device)
+        self.keys = np.unique(np.concatenate([span.path for span in spans]))
+        self._index = torch.from_numpy(self.keys).to(device)
         self._masks: dict[int | None, Tensor] = {}
         self.size = sum(span.new for span in spans)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        dtype = torch.float32 if keys.device.type == "cpu" else values.dtype  # the CPU's bf16 kernel is the slower
-        queries, keys, values = queries.to(dtype), self._take(keys).to(dtype), self._take(values).to(dtype)
+        dtype = queries.dtype
+        keys, values = self._take(keys).to(dtype), self._take(values).to(dtype)
         mask = self._mask(scoring.window, dtype)
         if scoring.softcap or scoring.sinks is not None:
             grouped = queries.unflatten(0, (len(keys), -1)) * scoring.scale
@@ -99,12 +105,12 @@ class _Block:
         return heads[0].transpose(0, 1)
 
     def _take(self, stored: Tensor) -> Tensor:
-        first, last = self._keys[0], self._keys[-1]
-        return stored[:, first : last + 1] if last - first < len(self._keys) else stored.index_select(1, self._index)
+        first, last = self.keys[0], self.keys[-1]
+        return stored[:, first : last + 1] if last - first < len(self.keys) else stored.index_select(1, self._index)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:
-            rows = [visible(span, self._keys, window) for span in self._spans]
+            rows = [visible(span, self.keys, window) for span in self._spans]
             self._masks[window] = additive(np.concatenate(rows), self._index.device).to(dtype)
         return self._masks[window]
 

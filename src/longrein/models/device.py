@@ -1,6 +1,7 @@
 """Which device and precision to use on this machine."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -25,6 +26,13 @@ def choose(device: Device, precision: Precision) -> tuple[torch.device, torch.dt
 def describe(device: Device, precision: Precision) -> str:
     chosen, dtype = choose(device, precision)
     return f"{chosen.type} in {'bf16' if dtype == torch.bfloat16 else 'fp32'}, with torch {torch.__version__}"
+
+
+def memory_of(device: torch.device) -> int:
+    """In bytes."""
+    if device.type in ("cpu", "mps"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(torch.get_device_module(device).get_device_properties(0).total_memory)
 
 
 def _is_fast_at_bf16(device: torch.device) -> bool:

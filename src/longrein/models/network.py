@@ -25,7 +25,8 @@ _TREE_MODELS = (
 
 
 class Network:
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype | None) -> None:
+        """Without a dtype, the weights keep that of their files."""
         self.device, self.vocabulary = device, model.vocabulary
         self.module = _load(model, dtype).to(device).eval()  # eval: dropout and router noise stay off
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
@@ -39,6 +40,9 @@ class Network:
             self._head = self._separate_head()
             self.why_no_tree = self._refuse_tree()
             """None if the model can take a tree. Such a model runs only through `along`."""
+
+    def settle(self) -> None:
+        """The module has all its weights now, an adapter's too."""
 
     def along(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Hidden states [n, hidden] of tokens [n], whose attention is left to `attend`."""
@@ -108,10 +112,10 @@ class _NoBody(nn.Module):
         return MoeModelOutputWithPast(last_hidden_state=inputs_embeds)
 
 
-def _load(model: Model, dtype: torch.dtype) -> Any:
+def _load(model: Model, dtype: torch.dtype | None) -> Any:
     disable_progress_bar()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype, output_loading_info=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype or "auto", output_loading_info=True)
     except Exception as error:
         raise InputError(f"model: cannot load {model.folder}: {str(error).partition(chr(10))[0]}") from error
     module, report = loaded

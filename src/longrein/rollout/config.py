@@ -34,9 +34,9 @@ class Matcher(Settings):
 
 
 class RunnerConfig(Settings):
-    """Where episodes are played. All keys but `kind` are for `agentcore`."""
+    """Where episodes are played. All keys but `kind` and `grace` are for `agentcore`."""
 
-    kind: Literal["local", "agentcore"] = "local"
+    kind: Literal["local", "ray", "agentcore"] = "local"
     url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
     """An app that runs outside AgentCore."""
     arn: Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None = None
@@ -51,7 +51,7 @@ class RunnerConfig(Settings):
     poll: Seconds = 3
     """The longest pause between looks at S3."""
     grace: Seconds = 300
-    """The time that an app has to give its result, once it has met a limit on calls or tokens."""
+    """The time that an app has to give its result, once it has met a limit; or that Ray has to get a node back."""
     require: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Fields without which a result counts as a failure of the app."""
 

@@ -35,6 +35,9 @@ class FarLine:
         )
         self._closed = asyncio.Event()
 
+    async def amend(self, rules: Rules) -> None:
+        self.rules = rules
+
     async def limit(self, seconds: float) -> Outcome:
         """Raises Fault once the trainer has ended the episode, or has been gone for two minutes."""
         misses, headers = 0, {"Authorization": f"Bearer {self.endpoint.api_key}"}

@@ -22,6 +22,8 @@ class Result:
     grade: Grade | None
     detail: str = ""
     usage: Mapping[str, int] = field(default_factory=dict)
+    lost: bool = False
+    """Whether it is void because its machine went away, which says nothing about the task."""
 
 
 async def play(
@@ -38,7 +40,7 @@ async def play(
             await world.begin(line.rules.seed)
             outcome, detail = await _act(agent, world, line)
             if recorded and not line.calls:
-                raise Fault(f"the agent made no model call: {line.refusal or detail or outcome}")
+                raise Fault(no_model_call(line, detail or outcome))
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
             return Result(outcome, await world.grade(), detail, dict(world.usage))
@@ -51,7 +53,12 @@ async def brief(line: Line, agent: Agent, world: World | None) -> None:
     reference = await world.reference() if world and line.needs_reference else ()
     if reference is None:
         raise Fault("it has no reference solution")
-    line.rules = replace(line.rules, tool_names=agent.tool_names, reference=[*map(agent.translate, reference)])
+    actions = [agent.translate(action) for action in reference]
+    await line.amend(replace(line.rules, tool_names=agent.tool_names, reference=actions))
+
+
+def no_model_call(line: Line, detail: str) -> str:
+    return f"the agent made no model call: {line.refusal or detail}"
 
 
 async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:

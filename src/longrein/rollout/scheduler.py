@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 Runner = Callable[[Task, Split, Line], Awaitable[Result]]
 
+_MOST_LOSSES = 3
+"""An episode that has seen more machines go may be what ends them."""
 _RECENT = 64
 """Whether most episodes are void is judged on the latest round, and on at least this many where there have been."""
 
@@ -93,13 +95,15 @@ class Scheduler:
         started = time.monotonic()
         seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
         usage: Counter[str] = Counter()
-        for _ in range(1 + self._config.retries):
+        voids = losses = 0
+        while voids <= self._config.retries and losses <= _MOST_LOSSES:
             with self._switchboard.open(replace(round.rules, seed=seed)) as line:
                 result = await self._runner(task, round.split, line)
             usage.update(result.usage)
             if result.outcome != "void":
                 break
             log.debug("%s: void: %s", task.id, result.detail)
+            voids, losses = voids + (not result.lost), losses + result.lost
         return Episode(
             task=task.id,
             split=round.split,

@@ -1,0 +1,33 @@
+"""Setting up the learner: in this process, or as ranks."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from longrein.core.engine import Model
+from longrein.jobs.config import Config
+from longrein.learner.learner import Learner
+from longrein.learner.ranks import Ranks
+from longrein.learner.ranks.local import local_places
+
+
+@asynccontextmanager
+async def open_learner(config: Config, model: Model, start: int, initial: Path | None) -> AsyncIterator[Learner | Ranks]:
+    """The loss of a rank cancels the body."""
+    settings = config.learner
+    if settings.runner == "local" and list(settings.device_ids) == [0]:
+        yield await asyncio.to_thread(Learner, settings, model, start, initial, config.seed)
+        return
+    async with AsyncExitStack() as stack:
+        if settings.runner == "ray":
+            from longrein.jobs.cluster.ranks import ray_places
+
+            places = await stack.enter_async_context(ray_places(len(settings.device_ids), config.device))
+        else:
+            places = stack.enter_context(local_places(settings.device_ids))
+        ranks = await asyncio.to_thread(Ranks, places, settings, model, start, initial, config.seed)
+        async with asyncio.TaskGroup() as group:
+            watching = group.create_task(ranks.watch())
+            yield ranks
+            watching.cancel()

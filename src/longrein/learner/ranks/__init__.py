@@ -1,0 +1,141 @@
+"""A learner of several processes, as the loop sees it."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from longrein.core.engine import Model, Weights
+from longrein.core.errors import JobError
+from longrein.core.tokens import Logprobs
+from longrein.learner.advantages import Example
+from longrein.learner.config import LearnerConfig
+
+log = logging.getLogger(__name__)
+
+_PULSE = 0.5
+
+
+class RankLost(Exception):
+    """Its process or its machine is gone."""
+
+
+class Place(Protocol):
+    """A process that holds a Rank."""
+
+    @property
+    def ended(self) -> Future[Any]:
+        """Fails once it is gone."""
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]: ...
+
+
+@dataclass(frozen=True)
+class Places:
+    ranks: Sequence[Place]
+    device_ids: Sequence[int]
+    meeting: str
+    """Where they find each other, as torch.distributed takes it."""
+
+
+class Ranks:
+    """It has the methods of Learner."""
+
+    def __init__(
+        self, places: Places, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int
+    ) -> None:
+        assert model.out
+        self._ranks, self._version, self._dump = places.ranks, version, model.out / "tensors"
+        joining = enumerate(zip(places.ranks, places.device_ids, strict=True))
+        self._await([rank.call("join", places.meeting, n, len(self._ranks), model, id) for n, (rank, id) in joining])
+        if why_no_tree := self._all("load", config, model, version, initial, seed):
+            log.info("Training on whole sequences, not on a token tree: %s.", why_no_tree)
+        log.info("The learner is sharded over %d ranks.", len(self._ranks))
+
+    def step(self, batch: Sequence[Example]) -> dict[str, float]:
+        metrics: dict[str, float] = self._all("step", _bare(batch))
+        self._version += 1
+        return metrics
+
+    def logprobs(self, batch: Sequence[Example]) -> Logprobs:
+        logprobs: Logprobs = self._all("logprobs", _bare(batch))
+        return logprobs
+
+    def weights(self) -> Weights:
+        return Weights(self._version, _Dumped(self), partial(self._all, "write"))
+
+    def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
+        self._all("save", model, optimizer, adapter)
+
+    def restore(self, optimizer: Path, adapter: Path | None = None) -> None:
+        self._all("restore", optimizer, adapter)
+
+    async def watch(self) -> None:
+        """Raises JobError when a rank is lost, also while the learner is idle."""
+        while True:
+            self._refuse_losses()
+            await asyncio.sleep(_PULSE)
+
+    def tensors(self) -> Mapping[str, Any]:
+        """They travel through files, which are gone once nothing maps them."""
+        from longrein.learner.tensors import load_tensors  # imports torch
+
+        shutil.rmtree(self._dump, ignore_errors=True)
+        self._dump.mkdir(exist_ok=True)
+        try:
+            self._all("dump", path := self._dump / "weights.safetensors")
+            return load_tensors(path)
+        finally:
+            shutil.rmtree(self._dump, ignore_errors=True)
+
+    def _all(self, method: str, *arguments: Any) -> Any:
+        return self._await([rank.call(method, *arguments) for rank in self._ranks])
+
+    def _await(self, answers: Sequence[Future[Any]]) -> Any:
+        """The first failure ends the wait, since the other ranks would wait for the one that failed."""
+        waiting = set(answers)
+        while waiting:
+            done, waiting = wait(waiting, _PULSE, FIRST_COMPLETED)
+            if error := next(filter(None, (answer.exception() for answer in done)), None):
+                time.sleep(_PULSE)  # it may only be the echo of another rank's death
+                self._refuse_losses()
+                log.debug("A rank failed.", exc_info=error)
+                raise error
+            self._refuse_losses()
+        return answers[0].result()
+
+    def _refuse_losses(self) -> None:
+        for number, rank in enumerate(self._ranks):
+            if rank.ended.done():
+                cause = str(rank.ended.exception()).strip().partition("\n")[0]
+                raise JobError(f"rank {number} of the learner is lost: {cause}. The same command resumes the run")
+
+
+class _Dumped(Mapping[str, Any]):
+    """Fetched from the ranks when they are first read, which an engine that is a server never does."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+
+    @cached_property
+    def _tensors(self) -> Mapping[str, Any]:
+        return self._ranks.tensors()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def _bare(batch: Sequence[Example]) -> list[Example]:
+    return [replace(example, call=replace(example.call, messages=(), tools=())) for example in batch]

@@ -1,0 +1,94 @@
+"""One rank of a sharded learner. Every rank gets the same calls with the same arguments, and gives the same answers."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from longrein.core.engine import Model
+from longrein.core.tokens import Logprobs
+from longrein.learner.advantages import Example
+from longrein.learner.head import Loss
+from longrein.learner.learner import Learner
+from longrein.learner.ranks.network import ShardedNetwork
+from longrein.learner.ranks.shares import share_out
+from longrein.learner.tensors import is_first, part_path, whole
+from longrein.models.network import Network
+
+
+class ShardedLearner(Learner):
+    def write(self, folder: Path) -> None:
+        """For an engine that is a server."""
+        write = self.weights().write
+        assert write
+        write(folder)
+
+    def dump(self, path: Path) -> None:
+        """For an engine in another process, by the parameters' own names."""
+        self._save_tensors(self._tensors(), path, self._dtype)
+
+    def _load(self, model: Model, device: torch.device, dtype: torch.dtype) -> Network:
+        return ShardedNetwork(model, device, dtype, self._dtype)
+
+    def _pass(self, network: Network, batch: Sequence[Example], loss: Loss | None = None) -> Logprobs:
+        assert isinstance(network, ShardedNetwork)
+        ranks = dist.get_world_size()
+        share = share_out([example.call.tokens[:-1] for example in batch], ranks)[dist.get_rank()]
+        bounds = np.cumsum([0, *(len(example.call.reply.ids) for example in batch)])
+        logprobs = np.zeros(bounds[-1], np.float32)
+        if share:  # FSDP takes the mean of the ranks' gradients, and we need their sum
+            own = [replace(batch[number], weight=batch[number].weight * ranks) for number in share]
+            places = np.concatenate([np.arange(bounds[number], bounds[number + 1]) for number in share])
+            logprobs[places] = super()._pass(network, own, loss)
+        network.finish()
+        dist.all_reduce(torch.from_numpy(logprobs))
+        return logprobs
+
+    def _save_model(self, folder: Path, dtype: torch.dtype, *, served: bool = False) -> None:
+        """A file for each layer. transformers writes only on the first rank."""
+        index = {}
+        for number, part in enumerate(_by_layer(self._tensors())):
+            if is_first():
+                self.network.save(scratch := folder / "part", part, dtype, served=served)
+                for path in sorted(scratch.glob("*.safetensors")):
+                    path = path.rename(part_path(folder / path.name, number))
+                    with safe_open(path, "pt") as file:
+                        index |= dict.fromkeys(file.keys(), path.name)
+                shutil.copytree(scratch, folder, dirs_exist_ok=True)
+                shutil.rmtree(scratch)
+        if is_first():
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+
+    def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path, dtype: torch.dtype | None = None) -> None:
+        """The ranks take turns at the layers, and each writes once the others have theirs."""
+        ranks, due = dist.get_world_size(), {}
+        for number, part in enumerate(_by_layer(tensors)):
+            if number % ranks == dist.get_rank():
+                due[part_path(path, number)] = {name: tensor.to("cpu", dtype) for name, tensor in part.items()}
+            if number % ranks == ranks - 1:
+                _write(due)
+        _write(due)
+
+
+def _by_layer(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Gathered a layer at a time. What is in no layer comes first."""
+    layers: dict[str, list[str]] = {"": []}
+    for name in tensors:
+        layers.setdefault(found[0] if (found := re.search(r"\.\d+\.", name)) else "", []).append(name)
+    for names in layers.values():
+        yield {name: whole(tensors[name]) for name in names}
+
+
+def _write(files: dict[Path, dict[str, Tensor]]) -> None:
+    while files:
+        path, tensors = files.popitem()
+        save_file(tensors, path)

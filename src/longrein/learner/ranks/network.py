@@ -1,0 +1,105 @@
+"""A Network that FSDP2 shards over ranks.
+
+Each pass gathers every layer, so all ranks must take the same passes in the same order, though their trees differ. They
+vote before each, and a rank that needs another kind, or none, takes an idle pass on one token.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from longrein.core.engine import Model
+from longrein.models.attention import Attend, Paths, Span
+from longrein.models.network import Network
+
+
+class _Pass(IntEnum):
+    NONE = 0
+    WITH_GRADIENT = 1
+    FORWARD = 2
+
+
+class ShardedNetwork(Network):
+    def __init__(self, model: Model, device: torch.device, frozen: torch.dtype, precision: torch.dtype) -> None:
+        """Until `settle`, the weights are the mapped files."""
+        self._root: Any = None
+        self._target, self._frozen, self._precision = device, frozen, precision
+        super().__init__(model, torch.device("cpu"), None)
+
+    def settle(self) -> None:
+        """A layer at a time is read, and cut down to this rank's part."""
+        self.device, root = self._target, _Root(self.module)
+        mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
+        for layer in [part for part in self.module.modules() if isinstance(part, GradientCheckpointingLayer)][::-1]:
+            fully_shard(self._widen(layer), mesh=mesh, mp_policy=MixedPrecisionPolicy(self._precision, torch.float32))
+        # The embeddings and the output layer stay gathered through a pass, so the head needs no rank but its own.
+        self._root = fully_shard(self._widen(root), mesh=mesh, reshard_after_forward=False)
+        self._idle(_Pass.FORWARD)  # FSDP notes at the first pass which weights are trained
+        self.finish()
+
+    def along(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self._in_step(partial(super().along, tokens, positions, attend))
+
+    def plain(self, tokens: Tensor) -> Tensor:
+        return self._in_step(partial(super().plain, tokens))
+
+    def finish(self) -> None:
+        """Keep step until every rank is through with its batch."""
+        self._await_turn(_Pass.NONE)
+        self._root.reshard()
+
+    def _widen(self, module: nn.Module) -> nn.Module:
+        for weight in module.parameters():
+            if not hasattr(weight, "placements"):
+                weight.data = weight.data.to(torch.float32 if weight.requires_grad else self._frozen)
+        return module
+
+    def _in_step(self, forward: Callable[[], Tensor]) -> Tensor:
+        if self._root is None:
+            return forward()
+        self._await_turn(_Pass.WITH_GRADIENT if torch.is_grad_enabled() else _Pass.FORWARD)
+        return self._gathered(forward)
+
+    def _await_turn(self, wanted: _Pass) -> None:
+        while True:
+            dist.all_reduce(vote := torch.tensor(wanted.value), dist.ReduceOp.MAX)
+            if vote == wanted:
+                return
+            self._idle(_Pass(int(vote)))
+
+    def _idle(self, kind: _Pass) -> None:
+        token, paths = self._probe(1), Paths([Span(np.arange(1), 1)], self.device, self._precision)
+        along = partial(Network.along, self, token, paths.positions, lambda _, *rest: paths.attend(*rest))
+        mixed = torch.autocast(self.device.type, torch.bfloat16, self._precision == torch.bfloat16, cache_enabled=False)
+        with torch.set_grad_enabled(kind == _Pass.WITH_GRADIENT), mixed:
+            hidden = self._gathered(partial(Network.plain, self, token) if self.why_no_tree else along)
+        if hidden.requires_grad:
+            torch.autograd.backward(hidden, torch.zeros_like(hidden))
+
+    def _gathered(self, forward: Callable[[], Tensor]) -> Tensor:
+        hidden: Tensor = self._root(forward)
+        if hidden.requires_grad:  # all ranks must reduce the same weights, also one whose run has no loss
+            for weight in self.module.get_output_embeddings().parameters():
+                if weight.requires_grad and weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+        return hidden
+
+
+class _Root(nn.Module):
+    """Gives FSDP one entry to a model of which only parts are called."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
+        return run().clone()

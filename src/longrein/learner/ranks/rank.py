@@ -1,0 +1,78 @@
+"""What a rank's process holds. `python -m longrein.learner.ranks.rank FD` serves it on a connection."""
+
+import os
+import socket
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from longrein.core.engine import Model
+from longrein.core.errors import InputError, JobError
+from longrein.learner.config import LearnerConfig
+from longrein.learner.ranks.learner import ShardedLearner
+from longrein.models.device import choose
+
+_PATIENCE = timedelta(hours=1)
+"""For a rank that reads or writes a model. A dead one is noticed at once, by the trainer."""
+
+
+class Rank:
+    def free_port(self) -> int:
+        with socket.create_server(("", 0)) as server:
+            return int(server.getsockname()[1])
+
+    def join(self, meeting: str, rank: int, ranks: int, model: Model, device_id: int) -> None:
+        device, _ = choose(model.device, model.precision)
+        backend = "gloo"
+        if device.type != "cpu":
+            if device_id >= (count := torch.accelerator.device_count()):
+                raise InputError(f"learner.devices: there is no {device.type} device {device_id}; there are {count}")
+            torch.accelerator.set_device_index(device_id)
+            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+        if not dist.is_initialized():
+            dist.init_process_group(backend, meeting, _PATIENCE, ranks, rank)
+
+    def load(self, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int) -> str | None:
+        self._learner = ShardedLearner(config, model, version, initial, seed)
+        return self._learner.network.why_no_tree
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """A method of this class, or of the learner. Raises only our own errors, which can be sent."""
+        try:
+            return getattr(self if hasattr(self, method) else self._learner, method)(*arguments)
+        except (InputError, JobError):
+            raise
+        except Exception as error:
+            advice = "; lower learner.token_budget" if isinstance(error, torch.OutOfMemoryError) else ""
+            failure = JobError(f"a rank of the learner failed: {type(error).__name__}: {error!s:.500}{advice}")
+            failure.add_note(traceback.format_exc())
+            raise failure from None
+
+
+def _serve(connection: Connection) -> None:
+    """It listens while it works, so that it ends with the trainer."""
+    rank = Rank()
+
+    def answer(request: tuple[Any, ...]) -> None:
+        try:
+            connection.send((rank.call(*request), None))
+        except (InputError, JobError) as error:
+            connection.send((None, error))
+
+    with suppress(EOFError, OSError):
+        worker = ThreadPoolExecutor(1)
+        while True:
+            worker.submit(answer, connection.recv())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,148 @@
+"""Real processes under FSDP2 on the CPU, against one learner."""
+
+import itertools
+import os
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from longrein.core.errors import JobError
+from longrein.core.tokens import as_tokens
+from longrein.core.tree import TokenTree
+from longrein.learner.config import LearnerConfig
+from longrein.learner.learner import Learner
+from longrein.learner.ranks import Ranks
+from longrein.learner.ranks.local import local_places
+from longrein.learner.ranks.shares import share_out
+from longrein.learner.tensors import load_tensors
+from tests.learner.test_exactness import random_batch
+
+
+@pytest.fixture(scope="module")
+def places():
+    with local_places([0, 1]) as places:
+        yield places
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return lambda name, **changes: replace(tiny(name), out=tmp_path, **changes)
+
+
+def config(**changes):
+    return LearnerConfig(**{"lr": 1e-3, "token_budget": 7, "max_gap": 99, "max_grad_norm": 1e9, **changes})
+
+
+def saved(learner, folder):
+    folder.mkdir()
+    learner.save(folder / "model", folder / "optimizer.safetensors", folder / "adapter")
+    return folder
+
+
+def flat(tensors, prefix=""):
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.startswith(prefix)])
+
+
+def gradient(folder):
+    """Adam's first moment, which is a fixed mean of the gradients so far."""
+    return flat(load_tensors(folder / "optimizer.safetensors"), "exp_avg/")
+
+
+def weights(folder):
+    module, report = AutoModelForCausalLM.from_pretrained(folder / "model", output_loading_info=True)
+    assert not any(report.values())
+    return flat(module.state_dict())
+
+
+def assert_close(found, expected, bound=1e-4):
+    assert (found - expected).norm() < bound * expected.norm()
+
+
+UNEVEN = {
+    "trees": random_batch(1, calls=12),
+    "a long path and a short one": random_batch(2, calls=1, scale=9) + random_batch(3, calls=1),
+    "a rank with nothing": random_batch(4, calls=1),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "changes"),
+    [
+        *(("qwen3", batch, {}) for batch in UNEVEN),
+        *(("qwen3", batch, {"lora": {"rank": 3}, "kl": 0.1}) for batch in UNEVEN),
+        ("qwen2", "trees", {"kl": 0.1, "minibatches": 3}),
+        *((name, "trees", {}) for name in ("qwen3_moe", "gemma2", "qwen3_next", "phi3-longrope", "opt")),
+    ],
+)
+def test_two_ranks_give_the_gradient_of_one(places, model, tmp_path, name, batch, changes):
+    one = Learner(config(**changes), model(name))
+    two = Ranks(places, config(**changes), model(name), 0, None, 0)
+    assert np.abs(two.logprobs(UNEVEN[batch]) - one.logprobs(UNEVEN[batch])).max() < 1e-4
+    for _ in range(2 if "lora" in changes else 1):  # half of an adapter has no gradient at first
+        assert two.step(UNEVEN[batch]) == pytest.approx(one.step(UNEVEN[batch]), rel=1e-3, abs=1e-6)
+    ours, theirs = saved(two, tmp_path / "two"), saved(one, tmp_path / "one")
+    assert_close(gradient(ours), gradient(theirs))
+    assert_close(weights(ours), weights(theirs), 1e-3)
+    assert_close(flat(two.weights().tensors), flat(one.weights().tensors), 1e-3)
+
+
+def test_in_bf16_two_ranks_are_as_near_to_fp32_as_one(places, model, tmp_path):
+    learners = [Learner(config(), model("llama")), Learner(config(), model("llama", precision="bf16"))]
+    learners.append(Ranks(places, config(), model("llama", precision="bf16"), 0, None, 0))
+    for learner in learners:
+        learner.step(UNEVEN["trees"])
+    exact, one, two = (gradient(saved(learner, tmp_path / str(n))) for n, learner in enumerate(learners))
+    assert 0 < (two - exact).norm() < 3 * (one - exact).norm()
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 3}])
+def test_a_checkpoint_moves_between_one_and_two_ranks(places, model, tmp_path, lora):
+    settings, base, batches = config(lora=lora), model("qwen2"), [random_batch(seed) for seed in range(3)]
+    unbroken, folder = Learner(settings, base), None
+    for step, batch in enumerate(batches):
+        start = replace(base, folder=folder / "model") if folder and not lora else base
+        learner = Ranks(places, settings, start, step, None, 0) if step == 1 else Learner(settings, start, step)
+        if folder:
+            learner.restore(folder / "optimizer.safetensors", folder / "adapter")
+        learner.step(batch)
+        unbroken.step(batch)
+        folder = saved(learner, tmp_path / str(step))
+    expected = saved(unbroken, tmp_path / "unbroken")
+    assert_close(gradient(folder), gradient(expected), 1e-3)
+    before = flat(AutoModelForCausalLM.from_pretrained(base.folder).state_dict())
+    assert_close(weights(folder) - before, weights(expected) - before, 0.02)
+
+
+def test_a_server_gets_a_file_for_each_layer_with_the_tied_output_layer(places, model, tmp_path):
+    Ranks(places, config(), model("qwen2"), 0, None, 0).weights().write(tmp_path / "served")
+    first, *layers = (load_file(path) for path in sorted((tmp_path / "served").glob("*.safetensors")))
+    assert (len(layers), torch.equal(first["lm_head.weight"], first["model.embed_tokens.weight"])) == (2, True)
+
+
+def test_a_dead_rank_is_named_though_the_other_waits_for_it(places, model):
+    """It ends the module's ranks, so it is their last test."""
+    ranks = Ranks(places, config(), model("qwen3"), 0, None, 0)
+    os.kill(places.ranks[1]._process.pid, signal.SIGKILL)
+    with pytest.raises(JobError, match="rank 1 of the learner is lost: it got signal 9"):
+        ranks.step(UNEVEN["trees"])
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=7), st.integers(1, 3))
+def test_no_other_cut_of_the_tree_has_a_smaller_largest_share(sequences, ranks):
+    sequences = [as_tokens(sequence) for sequence in sequences]
+    shares = share_out(sequences, ranks)
+    order = [number for share in shares for number in share]
+    assert (len(shares), sorted(order)) == (ranks, list(range(len(sequences))))
+
+    def largest(shares):
+        return max(len(TokenTree.of([sequences[n] for n in share])) for share in shares if share)
+
+    cuts = itertools.combinations_with_replacement(range(len(order) + 1), ranks - 1)
+    assert largest(shares) == min(largest([order[a:b] for a, b in itertools.pairwise([0, *c, None])]) for c in cuts)
