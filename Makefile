@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integration harnesses engines containers lint bench sandbox test-tools
+.PHONY: demo test integration harnesses engines cluster containers lint bench sandbox test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
 
 test: .venv/installed-dev test-tools
-	$(BIN)/pytest -m "not integration and not harnesses and not engines and not containers" $(ARGS)
+	$(BIN)/pytest -m "not integration and not harnesses and not engines and not cluster and not containers" $(ARGS)
 
 integration: .venv/installed-dev test-tools
 	$(BIN)/pytest -m "integration and not containers" $(ARGS)
@@ -18,6 +18,9 @@ harnesses: .venv/installed-dev test-tools
 
 engines: .venv/installed-dev test-tools
 	.ci/engines $(ARGS)
+
+cluster: .venv/installed-dev test-tools
+	unshare --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -m cluster $(ARGS)
 
 containers: .venv/installed-dev test-tools
 	.ci/containers $(ARGS)

@@ -1,4 +1,4 @@
-# Terminal tasks on one machine with 8 GPUs: SGLang samples on six of them, ahead of the learner on the first.
+# Terminal tasks on one machine with 8 GPUs: SGLang samples on four of them, ahead of the learner on the first four.
 # It has never met a GPU: see docs/engines.md.
 #   longrein train examples/sglang-8-gpus.yaml env.train=TASKS env.val=TASKS engine.python=sglang-env/bin/python
 model: Qwen/Qwen3-8B
@@ -15,7 +15,7 @@ agent:
 
 engine:
   kind: sglang
-  replicas: 3
+  replicas: 2
   tensor_parallel: 2
   args: [--mem-fraction-static, 0.8]
   folder: /dev/shm
@@ -30,7 +30,8 @@ rollout:
 
 learner:
   epochs: 10
-  lora: {rank: 32} # The learner has one device, and all weights with their optimiser would take 131 GB.
+  devices: 4
+  lora: {rank: 32} # For all weights at this context, see docs/sizing.md.
   lr: 4.0e-5
   behaviour_cap: 5
   discount: 0.9

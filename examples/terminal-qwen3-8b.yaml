@@ -31,6 +31,8 @@ rollout:
   template_args: {enable_thinking: false}
 
 learner:
+  devices: 8 # On a Ray cluster, since the engine takes four more: see docs/cluster.md and docs/sizing.md.
+  runner: ray
   steps: 400
   lr: 1.7e-5
   betas: [0.9, 0.999]

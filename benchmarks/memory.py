@@ -1,0 +1,77 @@
+"""The learner's peak memory on small random models, beside the estimate of `longrein doctor`.
+
+python -m benchmarks.memory
+"""
+
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from longrein.core.engine import Model, Sample
+from longrein.core.episode import Call
+from longrein.core.tokens import as_tokens
+from longrein.learner.advantages import Example
+from longrein.learner.config import LearnerConfig
+from longrein.learner.ranks import Ranks
+from longrein.learner.ranks.local import local_places
+from longrein.learner.sizing import Shape, estimate
+
+SHAPE = {"vocab_size": 16384, "hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 1536}
+SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 40960}
+MODELS = {"qwen3": SHAPE, "qwen3_moe": {**SHAPE, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384}}
+CASES = [
+    ("qwen3", 2048, {"devices": 2}),
+    ("qwen3", 8192, {"devices": 2}),
+    ("qwen3", 8192, {"devices": 2, "token_budget": 256}),
+    ("qwen3", 8192, {"devices": 2, "lora": {"rank": 16}}),
+    ("qwen3_moe", 4096, {"devices": 2}),
+    ("qwen3_moe", 4096, {"devices": 4}),
+]
+
+
+def example(seed, length):
+    tokens = as_tokens(np.random.default_rng(seed).integers(0, SHAPE["vocab_size"], length))
+    reply = Sample(tokens[length // 2 :], np.full(length // 2, -9, np.float32), np.zeros(length // 2, np.int32))
+    return Example(Call(tokens[: length // 2], reply, 1.0), 1, 1 / length)
+
+
+def peak(model, config, length):
+    """The most that a rank's own memory rises above its level after the imports, once it has an optimiser state."""
+    with local_places(config.device_ids) as places, ThreadPoolExecutor(1) as thread:
+        for rank in places.ranks:
+            rank.call("free_port").result()
+
+        def most():
+            return max(child.memory_info().rss - child.memory_info().shared for child in psutil.Process().children())
+
+        before, highest = most(), 0
+        ranks = Ranks(places, config, model, 0, None, 0)
+        ranks.step([example(0, 8)])
+        step = thread.submit(ranks.step, [example(seed, length) for seed in config.device_ids])
+        while not step.done():
+            highest = max(highest, most())
+            time.sleep(0.02)
+        step.result()
+        return highest - before
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        for name, shape in MODELS.items():
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **shape)).save_pretrained(Path(folder, name))
+        for name, length, changes in CASES:
+            model = Model(Path(folder, name), SHAPE["vocab_size"], length, "cpu", "fp32", Path(folder))
+            config, shape = LearnerConfig(**{"token_budget": 1024, "max_gap": 99, **changes}), Shape.read(model.folder)
+            expected = sum(estimate(shape, config, length, torch.float32, "cpu").values())
+            found = peak(model, config, length)
+            print(f"{name} {shape.weights / 1e6:.0f}M, {length} tokens, {changes}: {found / 1e9:.2f} GB, estimate {expected / 1e9:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""A real Ray cluster of two nodes, each at a loopback address of its own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cli.commands import exported, longrein, metric, result_of, started
+from tests.envs.folders import harbor
+
+pytestmark = pytest.mark.cluster
+
+HEAD, OTHER = "127.0.0.2", "127.0.0.3"
+ON_RAY = ["job.yaml", "rollout.runner.kind=ray", f"gateway.host={HEAD}"]
+HELD = '''
+import asyncio, os, pathlib
+from contextlib import asynccontextmanager
+from longrein.core.world import Grade
+
+class Held(Letters):
+    """It says where it played, and waits while there is a file `hold`."""
+
+    folder: str
+
+    @asynccontextmanager
+    async def open(self, task, runtime):
+        world, folder = Saying(task.id, self.letter), pathlib.Path(self.folder)
+        graded = world.grade
+
+        async def grade():
+            with (folder / "played").open("a") as file:
+                print(os.environ["NODE"], file=file)
+            while (folder / "hold").exists():
+                await asyncio.sleep(0.05)
+            return await graded()
+
+        world.grade = grade
+        yield world
+'''
+
+
+def kill(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in [root := psutil.Process(process.pid), *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
+@contextmanager
+def node(address, *flags):
+    flags = [f"--node-ip-address={address}", "--num-cpus=1", "--object-store-memory=100000000", *flags]
+    command = [Path(sys.executable).with_name("ray"), "start", "--block", *flags]
+    process = subprocess.Popen(command, env={**os.environ, "NODE": address}, stdout=subprocess.PIPE, text=True)
+    try:
+        assert any("--block" in line for line in process.stdout)
+        yield process
+    finally:
+        kill(process)
+
+
+@pytest.fixture(scope="module")
+def head():
+    if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make cluster` runs Ray where there is no network")
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        for name, value in {"RAY_ADDRESS": f"{HEAD}:6379", "RAY_USAGE_STATS_ENABLED": "0"}.items():
+            patch.setenv(name, value)
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        with node(HEAD, "--head", "--include-dashboard=false", f"--temp-dir={folder}") as process:
+            yield process
+
+
+@pytest.fixture
+def other(head):
+    with node(OTHER, f"--address={HEAD}:6379") as process:
+        yield process
+
+
+@pytest.fixture
+def held(project):
+    with (project / "letters.py").open("a") as file:
+        file.write(HELD)
+    (project / "played").touch()
+    return [*ON_RAY, "env.kind=letters.py:Held", f"env.folder={project}", "validation.limit=1"]
+
+
+def until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.1)
+    raise TimeoutError
+
+
+def await_line(job, start):
+    seen = []
+    assert any(seen.append(line) or line.startswith(start) for line in job.stderr), "".join(seen)
+
+
+def test_a_node_is_killed_in_mid_step_another_joins_and_each_episode_counts_once(project, other, held):
+    def played():
+        return Counter((project / "played").read_text().split())
+
+    with ExitStack() as stack:
+        job = stack.enter_context(started(project, "train", *held, "rollout.retries=0"))
+        stack.callback(job.kill)
+        await_line(job, "step 2/")
+        (project / "hold").touch()
+        before = played()[OTHER]
+        until(lambda: played()[OTHER] > before)
+        kill(other)
+        await_line(job, f"warning: The node {OTHER} is lost")
+        stack.enter_context(node("127.0.0.4", f"--address={HEAD}:6379"))
+        await_line(job, "The node 127.0.0.4 has joined")
+        (project / "hold").unlink()
+        assert job.wait(120) == 0, job.stderr.read()
+    episodes = [e for e in exported(project, "run") if e["split"] == "train"]
+    assert Counter(e["step"] for e in episodes) == dict.fromkeys(range(1, 13), 16)
+    assert {(e["outcome"], len(e["calls"]), e["calls"][0]["trained"]) for e in episodes} == {("done", 1, True)}
+    assert (set(played()), played().total() > 12 * 16 + 3 * 8) == ({HEAD, OTHER, "127.0.0.4"}, True)
+    assert metric(project / "run", "val_reward")[12] > 0.6
+
+
+def test_ranks_run_on_both_nodes_a_dead_one_ends_the_job_and_it_resumes_on_one(project, other, held):
+    with started(project, "train", *held, "learner.runner=ray", "learner.devices=2") as job:
+        try:
+            await_line(job, "step 5/")
+            (project / "hold").touch()  # so only a watch on the ranks can end it
+            [rank] = [p for p in psutil.Process(other.pid).children(recursive=True) if "_Actor" in "".join(p.cmdline())]
+            rank.send_signal(signal.SIGKILL)
+            assert job.wait(60) == 1
+        finally:
+            job.kill()
+        assert "of the learner is lost" in job.stderr.read()
+    (project / "hold").unlink()
+    result = result_of(project, "train", *held)
+    assert "Resuming" in (project / "run/log.txt").read_text()
+    assert (result["val"][-1]["mean_reward"] > 0.6, max(metric(project / "run", "gap").values()) < 1e-4) == (True, True)
+
+
+def test_sandboxes_limits_and_references_work_on_the_nodes(tmp_path, other):
+    harbor(tmp_path / "job/task")
+    (tmp_path / "job.yaml").write_text("{env: {val: job}, engine: {kind: reference}, validation: {group_size: 4}}")
+    assert result_of(tmp_path, "eval", *ON_RAY)["mean_reward"] == 1
+    assert result_of(tmp_path, "eval", *ON_RAY, "agent.max_calls=1")["outcomes"] == {"max_calls": 4}
+    refused = longrein(tmp_path, "eval", *ON_RAY[:2])
+    assert (refused.returncode, "set gateway.host=127.0.0." in refused.stderr) == (2, True)
