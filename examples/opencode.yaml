@@ -22,12 +22,12 @@ rollout:
   max_reply_tokens: 48
 
 learner:
-  steps: 18
+  steps: 9
   lr: 2.0e-5
   warm_start: # It teaches the form of a tool call, on two of the eight kinds. RL must find the rest.
     only: ["*-folder", "*-delete"]
     steps: 3
     lr: 5.0e-5
 
-validation: {every: 18}
+validation: {every: 9}
 checkpoint: {every: 3, keep: 1}

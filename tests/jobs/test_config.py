@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from longrein.core.errors import InputError
 from longrein.jobs.config import load_config
@@ -96,7 +97,11 @@ def test_a_resumed_run_may_change_how_it_runs_but_not_what_it_learns(load, tmp_p
         refuse_changes(run, load("seed: 1", "learner.lr=0.1"))
 
 
+GIVEN = {"rollout.runner.arn": "arn:aws:bedrock-agentcore:us-west-2:1:runtime/app", "gateway.public_url": "http://host"}
+
+
 def test_the_examples_load():
     assert EXAMPLES
     for path in EXAMPLES:
-        assert load_config(path, ["env.train=tasks", "env.val=null"]).model
+        wanted = [f"{key}={GIVEN.get(key, 'given')}" for key in sorted(OmegaConf.missing_keys(OmegaConf.load(path)))]
+        assert load_config(path, wanted).model

@@ -88,10 +88,12 @@ class ConfigFile:
             override = f"{key}={json.dumps(value)}"
         try:
             self._tree.merge_with_dotlist([override])
+            given = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={override.partition('=')[2]}"]))
         except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
             cause = getattr(error, "problem", None) or _first_line(error)
             raise InputError(f"command line: {key}: {cause}") from None
-        self._overridden.append(_split(key))
+        assert isinstance(given, dict)
+        self._overridden += _leaves(_split(key), given["value"])
 
     def _mark(self, value: Any, key: Key) -> Any:
         if isinstance(value, dict):
@@ -130,6 +132,13 @@ def _read(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def _leaves(key: Key, value: Any) -> list[Key]:
+    """A mapping is merged into the file's, whose other keys stay the file's own."""
+    if not (isinstance(value, dict) and value):
+        return [key]
+    return [leaf for name, item in value.items() for leaf in _leaves((*key, name), item)]
 
 
 def _split(key: str | None) -> Key:
