@@ -1,6 +1,7 @@
 # Each target first sets up what it needs in .venv. ARGS goes to its command: make demo ARGS="seed=1 out=runs/other"
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS := 2
 
 .PHONY: demo test integration harnesses engines cluster containers lint bench sandbox test-tools
 
@@ -8,7 +9,7 @@ demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
 
 test: .venv/installed-dev test-tools
-	$(BIN)/pytest -m "not integration and not harnesses and not engines and not cluster and not containers" $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m "not integration and not harnesses and not engines and not cluster and not containers" $(ARGS)
 
 integration: .venv/installed-dev test-tools
 	$(BIN)/pytest -m "integration and not containers" $(ARGS)

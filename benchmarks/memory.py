@@ -24,7 +24,10 @@ from longrein.learner.sizing import Shape, estimate
 
 SHAPE = {"vocab_size": 16384, "hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 1536}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 40960}
-MODELS = {"qwen3": SHAPE, "qwen3_moe": {**SHAPE, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384}}
+MODELS = {
+    "qwen3": SHAPE,
+    "qwen3_moe": {**SHAPE, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
+}
 CASES = [
     ("qwen3", 2048, {"devices": 2}),
     ("qwen3", 8192, {"devices": 2}),
@@ -70,7 +73,8 @@ def main():
             config, shape = LearnerConfig(**{"token_budget": 1024, "max_gap": 99, **changes}), Shape.read(model.folder)
             expected = sum(estimate(shape, config, length, torch.float32, "cpu").values())
             found = peak(model, config, length)
-            print(f"{name} {shape.weights / 1e6:.0f}M, {length} tokens, {changes}: {found / 1e9:.2f} GB, estimate {expected / 1e9:.2f}")
+            case = f"{name} {shape.weights / 1e6:.0f}M, {length} tokens, {changes}"
+            print(f"{case}: {found / 1e9:.2f} GB, estimate {expected / 1e9:.2f}")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,6 @@ learner:
   clip: 0.4
   behaviour_cap: 5
   discount: 0.9
-  token_budget: 4096
 
 validation:
   every: 20

@@ -17,6 +17,7 @@ def longrein(folder, *arguments):
 def result_of(folder, *arguments):
     done = longrein(folder, *arguments, "--json")
     assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("{"), done.stdout
     return json.loads(done.stdout)
 
 

@@ -22,7 +22,10 @@ def test_init_never_overwrites(tmp_path):
 
 def test_init_refuses_an_unknown_kind(tmp_path):
     done = longrein(tmp_path, "init", "chess")
-    assert (done.returncode, done.stderr) == (2, "error: there is no template for 'chess'; take custom, swe, tau2, terminal\n")
+    assert (done.returncode, done.stderr) == (
+        2,
+        "error: there is no template for 'chess'; take custom, swe, tau2, terminal\n",
+    )
 
 
 def test_check_says_why_a_task_is_not_sound_and_exits_with_1(tmp_path):

@@ -7,6 +7,7 @@ from tests.cli.commands import exported, longrein, metric, result_of
 WARM = ["learner.warm_start={steps: 8, lr: 0.03}", "learner.lr=0", "learner.steps=10", "validation.every=100"]
 
 
+@pytest.mark.integration
 def test_a_run_imitates_what_passed_and_goes_on_with_rl_across_a_resume(project):
     (project / "taught.py").write_text(
         (project / "letters.py").read_text().replace("import Env", "import Action, Env")

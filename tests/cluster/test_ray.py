@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, each at a loopback address of its own."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -73,9 +74,9 @@ def head():
     if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("`make cluster` runs Ray where there is no network")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        for name, value in {"RAY_ADDRESS": f"{HEAD}:6379", "RAY_USAGE_STATS_ENABLED": "0"}.items():
+        variables = {"RAY_ADDRESS": f"{HEAD}:6379", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        for name, value in {**variables, "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}.items():
             patch.setenv(name, value)
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         with node(HEAD, "--head", "--include-dashboard=false", f"--temp-dir={folder}") as process:
             yield process
 
@@ -149,7 +150,8 @@ def test_ranks_run_on_both_nodes_a_dead_one_ends_the_job_and_it_resumes_on_one(p
 
 
 def test_sandboxes_limits_and_references_work_on_the_nodes(tmp_path, other):
-    harbor(tmp_path / "job/task")
+    with node("127.0.0.4", f"--address={HEAD}:6379"):  # Ray lists it for a while yet
+        harbor(tmp_path / "job/task")
     (tmp_path / "job.yaml").write_text("{env: {val: job}, engine: {kind: reference}, validation: {group_size: 4}}")
     assert result_of(tmp_path, "eval", *ON_RAY)["mean_reward"] == 1
     assert result_of(tmp_path, "eval", *ON_RAY, "agent.max_calls=1")["outcomes"] == {"max_calls": 4}

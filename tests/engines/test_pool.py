@@ -109,6 +109,7 @@ async def test_a_server_that_cannot_serve_is_named_at_the_start_with_the_fix(mod
     assert re.search(r"did not start: .*No module named 'vllm'.* See .*vllm-0\.txt", await refusal(Vllm()))
 
 
+@pytest.mark.integration
 async def test_a_server_that_longrein_starts_is_started_again_and_ends_with_the_job(model):
     def process():
         return int(re.findall(r"process (\d+)", (model.out / "sglang-0.txt").read_text())[-1])

@@ -78,6 +78,7 @@ def assert_a_step_trains(folder, *settings):
     return exported(folder, "run", "--messages")
 
 
+@pytest.mark.integration
 def test_a_training_step_through_a_toolkit_app(app, s3, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"id": "one", "Prompt": "abc"}\n{"Prompt": "xyz"}\n')
     episodes = assert_a_step_trains(tmp_path, "env.kind=remote", "env.train=rows.jsonl", "env.val=null", *through(app))
@@ -89,6 +90,7 @@ def test_a_training_step_through_a_toolkit_app(app, s3, tmp_path):
     assert s3.list_objects_v2(Bucket=BUCKET, Prefix="run/")["KeyCount"] == 8
 
 
+@pytest.mark.integration
 def test_a_training_step_through_our_worker(s3, tmp_path):
     job = [f"env.kind={LETTERS}:Letters", "agent.tools=null"]
     with worker(tmp_path, *job) as url:
@@ -117,6 +119,7 @@ def test_the_smoke_test_of_a_tau2_worker_needs_no_model(s3, tmp_path):
     assert exported(tmp_path, result["out"])[0]["tests"] == {"DB": "passed", "COMMUNICATE": "passed"}
 
 
+@pytest.mark.integration
 async def test_our_worker_ends_an_episode_that_the_trainer_has_given_up(s3, templates, tmp_path):
     (tmp_path / "hang.py").write_text("import time\ndef run(message, session): time.sleep(600)\n")
     job = [f"env.kind={LETTERS}:Letters", "agent.kind=python", "agent.function=hang.py:run", "agent.tools=null"]

@@ -81,7 +81,9 @@ class _Display(Progress, logging.Handler):
             parts.append(f"{timedelta(seconds=round((steps - step) * sum(recent) / len(recent)))} left")
         self._draw("step", step, steps, "  ".join(parts))
         if "val_reward" in metrics:
-            each = [f"  {name.partition('/')[2]} {value:.3f}" for name, value in metrics.items() if "val_reward/" in name]
+            each = [
+                f"  {name.partition('/')[2]} {value:.3f}" for name, value in metrics.items() if "val_reward/" in name
+            ]
             self._line(f"step {step}/{steps}  held-out reward {metrics['val_reward']:.3f}{''.join(each)}")
         elif not self.console.is_terminal:
             self._line("  ".join([f"step {step}/{steps}", *parts]))

@@ -13,7 +13,9 @@ from longrein.learner.ranks.local import local_places
 
 
 @asynccontextmanager
-async def open_learner(config: Config, model: Model, start: int, initial: Path | None) -> AsyncIterator[Learner | Ranks]:
+async def open_learner(
+    config: Config, model: Model, start: int, initial: Path | None
+) -> AsyncIterator[Learner | Ranks]:
     """The loss of a rank cancels the body."""
     settings = config.learner
     if settings.runner == "local" and list(settings.device_ids) == [0]:

@@ -19,9 +19,7 @@ Loss = Callable[[Tensor, Terms], Tensor]
 class Head:
     """Serves one batch, and keeps the logprob that it found for each term."""
 
-    def __init__(
-        self, network: Network, dtype: torch.dtype, loss: Loss | None, size: int
-    ) -> None:
+    def __init__(self, network: Network, dtype: torch.dtype, loss: Loss | None, size: int) -> None:
         self.network, self.dtype, self._loss = network, dtype, loss
         self.logprobs = np.full(size, np.nan, np.float32)
 

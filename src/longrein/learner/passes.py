@@ -1,15 +1,14 @@
 """Running a batch through a network, by the quickest path that the model allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from longrein.core.tokens import Logprobs
 from longrein.learner.advantages import Example
 from longrein.learner.head import Head, Loss
 from longrein.learner.sequence_pass import backward_calls, backward_leaves
-from longrein.learner.terms import Terms, pack
+from longrein.learner.terms import pack
 from longrein.learner.tree_pass import backward_tree
 from longrein.models.network import Network
 

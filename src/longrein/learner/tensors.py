@@ -24,7 +24,9 @@ def held_like(weight: Any, tensor: Tensor) -> Tensor:
 
 
 def is_first() -> bool:
-    return not (torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank())
+    return not (
+        torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()
+    )
 
 
 def part_path(path: Path, number: int) -> Path:

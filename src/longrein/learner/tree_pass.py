@@ -65,7 +65,7 @@ class _Context:
         return self._along(nodes[len(self._nodes) :], paths, recomputed if again else attend)
 
     def _settle(self, layer: int, onward: Tensor, gradient: Tensor) -> Tensor:
-        """Add what the run before owes to the gradient on context and run. Keep the context's part, and give the rest."""
+        """Add what is owed to the gradient on context and run. Keep the context's part, and give the run's."""
         if layer in self._owed:
             gradient = gradient.index_add(2, onward, self._owed.pop(layer))
         self._owed[layer] = gradient[:, :, : len(self._nodes)].clone()

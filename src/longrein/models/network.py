@@ -115,7 +115,9 @@ class _NoBody(nn.Module):
 def _load(model: Model, dtype: torch.dtype | None) -> Any:
     disable_progress_bar()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype or "auto", output_loading_info=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model.folder, dtype=dtype or "auto", output_loading_info=True
+        )
     except Exception as error:
         raise InputError(f"model: cannot load {model.folder}: {str(error).partition(chr(10))[0]}") from error
     module, report = loaded

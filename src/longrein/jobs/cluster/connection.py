@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, redirect_stdout
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from longrein.core.errors import InputError
 
@@ -18,18 +19,25 @@ async def connected() -> AsyncIterator[None]:
     if ray.is_initialized():
         yield
         return
+    with redirect_stdout(sys.stderr):  # Ray prints there that a node has died
+        await asyncio.to_thread(_connect)  # on the main thread, Ray would take SIGTERM for itself
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(ray.shutdown)
+
+
+def _connect() -> None:
     address = os.environ.get("RAY_ADDRESS") or "auto"
-    try:  # in a thread, since on the main one Ray would take SIGTERM for itself
-        await asyncio.to_thread(ray.init, address, log_to_driver=False, logging_level=logging.ERROR)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except RayError as error:
+        raise InputError(f"the Ray cluster at {address} refuses us: {error}") from None
     except (ConnectionError, ValueError):
         raise InputError(
             f"no Ray cluster answers at RAY_ADDRESS ({address}): run `ray start --head` here, or join one with "
             "`ray start --address HEAD:6379`"
         ) from None
-    try:
-        yield
-    finally:
-        await asyncio.to_thread(ray.shutdown)
 
 
 def own(error: BaseException) -> BaseException:

@@ -21,7 +21,7 @@ from longrein.jobs.players import open_local
 
 class Node:
     async def open(self, written: Mapping[str, Any]) -> None:
-        """It reads config and tasks itself, since a user's classes and generated tasks exist only where they are read."""
+        """It reads config and tasks itself, since a user's classes and generated tasks cannot be sent."""
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "config.yaml")).write_text(yaml.safe_dump(written), encoding="utf-8")
             config = load_config(path)

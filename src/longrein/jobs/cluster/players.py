@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.errors import InputError, JobError
 from longrein.core.line import Line
 from longrein.core.progress import Progress
 from longrein.core.world import Broken, Split, Task
@@ -42,8 +42,11 @@ class Cluster:
         if self._config.gateway.is_private and any(node["NodeManagerAddress"] != here for node in nodes.values()):
             raise InputError(f"gateway.host: the other nodes must reach the gateway, so set gateway.host={here}")
         self._members = {id: Member(node) for id, node in nodes.items()}
+        members = list(self._members.values())
         try:
-            await asyncio.gather(*map(self._open, self._members.values()))
+            for member, alive in zip(members, await asyncio.gather(*map(self._open, members)), strict=True):
+                if not alive:
+                    self._lose(member, "it died as the job began")
             log.info("Episodes run on %s.", ", ".join(sorted(member.address for member in self._members.values())))
             keeper = asyncio.create_task(self._keep())
             try:
@@ -67,7 +70,7 @@ class Cluster:
     async def play(self, task: Task, split: Split, line: Line) -> Result:
         try:
             async with asyncio.timeout(self._config.rollout.runner.grace):
-                while not (able := self._able(task)):  # noqa: ASYNC110
+                while not (able := self._able(task)):
                     await asyncio.sleep(_PULSE)
         except TimeoutError:
             return Result("void", None, "no node that can play it came back within rollout.runner.grace")
@@ -85,12 +88,17 @@ class Cluster:
         causes = (f"on {member.address}: {member.causes.get(task.id)}" for member in self._members.values())
         return next(causes, "all nodes are lost")
 
-    async def _open(self, member: Member) -> None:
+    async def _open(self, member: Member) -> bool:
+        """Whether it lives."""
         try:
             await member.open(self._config.written())
-        except RayError as error:
+        except RayTaskError as error:
             kind = InputError if isinstance(own(error), InputError) else JobError
             raise kind(f"the node {member.address} cannot play episodes: {own(error)}") from None
+        except RayError as error:
+            log.debug("The actor on %s did not start: %s", member.address, error)
+            return False
+        return True
 
     async def _prepare(self, member: Member) -> None:
         try:
@@ -118,8 +126,9 @@ class Cluster:
 
     async def _join(self, id: str, member: Member) -> None:
         try:
-            await self._open(member)
-        except (Fault, InputError, JobError) as error:
+            if not await self._open(member):
+                return
+        except (InputError, JobError) as error:
             log.warning("%s", str(error).partition("\n")[0])
             await asyncio.sleep(self._config.rollout.runner.grace)  # before the next try
             return
