@@ -36,7 +36,7 @@ class Shape:
     @classmethod
     def of(cls, config: Any) -> "Shape":
         with torch.device("meta"):
-            module = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+            module = AutoModelForCausalLM.from_config(config)
         text, parts = config.get_text_config(), dict(module.named_modules())
         layers = [part for part in parts.values() if isinstance(part, GradientCheckpointingLayer)]
         linear = [part for name, part in parts.items() if isinstance(part, nn.Linear) and name.endswith("_proj")]

@@ -57,7 +57,8 @@ class _Context:
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
             settle = partial(self._settle, layer, onward)
-            keys, values = _Joined.apply(self._stored.get(layer), torch.stack([keys, values]), settle).unbind()
+            own = torch.stack([keys, values])
+            keys, values = _Joined.apply(self._stored.get(layer), own, settle).unbind()  # type: ignore[no-untyped-call]
             return paths.attend(queries, keys, values, scoring)
 
         again = torch.is_grad_enabled() and paths.keys > KEPT_KEYS * self._budget

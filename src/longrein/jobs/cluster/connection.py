@@ -40,6 +40,10 @@ def _connect() -> None:
         ) from None
 
 
+def this_address() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
 def own(error: BaseException) -> BaseException:
     """As it was raised, without Ray's wrapping."""
     return error.cause if isinstance(error, RayTaskError) else error

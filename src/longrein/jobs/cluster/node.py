@@ -95,8 +95,8 @@ class _Line:
 
     async def limit(self, seconds: float) -> Outcome:
         self.asks.put_nowait(("limit", seconds))
-        end: Outcome | Exception
-        end, self.refusal = await self.answers.get()
+        answer: tuple[Outcome | Exception, Refused | None] = await self.answers.get()
+        end, self.refusal = answer
         if isinstance(end, Exception):
             raise end
         return end

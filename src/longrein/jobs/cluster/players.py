@@ -13,7 +13,7 @@ from longrein.core.errors import InputError, JobError
 from longrein.core.line import Line
 from longrein.core.progress import Progress
 from longrein.core.world import Broken, Split, Task
-from longrein.jobs.cluster.connection import connected, own
+from longrein.jobs.cluster.connection import connected, own, this_address
 from longrein.jobs.cluster.member import Member
 from longrein.jobs.config import Config
 from longrein.rollout.play import Result
@@ -36,7 +36,7 @@ class Cluster:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Cluster"]:
-        nodes, here = await _nodes(), ray.util.get_node_ip_address()
+        nodes, here = await _nodes(), this_address()
         if not nodes:
             raise InputError("rollout.runner: no node of the Ray cluster has a CPU for episodes")
         if self._config.gateway.is_private and any(node["NodeManagerAddress"] != here for node in nodes.values()):

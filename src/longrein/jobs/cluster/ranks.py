@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from longrein.core.engine import Device
 from longrein.core.errors import InputError, JobError
-from longrein.jobs.cluster.connection import connected, own
+from longrein.jobs.cluster.connection import connected, own, this_address
 from longrein.learner.ranks import Places
 
 _RESOURCES = {"auto": ("GPU", "NPU"), "cuda": ("GPU",), "npu": ("NPU",)}
@@ -51,7 +51,7 @@ class _Actor:
         self._rank = Rank()
 
     def meeting(self) -> str:
-        return f"tcp://{ray.util.get_node_ip_address()}:{self._rank.free_port()}"
+        return f"tcp://{this_address()}:{self._rank.free_port()}"
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._rank.call(method, *arguments)

@@ -55,7 +55,7 @@ class ShardedLearner(Learner):
 
     def _save_model(self, folder: Path, dtype: torch.dtype, *, served: bool = False) -> None:
         """A file for each layer. transformers writes only on the first rank."""
-        index = {}
+        index: dict[str, str] = {}
         for number, part in enumerate(_by_layer(self._tensors())):
             if is_first():
                 self.network.save(scratch := folder / "part", part, dtype, served=served)
