@@ -16,6 +16,9 @@ export RAY_ADDRESS=$first:${RAY_PORT:-6379} RAY_USAGE_STATS_ENABLED=0 HF_HUB_OFF
 RAY_AUTH_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 
+stop() { kill $(jobs -p) 2>/dev/null || true; wait; }
+trap stop EXIT
+
 # The first node's GPUs are the sampler's, but for as many as FIRST_NODE_GPUS gives to the learner.
 ray start --head --block --node-ip-address="$first" --port="${RAY_ADDRESS#*:}" --include-dashboard=false \
     --num-gpus="${FIRST_NODE_GPUS:-0}" >/dev/null &
@@ -41,5 +44,5 @@ fi
 longrein train "$@" sandbox.kind=apptainer rollout.runner.kind=ray learner.runner=ray gateway.host="$first" &
 trainer=$!
 # Shortly before the time limit. Slurm requeues by itself after a pre-emption or a node's failure.
-trap 'kill $trainer; wait $trainer || true; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'kill $trainer; wait $trainer || true; stop; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
 wait $trainer

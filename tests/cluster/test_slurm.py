@@ -66,7 +66,7 @@ def test_it_trains_and_resumes_when_it_is_requeued(project, controller):
         agent: {{max_calls: 1, tool_style: fenced}}
         sandbox: {{images: {{"*": {os.environ["LONGREIN_TEST_BASE"]}}}}}
         rollout: {{tasks_per_step: 1, group_size: 2, max_reply_tokens: 4}}
-        learner: {{steps: 6}}
+        learner: {{steps: 12}}
         checkpoint: {{every: 1}}
         """
     )
@@ -81,5 +81,5 @@ def test_it_trains_and_resumes_when_it_is_requeued(project, controller):
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would let it wait for two minutes
     until(lambda: has("FAILED", "COMPLETED"))
     output = (project / "out.txt").read_text()
-    assert (has("COMPLETED"), "Resuming" in output, "Episodes run on" in output) == (True, True, True), output
-    assert [(e["step"], e["verdict"]) for e in exported(project, "run")] == [(n // 2, "graded") for n in range(2, 14)]
+    assert (has("COMPLETED"), "Resuming" in output, "Aborted" in output) == (True, True, False), output
+    assert [(e["step"], e["verdict"]) for e in exported(project, "run")] == [(n // 2, "graded") for n in range(2, 26)]

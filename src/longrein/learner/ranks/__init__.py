@@ -56,7 +56,7 @@ class Ranks:
         self._await([rank.call("join", places.meeting, n, len(self._ranks), model, id) for n, (rank, id) in joining])
         if why_no_tree := self._all("load", config, model, version, initial, seed):
             log.info("Training on whole sequences, not on a token tree: %s.", why_no_tree)
-        log.info("The learner is sharded over %d ranks.", len(self._ranks))
+        log.info("Ranks of the learner: %d.", len(self._ranks))
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
         metrics: dict[str, float] = self._all("step", _bare(batch))
