@@ -11,7 +11,7 @@ from longrein.core.line import Switchboard
 from longrein.core.world import Task
 from longrein.jobs.config import Config
 from longrein.jobs.stage import Policy, training_round
-from longrein.rollout.order import tasks_of_step
+from longrein.rollout.order import Mixed, tasks_of_step
 from longrein.rollout.scheduler import Round
 
 
@@ -30,6 +30,7 @@ def taught_by(teacher: Responder, policy: Policy) -> Switchboard:
 def tasks_to_show(config: Config, tasks: Sequence[Task]) -> list[Task]:
     """Raises InputError if there is none."""
     only = config.learner.warm_start.only if config.learner.warm_start else ()
+    tasks = [task for task in tasks if not isinstance(task, Mixed) or task.weight]
     shown = [task for task in tasks if not only or any(task.id == glob or fnmatchcase(task.id, glob) for glob in only)]
     if not shown:
         raise InputError("learner.warm_start.only: it matches no task of env.train that can run")

@@ -18,6 +18,8 @@ from longrein.runs.database import Database
 FORMAT = 1
 
 _MARKER, _CONFIG, _DATABASE, _LOG, _CHECKPOINTS = "run.json", "config.yaml", "run.sqlite", "log.txt", "checkpoints"
+_PASSING = ("weights", "tensors")
+"""Weights on their way to the engine."""
 
 
 class RunFolder:
@@ -87,7 +89,7 @@ class RunFolder:
         if (owner := self.job()) not in (None, job):
             raise InputError(f"out: {self.path} holds a run of `{owner}`; take another folder")
         if owner is None:
-            for name in (_CONFIG, _DATABASE, _LOG, _CHECKPOINTS):
+            for name in (_CONFIG, _DATABASE, _LOG, _CHECKPOINTS, *_PASSING):
                 if (self.path / name).exists():
                     raise InputError(f"out: {self.path} is no run, and its {name} would be lost; take another folder")
             _write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "job": job}) + "\n")
