@@ -66,4 +66,5 @@ def test_opencode_resolves_one_inside_apptainer(roots, sifs, tmp_path):
     once = ["engine.kind=reference", "validation.limit=1", "validation.group_size=1"]
     result = result_of(tmp_path, "eval", *job(roots, "apptainer", sifs), *agent, *once)
     (episode,) = exported(tmp_path, result["out"])
-    assert (episode["outcome"], episode["reward"], episode["patch"].count("diff --git")) == ("done", 1, 1)
+    (files,) = (row["patch"].count("diff --git") for row in rows() if row["instance_id"] == episode["task"])
+    assert (episode["outcome"], episode["reward"], episode["patch"].count("diff --git")) == ("done", 1, files)

@@ -105,6 +105,9 @@ class Store:
     async def _run_builder(self, order: builder.Order, work: Path, log: Path) -> int:
         argv = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", sys.executable, "-I", builder.__file__]
         argv = argv if os.geteuid() == 0 else ["buildah", "unshare", *argv]
+        variables = {**os.environ, "TMPDIR": str(work / "tmp")}
+        if not os.path.isfile(os.path.join(variables.get("DOCKER_CONFIG", ""), "config.json")):
+            variables.pop("DOCKER_CONFIG", None)  # buildah would fail for want of logins there
         with log.open("wb") as output:
             process = await asyncio.create_subprocess_exec(
                 *argv,
@@ -112,7 +115,7 @@ class Store:
                 stdout=output,
                 stderr=output,
                 cwd=work / "context",
-                env={**os.environ, "TMPDIR": str(work / "tmp")},
+                env=variables,
                 start_new_session=True,
             )
         assert process.stdin
