@@ -1,5 +1,6 @@
 """tau2's own domains, each loaded once, and the state of one conversation in them."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from importlib import import_module
@@ -37,7 +38,10 @@ class Domain:
     @cached_property
     def base(self) -> Any:
         """tau2's Environment. Nothing ever acts on this one."""
-        return self.build()
+        base = self.build()
+        gc.collect()
+        gc.freeze()  # or each full collection would walk the database, and hold up the gateway for 0.2 s
+        return base
 
     @cached_property
     def tools(self) -> Mapping[Side, Sequence[Tool]]:
