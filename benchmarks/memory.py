@@ -1,6 +1,7 @@
 """The learner's peak memory on small random models, beside the estimate of `longrein doctor`.
 
 python -m benchmarks.memory
+MALLOC_MMAP_THRESHOLD_=65536 python -m benchmarks.memory    # freed memory goes back at once, so only live tensors count
 """
 
 import tempfile
@@ -31,10 +32,9 @@ MODELS = {
 CASES = [
     ("qwen3", 2048, {"devices": 2}),
     ("qwen3", 8192, {"devices": 2}),
-    ("qwen3", 8192, {"devices": 2, "token_budget": 256}),
-    ("qwen3", 8192, {"devices": 2, "lora": {"rank": 16}}),
-    ("qwen3_moe", 4096, {"devices": 2}),
-    ("qwen3_moe", 4096, {"devices": 4}),
+    ("qwen3", 2048, {"devices": 2, "lora": {"rank": 16}}),
+    ("qwen3_moe", 2048, {"devices": 2}),
+    ("qwen3_moe", 2048, {"devices": 4}),
 ]
 
 

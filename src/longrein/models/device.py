@@ -45,7 +45,7 @@ def _is_fast_at_bf16(device: torch.device) -> bool:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors. It would unmap each, and a CPU step would fault all their pages in again."""
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         libc = ctypes.CDLL(None)
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             libc.mallopt(option, value)
