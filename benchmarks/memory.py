@@ -34,7 +34,6 @@ CASES = [
     ("qwen3", 8192, {"devices": 2}),
     ("qwen3", 2048, {"devices": 2, "lora": {"rank": 16}}),
     ("qwen3_moe", 2048, {"devices": 2}),
-    ("qwen3_moe", 2048, {"devices": 4}),
 ]
 
 
