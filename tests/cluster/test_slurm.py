@@ -78,7 +78,8 @@ def test_it_trains_and_resumes_when_it_is_requeued(project, controller):
     until(lambda: (project / "run/checkpoints/step-000002").exists() or has("FAILED"))
     slurm("scancel", "--batch", "--signal=USR1", job)
     until(lambda: has("PENDING", "FAILED", "COMPLETED"))
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would let it wait for two minutes
+    # Slurm would let it wait for two minutes. Its node refuses a job in the very second in which it was ended.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+4")
     until(lambda: has("FAILED", "COMPLETED"))
     output = (project / "out.txt").read_text()
     assert (has("COMPLETED"), "Resuming" in output, "Aborted" in output) == (True, True, False), output
