@@ -71,7 +71,7 @@ def test_a_prompt_that_cannot_fit_is_named_at_the_start(tmp_path):
 @pytest.mark.parametrize("name", ["strands", "opencode"])
 def test_a_real_harness_solves_a_task_in_each_domain(name, tmp_path):
     agent = [f"agent.{key}={value}" for key, value in settings_of(name).items()]
-    overdue = "[service_issue]overdue_bill_suspension|unseat_sim_card[PERSONA:Easy]"
+    overdue = "telecom/[service_issue]overdue_bill_suspension|unseat_sim_card[PERSONA:Easy]"
     only = f"env.only=[airline/19, retail/5, '{overdue}']"
     settings = ["env.val=base", only, "validation.group_size=1", "agent.max_calls=20", "agent.tools=null"]
     result = result_of(tmp_path, "eval", *TAU2, "engine.kind=reference", *settings, *agent)
