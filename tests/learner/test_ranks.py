@@ -24,6 +24,8 @@ from longrein.learner.ranks.shares import share_out
 from longrein.learner.tensors import load_tensors
 from tests.learner.test_exactness import random_batch
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def places():
