@@ -21,7 +21,7 @@ engines: .venv/installed-dev test-tools
 	.ci/engines $(ARGS)
 
 cluster: .venv/installed-dev test-tools
-	unshare --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest -m cluster $(ARGS)
+	.ci/offline $(BIN)/pytest -m cluster $(ARGS)
 
 containers: .venv/installed-dev test-tools
 	.ci/containers $(ARGS)
@@ -33,10 +33,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev sandbox
-	$(BIN)/python -m benchmarks.sampler $(ARGS)
-	$(BIN)/python -m benchmarks.learner $(ARGS)
-	$(BIN)/python -m benchmarks.sandbox
-	$(BIN)/python -m benchmarks.tau2
+	for peer in vllm trl rllm; do benchmarks/install-peer $$peer >/dev/null || exit; done
+	.ci/offline $(BIN)/python -m benchmarks $(if $(JSON),--json "$(JSON)") $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("longrein needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -1,67 +1,110 @@
-"""Forward and backward on the agent workload: the token tree, beside plain transformers on a sequence an episode.
+"""Forward and backward: the token tree, beside plain transformers on a sequence an episode and a sequence a call.
 
-Both hold fp32 weights, multiply in the same precision, compute logits only where a token was sampled, and recompute no
-activations. The benchmark also shows how far their logprobs lie from those of plain transformers in fp32.
+All hold fp32 weights, multiply in the same precision, compute logits only where a token was sampled, keep freed memory,
+and recompute no activations. The sum of their logprobs shows that they do the same work.
 """
 
-from functools import partial
+import json
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.workload import REPLY, TURNS, Workload, compare, set_up
-from longrein.core.engine import Sample
+from benchmarks.race import Contestant, race
+from benchmarks.workload import AGENT, UNSHARED, Workload, model, precision
+from longrein.core.chat import Request, tool_call
+from longrein.core.engine import Unsampled
 from longrein.core.episode import Call
+from longrein.gateway.template import ChatTemplate
 from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
-from longrein.models.device import choose
+from longrein.models.device import keep_freed_memory
+
+TAU2 = "recorded tau2 conversations"
+OURS, PER_EPISODE, PER_CALL = "longrein", "a sequence an episode", "a sequence a call"
+_CONVERSATIONS = Path(__file__).parents[2] / "shared/data/tau2/conversations.jsonl"
+_WEIGHT = 1e-3
 
 
-def episodes(workload):
+def episodes(turn):
     """The calls of each."""
+    if turn.case == TAU2:
+        yield from _recorded() if turn.seed else [_recorded()[0][:1]]
+        return
+    workload = Workload(turn)
     for prompt in workload.openings:
         calls = []
-        for _ in range(TURNS):
-            reply = Sample(workload.text(REPLY), np.full(REPLY, -15, np.float32), np.zeros(REPLY, np.int32))
-            calls.append(Call(prompt, reply, 1.0))
-            prompt = workload.after(prompt, reply.ids)
+        for _ in range(workload.shape.turns):
+            calls.append(Call(prompt, Unsampled.of(workload.text(workload.shape.reply)), 1.0))
+            prompt = workload.after(prompt, calls[-1].reply.ids)
         yield calls
 
 
-def tree(learner, workload):
-    return learner.backward([Example(call, 1.0, 1e-3) for calls in episodes(workload) for call in calls])
+@cache
+def _recorded():
+    """The first four airline conversations under the domain's policy, each as far as it fits 4,096 tokens."""
+    from longrein.envs.tau2.domains import domain_named
+
+    template, policy, found = ChatTemplate(model().folder), domain_named("airline").build().get_policy(), []
+    rows = [row for row in map(json.loads, _CONVERSATIONS.read_text().splitlines()) if row["domain"] == "airline"]
+    for row in rows[:4]:
+        history, calls = [{"role": "system", "content": policy}], []
+        for said in row["messages"][1:]:
+            message = {"role": said["role"], "content": said.get("content") or ""}
+            if said.get("tool_calls"):
+                message["tool_calls"] = [tool_call(call["name"], call["arguments"]) for call in said["tool_calls"]]
+            if said["role"] == "assistant":
+                request = Request(history)
+                calls.append(Call(template.render(request), Unsampled.of(template.write(request, message)), 1.0))
+            history = [*history, message]
+        found.append([call for call in calls if len(call.tokens) <= 4096])
+    return found
 
 
-def sequences(module, dtype, workload):
-    found = []
-    for calls in episodes(workload):
-        tokens = torch.from_numpy(calls[-1].tokens).to(module.device, torch.long)
-        rows = torch.cat([torch.arange(REPLY) + len(call.prompt) - 1 for call in calls]).to(module.device)
-        with torch.autocast(module.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            logits = module(tokens[None, :-1], use_cache=False, logits_to_keep=rows).logits[0]
-        logprobs = logits.float().log_softmax(-1).gather(1, tokens[rows + 1, None])[:, 0]
-        if logprobs.requires_grad:
-            (-1e-3 * logprobs.sum()).backward()
-        found.append(logprobs.numpy(force=True))
-    return np.concatenate(found)
+def tree(turns):
+    learner = Learner(LearnerConfig(), model())
+    for turn in turns:
+        logprobs = learner.backward([Example(call, 1.0, _WEIGHT) for calls in episodes(turn) for call in calls])
+        turn.notes["mean logprob"] = float(logprobs.mean())
 
 
-def main():
-    model, repeats = set_up(__doc__)
-    device, dtype = choose(model.device, model.precision)
-    module = AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.float32).to(device)
-    cases = {
-        "longrein": partial(tree, Learner(LearnerConfig(), model)),
-        "a sequence an episode": partial(sequences, module, dtype),
-    }
-    compare(cases, model, repeats)
-    module.requires_grad_(False)
-    exact = sequences(module, torch.float32, Workload(model, 0))
-    for name, case in cases.items():
-        print(f"  {name:36}{np.abs(case(Workload(model, 0)) - exact).mean():7.4f} from fp32 in mean logprob")
+def per_episode(turns):
+    _plain(turns, lambda calls: [calls])
 
 
-if __name__ == "__main__":
-    main()
+def per_call(turns):
+    _plain(turns, lambda calls: [[call] for call in calls])
+
+
+def _plain(turns, sequences):
+    keep_freed_memory()
+    device, dtype = precision()
+    module = AutoModelForCausalLM.from_pretrained(model().folder, dtype=torch.float32).to(device)
+    for turn in turns:
+        found = [backward(module, dtype, some) for calls in episodes(turn) for some in sequences(calls)]
+        turn.notes["mean logprob"] = float(np.concatenate(found).mean())
+
+
+def backward(module, dtype, calls):
+    """One sequence, of calls that continue each other. Gives the logprobs."""
+    tokens = torch.from_numpy(calls[-1].tokens).to(module.device, torch.long)
+    rows = torch.cat([torch.arange(len(call.reply.ids)) + len(call.prompt) - 1 for call in calls]).to(module.device)
+    with torch.autocast(module.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        logits = module(tokens[None, :-1], use_cache=False, logits_to_keep=rows).logits[0]
+    logprobs = logits.float().log_softmax(-1).gather(1, tokens[rows + 1, None])[:, 0]
+    if logprobs.requires_grad:
+        (-_WEIGHT * logprobs.sum()).backward()
+    return logprobs.numpy(force=True)
+
+
+def measure(repeats):
+    contestants = [Contestant(OURS, tree), Contestant(PER_EPISODE, per_episode), Contestant(PER_CALL, per_call)]
+    cases = {AGENT: None, UNSHARED: [OURS, PER_EPISODE]}
+    if _CONVERSATIONS.exists():
+        cases[TAU2] = [OURS, PER_EPISODE]
+    else:
+        print(f"  The {TAU2} are left out: there is no {_CONVERSATIONS}.")
+    return race(contestants, cases, repeats)[AGENT]

@@ -1,51 +1,56 @@
-"""Sampling the agent workload: the embedded engine, beside transformers' `generate` on a batch of all episodes."""
+"""Sampling: the embedded engine, beside vLLM. Both give each sampled token's logprob."""
 
 import asyncio
-from contextlib import AsyncExitStack
+import os
 
-import numpy as np
-import torch
-from transformers import AutoModelForCausalLM
-
-from benchmarks.workload import REPLY, TURNS, compare, set_up
+from benchmarks.race import RIG, Contestant, race
+from benchmarks.workload import AGENT, SHAPES, Workload, model, precision
 from longrein.core.engine import Sampling
 from longrein.engines.embedded import Embedded
-from longrein.models.device import choose
+
+_VLLM_ENV = {
+    "LD_PRELOAD": f"{RIG}/vllm/lib/libiomp5.so",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
 
 
-async def embedded(engine, workload):
-    async def episode(number, prompt):
-        for turn in range(TURNS):
-            sample = await engine.generate(prompt, Sampling(REPLY, seed=number * TURNS + turn))
-            assert len(sample.ids) == REPLY
+def embedded(turns):
+    async def episode(engine, workload, number, prompt):
+        for turn in range(workload.shape.turns):
+            sample = await engine.generate(prompt, Sampling(workload.shape.reply, seed=number * 1000 + turn))
+            assert len(sample.ids) == workload.shape.reply
             prompt = workload.after(prompt, sample.ids)
 
-    await asyncio.gather(*(episode(*opening) for opening in enumerate(workload.openings)))
+    async def main():
+        async with Embedded().open(model()) as engine:
+            for workload in map(Workload, turns):
+                await asyncio.gather(*(episode(engine, workload, *each) for each in enumerate(workload.openings)))
+
+    asyncio.run(main())
 
 
-def generate(module, workload):
-    prompts = workload.openings
-    for _ in range(TURNS):
-        ids = torch.from_numpy(np.stack(prompts)).to(module.device, torch.long)
-        lengths = {"min_new_tokens": REPLY, "max_new_tokens": REPLY}
-        whole = module.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, **lengths)
-        prompts = list(map(workload.after, prompts, whole[:, -REPLY:].numpy(force=True)))
+def vllm(turns):
+    from vllm import LLM, SamplingParams
+
+    from longrein.models.device import keep_freed_memory
+
+    keep_freed_memory()
+    options = {"enable_prefix_caching": True, "skip_tokenizer_init": True, "distributed_executor_backend": "uni"}
+    engine = LLM(str(model().folder), dtype=precision()[1], block_size=32, **options)
+    for workload in map(Workload, turns):
+        prompts, length = workload.openings, workload.shape.reply
+        sampling = SamplingParams(max_tokens=length, ignore_eos=True, logprobs=0, detokenize=False)
+        for _ in range(workload.shape.turns):
+            results = engine.generate([{"prompt_token_ids": p.tolist()} for p in prompts], sampling, use_tqdm=False)
+            replies = [result.outputs[0].token_ids for result in results]
+            assert all(len(reply) == length for reply in replies)
+            prompts = list(map(workload.after, prompts, replies))
 
 
-def main():
-    model, repeats = set_up(__doc__)
-    device, dtype = choose(model.device, model.precision)
-    module = AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype).to(device)
-    with asyncio.Runner() as runner:
-        stack = AsyncExitStack()
-        engine = runner.run(stack.enter_async_context(Embedded().open(model)))
-        cases = {
-            "longrein": lambda workload: runner.run(embedded(engine, workload)),
-            "transformers generate": lambda workload: generate(module, workload),
-        }
-        compare(cases, model, repeats)
-        runner.run(stack.aclose())
-
-
-if __name__ == "__main__":
-    main()
+def measure(repeats):
+    contestants = [Contestant("longrein", embedded), Contestant("vLLM", vllm, "vllm", _VLLM_ENV)]
+    return race(contestants, dict.fromkeys(SHAPES), repeats)[AGENT]

@@ -1,12 +1,12 @@
 """What a sandbox costs, beside bare bubblewrap with the same mounts and namespaces.
 
-python -m benchmarks.sandbox [--root FOLDER] [--torch]
+python -m benchmarks.sandbox [ROOT_FOLDER]
 """
 
-import argparse
 import asyncio
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -56,7 +56,7 @@ async def medians(cases, repeats):
     return {name: 1000 * statistics.median(taken) for name, taken in times.items()}
 
 
-async def measure(name, repeats, scratch):
+async def compare(name, repeats, scratch):
     config, blueprint = Bubblewrap(test_network="none"), Blueprint(name)
     image = await Images(config, scratch).get(blueprint)
     (tests := scratch / "tests").mkdir(exist_ok=True)
@@ -75,25 +75,18 @@ async def measure(name, repeats, scratch):
             began = time.perf_counter()
             await asyncio.gather(*(episode(runtime, blueprint, tests) for _ in range(count)))
             results[f"an episode, {count} at once"] = 1000 * (time.perf_counter() - began) / count
-    print(f"{name}: ours takes {results['start, true, remove'] / results['bare bubblewrap']:.2f} times bare bubblewrap")
+    taken = results["start, true, remove"] / results["bare bubblewrap"]
+    print(f"  {name}: ours takes {taken:.2f} times bare bubblewrap")
     for case, milliseconds in results.items():
-        print(f"  {case:26}{milliseconds:7.2f} ms")
+        print(f"    {case:26}{milliseconds:7.2f} ms")
+    return 1 / taken
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--root", type=Path, help="a root folder to measure as well")
-    parser.add_argument("--torch", action="store_true", help="hold torch and 2 GB of tensors, as a trainer does")
-    parser.add_argument("--repeats", type=int, default=200)
-    arguments = parser.parse_args()
-    if arguments.torch:
-        import torch
-
-        arguments.ballast = torch.ones(2**29)
+def measure(repeats, image=HOST):
+    """Gives bare bubblewrap's time over ours."""
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [HOST, *([str(arguments.root.resolve())] if arguments.root else [])]:
-            asyncio.run(measure(name, arguments.repeats, Path(scratch)))
+        return asyncio.run(compare(image, repeats, Path(scratch)))
 
 
 if __name__ == "__main__":
-    main()
+    measure(200, str(Path(sys.argv[1]).resolve()) if sys.argv[1:] else HOST)

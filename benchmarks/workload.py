@@ -1,63 +1,84 @@
-"""The agent workload, and how a benchmark times it.
+"""The workloads of sampler and learner. Ids are random and fresh in each repeat, so no cache carries over."""
 
-A 1,024-token preamble is shared by 2 tasks of 64 tokens. Each task has 8 episodes of 4 turns, with 32 sampled tokens a
-turn and 48 tokens of observation between turns. Ids are random and fresh in each repeat, so no cache carries over.
-"""
-
-import argparse
-import statistics
-import time
-from collections.abc import Callable, Mapping
+import json
+import os
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
-from longrein.core.engine import Model
-from longrein.core.tokens import Tokens, as_tokens
+from longrein.core.tokens import as_tokens
 from longrein.jobs.config import load_config
 from longrein.jobs.model import describe_model, fetch_model
-from longrein.models.device import describe
 
-PREAMBLE, TASK, REPLY, OBSERVATION = 1024, 64, 32, 48
-TASKS, EPISODES, TURNS = 2, 8, 4
+OVERRIDES = "LONGREIN_BENCH_OVERRIDES"
+"""The variable that hands `model`, `device` and `precision` to the contestants."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Lengths are in tokens."""
+
+    preamble: int = 1024
+    tasks: int = 2
+    task: int = 64
+    episodes: int = 8
+    turns: int = 4
+    reply: int = 32
+    observation: int = 48
+
+
+AGENT, UNSHARED, LONG = "the agent workload", "nothing shared", "one long conversation"
+SHAPES = {
+    AGENT: Shape(),
+    UNSHARED: Shape(preamble=0, tasks=16, task=256, episodes=1, turns=1, reply=64),
+    LONG: Shape(tasks=1, episodes=1, turns=12, reply=16, observation=256),
+}
 
 
 class Workload:
-    def __init__(self, model: Model, seed: int, *, warm_up: bool = False) -> None:
-        self._rng, self._vocabulary = np.random.default_rng(seed), model.vocabulary
-        preamble = self.text(64 if warm_up else PREAMBLE)
-        tasks = [np.concatenate([preamble, self.text(TASK)]) for _ in range(1 if warm_up else TASKS)]
-        self.openings = [task for task in tasks for _ in range(2 if warm_up else EPISODES)]
+    def __init__(self, turn):
+        shape = SHAPES[turn.case]
+        self.shape = shape if turn.seed else replace(shape, preamble=shape.preamble // 16, turns=1, reply=4)
+        self._rng = np.random.default_rng([turn.seed, *turn.case.encode()])
+        preamble = self.text(self.shape.preamble)
+        tasks = [np.concatenate([preamble, self.text(shape.task)]) for _ in range(shape.tasks)]
+        self.openings = [task for task in tasks for _ in range(shape.episodes)]
         """Each episode's first prompt."""
 
-    def text(self, length: int) -> Tokens:
-        return as_tokens(self._rng.integers(100, self._vocabulary, length))
+    def text(self, length):
+        return as_tokens(self._rng.integers(100, model().vocabulary, length))
 
-    def after(self, prompt: Tokens, reply: Tokens) -> Tokens:
+    def after(self, prompt, reply):
         """The next turn's prompt."""
-        return np.concatenate([prompt, reply, self.text(OBSERVATION)])
+        return np.concatenate([prompt, as_tokens(reply), self.text(self.shape.observation)])
 
 
-def set_up(description: str | None) -> tuple[Model, int]:
-    """The model and the number of repeats that the command line asks for."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="model, device or precision")
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    config = load_config(None, arguments.overrides)
-    print(f"{config.model} on {describe(config.device, config.precision)}")
-    return describe_model(config, fetch_model(config), vocabulary=2**31), arguments.repeats
+def overrides():
+    return json.loads(os.environ.get(OVERRIDES, "[]"))
 
 
-def compare(cases: Mapping[str, Callable[[Workload], object]], model: Model, repeats: int) -> None:
-    """Print each case's median time, and its ratio to the first's. They take turns, so other load falls on all."""
-    times: dict[str, list[float]] = {name: [] for name in cases}
-    for seed in range(repeats + 1):
-        for name, case in cases.items():
-            workload = Workload(model, seed, warm_up=seed == 0)
-            began = time.perf_counter()
-            case(workload)
-            times[name].append(time.perf_counter() - began)
-    medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
-    for name, seconds in medians.items():
-        spread = f"{min(times[name][1:]):.1f} to {max(times[name][1:]):.1f}"
-        print(f"  {name:36}{seconds:7.1f} s {seconds / next(iter(medians.values())):6.1f} x   ({spread})")
+@cache
+def model():
+    config = load_config(None, overrides())
+    return describe_model(config, fetch_model(config), vocabulary=2**31)
+
+
+def precision():
+    from longrein.models.device import choose
+
+    return choose(model().device, model().precision)
+
+
+def forward_flops(shape):
+    """The least for one forward pass: each distinct token once, and logits where one is sampled."""
+    from longrein.learner.sizing import Shape as Sizes
+
+    sizes, episodes = Sizes.read(model().folder), shape.tasks * shape.episodes
+    own = shape.turns * (shape.reply + shape.observation) - shape.observation
+    parts = [(1, 0, shape.preamble), (shape.tasks, shape.preamble, shape.task)]
+    parts += [(episodes, shape.preamble + shape.task, own)]
+    tokens = sum(count * length for count, _, length in parts)
+    pairs = sum(count * length * (before + length / 2) for count, before, length in parts)
+    body = sizes.layers * (2 * sizes.layer_weights * tokens + 4 * sizes.queries * pairs)
+    return body + 2 * sizes.hidden * model().vocabulary * episodes * shape.turns * shape.reply

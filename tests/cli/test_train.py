@@ -2,6 +2,7 @@
 
 import json
 import signal
+from itertools import pairwise
 from pathlib import Path
 
 import openai
@@ -9,6 +10,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longrein as library
+from longrein.core.timeline import ACTIVITIES
 from longrein.runs.folder import RunFolder
 from tests.cli.commands import exported, longrein, metric, result_of, started
 from tests.envs.folders import harbor
@@ -19,13 +21,21 @@ def weights(result):
 
 
 def test_reward_rises_sampler_and_learner_agree_and_the_model_loads(project):
-    done = longrein(project, "train", "job.yaml", "--json")
+    done = longrein(project, "train", "job.yaml", "trace=true", "--json")
     result = json.loads(done.stdout)
     before, _, after = result["val"]
     assert (before["step"], after["step"], result["steps"]) == (0, 12, 12)
     assert before["mean_reward"] < 0.2 < 0.7 < after["mean_reward"]
     assert max(metric(project / "run", "gap").values()) < 1e-4
     assert all(text in done.stderr for text in ("step 7/12  reward", "tokens/s", " left", "Before (", "After ("))
+
+    spent = {name: metric(project / "run", f"{name}_seconds")[5] for name in ACTIVITIES}
+    assert sum(spent.values()) == pytest.approx(metric(project / "run", "seconds")[5])
+    assert min(spent[name] for name in ("sampling", "grading", "learning", "transfer")) > 0
+    events = [event for event in json.loads((project / "run/trace.json").read_text()) if event["ph"] == "X"]
+    assert sum(event["name"] == "sampling" for event in events) == 12 * 16 + 3 * 32
+    rows = sorted((event["tid"], event["ts"], event["ts"] + event["dur"]) for event in events)
+    assert all(row != later[0] or stop <= later[1] for (row, _, stop), later in pairwise(rows))
 
     tokenizer, model = (kind.from_pretrained(result["model"]) for kind in (AutoTokenizer, AutoModelForCausalLM))
     chat = [{"role": "user", "content": "val-0"}]

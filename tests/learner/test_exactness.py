@@ -99,6 +99,18 @@ def test_each_node_is_computed_once_and_only_context_again(tiny):
     assert seen == {True: 20 + 8 * 10, False: 20}
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_in_bf16_the_gradient_errs_at_most_twice_as_much_as_plain_transformers(tiny, name, monkeypatch):
+    monkeypatch.setattr("longrein.models.attention.CPU_ROWS", 16)
+    model, batch = tiny(name), random_batch(3, calls=20, scale=3)
+    (_, exact), (_, plain) = (
+        expected(reference_model(model, dtype), batch) for dtype in (torch.float32, torch.bfloat16)
+    )
+    learner = Learner(LearnerConfig(token_budget=50), replace(model, precision="bf16"))
+    learner.backward(batch)
+    assert 0 < (gradient(learner.network.module) - exact).norm() <= 2 * (plain - exact).norm()
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt_oss", "qwen3_next"])
 def test_in_bf16_the_gap_is_at_most_twice_that_of_plain_transformers(tiny, name):
     model, batch = tiny(name), random_batch(3, calls=20)

@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,6 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from longrein.core.progress import Progress
+from longrein.core.timeline import ACTIVITIES
 
 _QUIET_SECONDS = 15
 """In a log, a count gets a line only this often."""
@@ -39,6 +41,13 @@ def display() -> Iterator[Progress]:
         logger.removeHandler(shown)
 
 
+def _where(metrics: Mapping[str, float]) -> str:
+    """The activities that took a twentieth of the step or more."""
+    spent = {name: metrics.get(f"{name}_seconds", 0) for name in ACTIVITIES}
+    parts = [f"{name} {seconds:.1f} s" for name, seconds in spent.items() if 20 * seconds > metrics.get("seconds", 0)]
+    return f"({', '.join(parts)})" if parts else ""
+
+
 class _Display(Progress, logging.Handler):
     def __init__(self, console: Console) -> None:
         logging.Handler.__init__(self, logging.INFO)
@@ -56,7 +65,7 @@ class _Display(Progress, logging.Handler):
         self._rows: dict[str, bars.TaskID] = {}
         self._last_line = time.monotonic()
         self._latest: dict[str, float] = {}
-        self._seconds: list[float] = []
+        self._seconds: deque[float] = deque(maxlen=10)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -77,7 +86,7 @@ class _Display(Progress, logging.Handler):
         parts = [text.format(self._latest[name]) for name, text in formats.items() if name in self._latest]
         if "warm_start_loss" in metrics:
             parts.insert(0, f"warm start, loss {metrics['warm_start_loss']:.2f}")
-        if recent := self._seconds[-10:]:
+        if recent := self._seconds:
             parts.append(f"{timedelta(seconds=round((steps - step) * sum(recent) / len(recent)))} left")
         self._draw("step", step, steps, "  ".join(parts))
         if "val_reward" in metrics:
@@ -86,7 +95,7 @@ class _Display(Progress, logging.Handler):
             ]
             self._line(f"step {step}/{steps}  held-out reward {metrics['val_reward']:.3f}{''.join(each)}")
         elif not self.console.is_terminal:
-            self._line("  ".join([f"step {step}/{steps}", *parts]))
+            self._line("  ".join([f"step {step}/{steps}", *parts, _where(metrics)]).rstrip())
 
     def _draw(self, activity: str, done: int, total: int, note: str = "") -> None:
         if activity not in self._rows:

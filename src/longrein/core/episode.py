@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from longrein.core.engine import Sample
+from longrein.core.timeline import Phase
 from longrein.core.tokens import Tokens
 from longrein.core.world import Grade, Split
 
@@ -26,6 +27,8 @@ class Call:
     messages: Sequence[Message] = ()
     """The request's messages, then the reply."""
     tools: Sequence[Mapping[str, Any]] = ()
+    times: tuple[float, float] = (0.0, 0.0)
+    """When it was asked and answered. They are not stored."""
 
     @property
     def tokens(self) -> Tokens:
@@ -54,6 +57,8 @@ class Episode:
     """The start and the end of the agent's."""
     usage: Mapping[str, int] = field(default_factory=dict)
     """What its Worlds used, also those of void attempts."""
+    phases: Sequence[Phase] = ()
+    """Of all its attempts. They are not stored."""
 
     @property
     def reward(self) -> float | None:

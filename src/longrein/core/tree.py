@@ -5,7 +5,7 @@ ancestors on one path, the one above its first node.
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -28,21 +28,18 @@ class TokenTree:
     """The last node of each sequence that the tree was made of."""
 
     @classmethod
-    def of(cls, sequences: Sequence[Tokens]) -> "TokenTree":
-        """In sorted order, a sequence shares more with the one before it than with any earlier one."""
-        parts, starts, parents, ends = [as_tokens([])], [], [], [0] * len(sequences)
+    def of(cls, sequences: Iterable[Tokens]) -> "TokenTree":
+        parts, starts, parents, ends = [as_tokens([])], [], [], dict[int, int]()
         previous, path, size = as_tokens([]), np.arange(0), 0
-        for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
-            sequence = sequences[index]
-            shared = common_prefix(previous, sequence)
+        for sequence, shared, lengths in depth_first(sequences):
             if shared < len(previous) or size == 0:
                 starts.append(size)
                 parents.append(int(path[shared - 1]) if shared else _ROOT)
             parts.append(sequence[shared:])
             path = np.concatenate([path[:shared], np.arange(size, size + len(sequence) - shared)])
             previous, size = sequence, size + len(sequence) - shared
-            ends[index] = int(path[-1])
-        return cls(np.concatenate(parts), starts, parents, ends)
+            ends |= {number: int(path[length - 1]) for number, length in lengths.items()}
+        return cls(np.concatenate(parts), starts, parents, [ends[number] for number in range(len(ends))])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -69,3 +66,20 @@ class TokenTree:
                 cuts.append(branch.start)
             cuts += range(cuts[-1] + budget, branch.stop, budget)
         return [range(*bounds) for bounds in pairwise([*cuts, len(self)])]
+
+
+def depth_first(sequences: Iterable[Tokens]) -> Iterator[tuple[Tokens, int, dict[int, int]]]:
+    """The sequences in sorted order, in which each shares more with the one before it than with any earlier one.
+
+    One that the next continues is folded into that, so a long episode is held once. Each comes with the length that it
+    shares, and with the lengths, by their numbers, of those that it stands for.
+    """
+    kept: list[tuple[Tokens, dict[int, int]]] = []
+    for number, sequence in enumerate(sequences):
+        lengths = kept.pop()[1] if kept and common_prefix(kept[-1][0], sequence) == len(kept[-1][0]) else {}
+        lengths[number] = len(sequence)
+        kept.append((sequence, lengths))
+    previous = as_tokens([])
+    for sequence, lengths in sorted(kept, key=lambda each: each[0].tobytes()):
+        yield sequence, common_prefix(previous, sequence), lengths
+        previous = sequence

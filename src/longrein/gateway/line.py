@@ -13,6 +13,7 @@ from longrein.core.chat import Request, Responder, Response
 from longrein.core.episode import Call, Message, Outcome
 from longrein.core.errors import Fault
 from longrein.core.line import CONTEXT_FULL, Refused, Rules, derive_seed
+from longrein.core.tokens import Prefixes
 from longrein.gateway.renaming import Renaming
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class RecordingLine:
         self.cut = False
         self._refusals, self._waiting = 0, False
         self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
+        self._prompts = Prefixes()
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None
         self._changed = asyncio.Event()
@@ -50,6 +52,7 @@ class RecordingLine:
         number = min(set(range(len(taken) + 1)) - taken)
         seed, renaming = derive_seed(self.rules.seed, number), Renaming(self.rules.tool_names)
         request = replace(renaming.for_model(request), earlier=self.calls)
+        asked = time.monotonic()
         self._under_way[number] = asyncio.create_task(self._responder.respond(request, self.rules, seed))
         self._changed.set()
         try:
@@ -65,7 +68,7 @@ class RecordingLine:
             del self._under_way[number]
             self._changed.set()
         self._answered.add(number)
-        self._record(response.call)
+        self._record(replace(response.call, times=(asked, time.monotonic())))
         self.cut |= response.cut
         return renaming.for_agent(response)
 
@@ -119,5 +122,5 @@ class RecordingLine:
             messages: list[Message] = [a if a == b else b for a, b in zip(last.messages, call.messages, strict=False)]
             tools = last.tools if last.tools == call.tools else call.tools
             call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
-        self.calls.append(call)
+        self.calls.append(replace(call, prompt=self._prompts.hold(call.prompt)))
         self.refusal, self._refusals = None, 0

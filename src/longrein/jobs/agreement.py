@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from longrein.core.background import in_own_thread
 from longrein.core.chat import Request
 from longrein.core.engine import EngineConfig, Sampling
 from longrein.core.episode import Call
@@ -36,7 +37,7 @@ async def refuse_disagreement(config: Config, sampler: Sampler, learner: Learner
         raise JobError(f"engine: a trial request failed: {fault}") from None
     gaps = []
     for call in (Call(prompt, sample, temperature) for sample in samples):
-        gap, untempered = [await asyncio.to_thread(_gap, learner, c) for c in (call, replace(call, temperature=1.0))]
+        gap, untempered = [await in_own_thread(_gap, learner, c) for c in (call, replace(call, temperature=1.0))]
         differ = f"engine: a server's logprobs differ from the learner's by {gap:.3f} on average"
         if untempered < gap / 2:
             raise InputError(f"{differ}, since they leave out the temperature. {config.engine.untempered_fix()}")

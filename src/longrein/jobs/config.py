@@ -51,6 +51,8 @@ class Config(Settings):
     device: Device = "auto"
     precision: Precision = "auto"
     """What matrices are multiplied in. `auto` takes bf16 where the device is fast at it. Master weights are fp32."""
+    trace: bool = False
+    """Whether `train` writes a timeline for Perfetto into the run folder."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
     agent: SerializeAsAny[Agent]
     sandbox: SerializeAsAny[SandboxConfig]

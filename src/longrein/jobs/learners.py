@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from longrein.core.background import in_own_thread
 from longrein.core.engine import Model
 from longrein.jobs.config import Config
 from longrein.learner.learner import Learner
@@ -19,7 +20,7 @@ async def open_learner(
     """The loss of a rank cancels the body."""
     settings = config.learner
     if settings.runner == "local" and list(settings.device_ids) == [0]:
-        yield await asyncio.to_thread(Learner, settings, model, start, initial, config.seed)
+        yield await in_own_thread(Learner, settings, model, start, initial, config.seed)
         return
     async with AsyncExitStack() as stack:
         if settings.runner == "ray":
@@ -28,7 +29,7 @@ async def open_learner(
             places = await stack.enter_async_context(ray_places(len(settings.device_ids), config.device))
         else:
             places = stack.enter_context(local_places(settings.device_ids))
-        ranks = await asyncio.to_thread(Ranks, places, settings, model, start, initial, config.seed)
+        ranks = await in_own_thread(Ranks, places, settings, model, start, initial, config.seed)
         async with asyncio.TaskGroup() as group:
             watching = group.create_task(ranks.watch())
             yield ranks

@@ -1,13 +1,14 @@
 """The training loop."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from longrein.core.background import in_own_thread
 from longrein.core.episode import Group
 from longrein.core.progress import Progress
+from longrein.core.timeline import Phase, shares
 from longrein.core.world import Task
 from longrein.jobs.agreement import refuse_disagreement
 from longrein.jobs.batches import Batch, Batches
@@ -20,6 +21,7 @@ from longrein.rollout.lookahead import Lookahead
 from longrein.rollout.scores import score
 from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.database import Database
+from longrein.runs.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Loop:
     database: Database
     checkpoints: Checkpoints
     progress: Progress
+    trace: Trace | None = None
 
     async def run(self, start: int) -> None:
         """Go on from the weights after `start` steps."""
@@ -45,22 +48,26 @@ class Loop:
             for step in range(start + 1, last + 1):
                 await self._step(step, ahead)
                 if self._is_due(step, self.config.checkpoint.every):
-                    await asyncio.to_thread(self._save, step)
+                    await in_own_thread(self._save, step)
                 await self._validate(step)
 
     async def _step(self, step: int, ahead: Lookahead[Batch]) -> None:
         started, taught = time.monotonic(), step <= self.config.learner.warm_steps
         groups, batch = await (self.batches.shown(step) if taught else ahead.take(step))
         played = time.monotonic()
-        metrics = await asyncio.to_thread(self.learner.step, batch)
+        metrics = await in_own_thread(self.learner.step, batch)
+        learned = time.monotonic()
         await self.policy.engine.update(self.learner.weights())
+        ended = time.monotonic()
 
-        seconds = time.monotonic() - started
+        seconds, own = ended - started, [Phase("learning", played, learned), Phase("transfer", learned, ended)]
+        spent = shares([*own, *(phase for group in groups for e in group for phase in e.phases)], started, ended)
+        metrics |= {f"{activity}_seconds": share for activity, share in spent.items()}
         tokens = sum(len(call.reply.ids) for group in groups for episode in group for call in episode.calls)
         metrics |= {"seconds": seconds, "rollout_seconds": played - started, "tokens_per_second": tokens / seconds}
         if self.config.rollout.replacements and not taught:
             metrics["replaced"] = len(groups) - self.config.rollout.tasks_per_step
-        self._record(step, groups, metrics, "teacher_" if taught else "")
+        self._record(step, groups, metrics, "teacher_" if taught else "", [Phase("waiting", started, played), *own])
 
     async def _validate(self, step: int) -> None:
         """The weights stay as they are meanwhile. Later steps' episodes go on."""
@@ -73,13 +80,18 @@ class Loop:
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.config.learner.warm_steps or step >= self.config.learner.steps
 
-    def _record(self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str) -> None:
+    def _record(
+        self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str, own: Sequence[Phase] = ()
+    ) -> None:
         parts = {"": groups, **{f"/{name}": own for name, own in by_part(self.config, groups).items()}}
-        for suffix, own in parts.items():
-            scores = score(own)
+        for suffix, part in parts.items():
+            scores = score(part)
             found = {"void": scores.void, **scores.usage, "reward": scores.mean_reward}
             metrics |= {f"{prefix}{name}{suffix}": value for name, value in found.items() if value is not None}
-        self.database.add(step, [episode for group in groups for episode in group], metrics)
+        episodes = [episode for group in groups for episode in group]
+        self.database.add(step, episodes, metrics)
+        if self.trace:
+            self.trace.add(step, own, episodes)
         log.debug("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         self.progress.step(step, self.config.learner.steps, metrics)
 

@@ -14,6 +14,7 @@ _MAY_CHANGE = frozenset(
     {
         "out",
         "device",
+        "trace",
         "gateway",
         "checkpoint",
         "learner.steps",

@@ -1,12 +1,12 @@
 """The `train` job: check the input, set up the parts, run the loop."""
 
-import asyncio
 import importlib.util
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from longrein.core.background import in_own_thread
 from longrein.core.chat import Teacher
 from longrein.core.errors import InputError
 from longrein.core.progress import Progress
@@ -24,6 +24,7 @@ from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
+from longrein.runs.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -108,5 +109,7 @@ async def _run(
             batches = Batches(config, train_tasks, scheduler, teaching)
             async with open_learner(config, policy.model, start, initial) as learner:
                 if checkpoint:
-                    await asyncio.to_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)
-                await Loop(config, batches, val_tasks, policy, learner, database, run.checkpoints, progress).run(start)
+                    await in_own_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)
+                trace = Trace(run.new_trace()) if config.trace else None
+                loop = Loop(config, batches, val_tasks, policy, learner, database, run.checkpoints, progress, trace)
+                await loop.run(start)

@@ -56,7 +56,7 @@ def _column(batch: Sequence[Example], part_of: Callable[[Example], Logprobs | No
 
 def pack(batch: Sequence[Example]) -> tuple[TokenTree, Terms]:
     """All calls as one tree. A reply's last token predicts nothing, so it needs no node."""
-    tree = TokenTree.of([example.call.tokens[:-1] for example in batch])
+    tree = TokenTree.of(example.call.tokens[:-1] for example in batch)
     replies = [example.call.reply for example in batch]
     lengths = [len(reply.ids) for reply in replies]
     terms = Terms(

@@ -7,7 +7,7 @@ only a node that is context for another run has a second forward pass, and memor
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from longrein.core.tokens import Indices, common_prefix
 from longrein.core.tree import TokenTree
 from longrein.learner.head import Head
 from longrein.learner.terms import Terms
-from longrein.models.attention import Attend, Paths, Scoring, Span
+from longrein.models.attention import Attend, Paths, Scoring
+from longrein.models.blocks import Span
 
 KEPT_KEYS = 8
 """Attention keeps its keys for the backward pass up to this many budgets. Past that, it is computed again."""
@@ -61,9 +62,13 @@ class _Context:
             keys, values = _Joined.apply(self._stored.get(layer), own, settle).unbind()  # type: ignore[no-untyped-call]
             return paths.attend(queries, keys, values, scoring)
 
-        again = torch.is_grad_enabled() and paths.keys > KEPT_KEYS * self._budget
-        recomputed = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-        return self._along(nodes[len(self._nodes) :], paths, recomputed if again else attend)
+        def within_memory(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+            if torch.is_grad_enabled() and paths.kept(len(nodes), scoring) > KEPT_KEYS * self._budget:
+                arguments = layer, queries, keys, values, scoring
+                return cast(Tensor, checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=False))
+            return attend(layer, queries, keys, values, scoring)
+
+        return self._along(nodes[len(self._nodes) :], paths, within_memory)
 
     def _settle(self, layer: int, onward: Tensor, gradient: Tensor) -> Tensor:
         """Add what is owed to the gradient on context and run. Keep the context's part, and give the run's."""

@@ -3,7 +3,7 @@
 Shapes are written with H for query heads, K for key heads, and D for a head's size.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from longrein.core.tokens import Indices, common_prefix
+from longrein.models.blocks import Block, Span, blocks
+from longrein.models.products import Products
 
 IMPLEMENTATION = "longrein"
 
-_WASTE = 1.1
-_SMALL = 256 * 256
-"""Spans share a kernel call while it scores at most _WASTE times the pairs that count, plus _SMALL."""
+CPU_ROWS = 192
+"""New tokens in a block on a CPU, whose scores should stay in its cache."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,12 @@ class Scoring:
     softcap: float | None
     sinks: Tensor | None
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.softcap and self.sinks is None
+
     def weigh(self, scores: Tensor, mask: Tensor) -> Tensor:
-        """Scaled scores [K, queries, H / K, keys] and an additive mask [queries, keys] give fp32 weights."""
+        """Scaled scores [K, queries, H / K, keys] and an additive mask [queries, keys] give the weights."""
         if self.softcap:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         scores = scores + mask[:, None]
@@ -46,98 +50,48 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 """Takes a layer's index, and queries [H, n, D], keys and values [K, n, D] of the new tokens. Gives [n, H, D]."""
 
 
-@dataclass(frozen=True, eq=False)
-class Span:
-    """The last `new` tokens of a path."""
-
-    path: Indices
-    """Where the keys of the path's tokens are stored, from the root down."""
-    new: int
-
-    @property
-    def positions(self) -> Indices:
-        return np.arange(len(self.path) - self.new, len(self.path))
-
-
 class Paths:
     """Attention for the new tokens of some spans, which lie one after another."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype | None = None) -> None:
-        """`dtype` is what to multiply in, by default the values' own."""
-        self._blocks = [_Block(block, device) for block in _blocks(spans)]
-        self._dtype = torch.float32 if device.type == "cpu" else dtype  # the CPU's bf16 kernel is the slower
-        self.keys = sum(len(block.keys) for block in self._blocks)
-        """How many all kernel calls read together."""
+    def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
+        """`dtype` is what to multiply in."""
+        self._dtype, self._on_cpu = dtype, device.type == "cpu"
+        self._blocks = [Block(block, device) for block in blocks(spans, CPU_ROWS if self._on_cpu else None)]
         self.positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
+
+    def kept(self, stored: int, scoring: Scoring) -> int:
+        """How many keys are kept for a backward pass, if so many are stored."""
+        return stored if self._takes_products(scoring) else sum(block.keys for block in self._blocks)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Queries [H, new, D] against the stored keys and values [K, stored, D]. Gives [new, H, D]."""
         with torch.autocast(queries.device.type, enabled=False):
-            pieces = zip(self._blocks, queries.split([block.size for block in self._blocks], 1), strict=True)
-            dtype = self._dtype or values.dtype
-            heads = [block.attend(piece.to(dtype), keys, values, scoring) for block, piece in pieces]
+            if self._takes_products(scoring):
+                grouped = (queries * scoring.scale).to(self._dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)
+                mixed: Tensor = Products.apply(grouped, keys, values, self._blocks, scoring.window)  # type: ignore[no-untyped-call]
+                return mixed.transpose(0, 1).flatten(1, 2)
+            pieces = queries.to(torch.float32 if self._on_cpu else self._dtype).split([b.size for b in self._blocks], 1)
+            heads = [_fused(*each, keys, values, scoring) for each in zip(self._blocks, pieces, strict=True)]
             return torch.cat(heads).to(queries.dtype)
 
-
-class _Block:
-    """Spans that attend together to the union of their paths."""
-
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans = spans
-        self.keys = np.unique(np.concatenate([span.path for span in spans]))
-        self._index = torch.from_numpy(self.keys).to(device)
-        self._masks: dict[int | None, Tensor] = {}
-        self.size = sum(span.new for span in spans)
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        dtype = queries.dtype
-        keys, values = self._take(keys).to(dtype), self._take(values).to(dtype)
-        mask = self._mask(scoring.window, dtype)
-        if scoring.softcap or scoring.sinks is not None:
-            grouped = queries.unflatten(0, (len(keys), -1)) * scoring.scale
-            weights = scoring.weigh(torch.einsum("kgnd,ksd->kngs", grouped, keys).float(), mask)
-            return torch.einsum("kngs,ksd->nkgd", weights.to(dtype), values).flatten(1, 2)
-        if keys.device.type != "cpu":  # fused GPU kernels take a mask or grouped heads, not both
-            keys, values = (stored.repeat_interleave(len(queries) // len(stored), 0) for stored in (keys, values))
-        heads = scaled_dot_product_attention(
-            queries[None], keys[None], values[None], mask, scale=scoring.scale, enable_gqa=len(queries) != len(keys)
-        )
-        return heads[0].transpose(0, 1)
-
-    def _take(self, stored: Tensor) -> Tensor:
-        first, last = self.keys[0], self.keys[-1]
-        return stored[:, first : last + 1] if last - first < len(self.keys) else stored.index_select(1, self._index)
-
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        if window not in self._masks:
-            rows = [visible(span, self.keys, window) for span in self._spans]
-            self._masks[window] = additive(np.concatenate(rows), self._index.device).to(dtype)
-        return self._masks[window]
+    def _takes_products(self, scoring: Scoring) -> bool:
+        return self._on_cpu and self._dtype == torch.bfloat16 and scoring.is_plain
 
 
-def visible(span: Span, keys: Indices, window: int | None) -> np.ndarray[Any, Any]:
-    """Which of the sorted `keys` each new token of the span sees: [new, keys]."""
-    depth = np.full(len(keys), len(span.path))
-    depth[np.searchsorted(keys, span.path)] = np.arange(len(span.path))
-    positions = span.positions[:, None]
-    return (depth <= positions) & (depth > positions - (window or len(span.path)))
-
-
-def additive(seen: np.ndarray[Any, Any], device: torch.device) -> Tensor:
-    return torch.where(torch.from_numpy(seen).to(device), 0.0, -torch.inf)
-
-
-def _blocks(spans: Sequence[Span]) -> Iterator[list[Span]]:
-    block: list[Span] = []
-    queries = keys = pairs = 0
-    for span in spans:
-        added = len(span.path) - (common_prefix(block[-1].path, span.path) if block else 0)
-        queries, keys, pairs = queries + span.new, keys + added, pairs + span.new * len(span.path)
-        if block and queries * keys > _WASTE * pairs + _SMALL:
-            yield block
-            block, queries, keys, pairs = [], span.new, len(span.path), span.new * len(span.path)
-        block.append(span)
-    yield block
+def _fused(block: Block, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """By torch's kernel, if that can score as the layer does."""
+    dtype = queries.dtype
+    keys, values, mask = block.take(keys).to(dtype), block.take(values).to(dtype), block.mask(scoring.window, dtype)
+    if not scoring.is_plain:
+        grouped = queries.unflatten(0, (len(keys), -1)) * scoring.scale
+        weights = scoring.weigh(torch.einsum("kgnd,ksd->kngs", grouped, keys).float(), mask)
+        return torch.einsum("kngs,ksd->nkgd", weights.to(dtype), values).flatten(1, 2)
+    if keys.device.type != "cpu":  # fused GPU kernels take a mask or grouped heads, not both
+        keys, values = (stored.repeat_interleave(len(queries) // len(stored), 0) for stored in (keys, values))
+    heads = scaled_dot_product_attention(
+        queries[None], keys[None], values[None], mask, scale=scoring.scale, enable_gqa=len(queries) != len(keys)
+    )
+    return heads[0].transpose(0, 1)
 
 
 def _attention(

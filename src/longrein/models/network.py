@@ -15,7 +15,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from longrein.core.engine import Model
 from longrein.core.errors import InputError
-from longrein.models.attention import IMPLEMENTATION, Attend, Paths, Span
+from longrein.models.attention import IMPLEMENTATION, Attend, Paths
+from longrein.models.blocks import Span
 
 _TREE_MODELS = (
     *("gemma", "gemma2", "gemma3_text", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "phimoe"),
@@ -96,7 +97,7 @@ class Network:
         tokens, spans = self._probe(8), [Span(np.arange(5), 5), Span(np.array([0, 1, 5, 6, 7]), 3)]
         expected = torch.cat([self.plain(tokens[span.path])[-span.new :] for span in spans]).float()
         self.module.set_attn_implementation(IMPLEMENTATION)
-        paths = Paths(spans, self.device)
+        paths = Paths(spans, self.device, self.module.dtype)
         hidden = self.along(tokens, paths.positions, lambda _, *arguments: paths.attend(*arguments))
         if (hidden - expected).norm() > (1e-3 if hidden.dtype == torch.float32 else 0.25) * expected.norm():
             self.module.set_attn_implementation(own)

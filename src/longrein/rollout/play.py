@@ -1,6 +1,7 @@
 """Playing one episode."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,8 @@ class Result:
     usage: Mapping[str, int] = field(default_factory=dict)
     lost: bool = False
     """Whether it is void because its machine went away, which says nothing about the task."""
+    grading: float = 0.0
+    """The seconds that it took to grade the World and to close it."""
 
 
 async def play(
@@ -43,7 +46,8 @@ async def play(
                 raise Fault(no_model_call(line, detail or outcome))
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
-            return Result(outcome, await world.grade(), detail, dict(world.usage))
+            acted, grade = time.monotonic(), await world.grade()
+        return Result(outcome, grade, detail, dict(world.usage), grading=time.monotonic() - acted)
     except Fault as fault:
         return Result("void", None, str(fault), dict(world.usage) if world else {})
 

@@ -11,6 +11,7 @@ from longrein.core.episode import Episode, Group
 from longrein.core.errors import JobError
 from longrein.core.line import Line, Rules, Switchboard, derive_seed
 from longrein.core.progress import Progress
+from longrein.core.timeline import Phase, phases
 from longrein.core.world import Split, Task
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.play import Result
@@ -95,10 +96,13 @@ class Scheduler:
         started = time.monotonic()
         seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
         usage: Counter[str] = Counter()
+        timeline: list[Phase] = []
         voids = losses = 0
         while voids <= self._config.retries and losses <= _MOST_LOSSES:
+            began = time.monotonic()
             with self._switchboard.open(replace(round.rules, seed=seed)) as line:
                 result = await self._runner(task, round.split, line)
+            timeline += phases(began, (call.times for call in line.calls), result.grading, time.monotonic())
             usage.update(result.usage)
             if result.outcome != "void":
                 break
@@ -117,4 +121,5 @@ class Scheduler:
             sample=sample,
             stderr=line.endpoint.stderr.text(),
             usage=dict(usage),
+            phases=timeline,
         )

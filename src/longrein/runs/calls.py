@@ -1,5 +1,6 @@
-"""An episode's Calls as rows. A row holds only what its base, the earlier call most like it, does not."""
+"""An episode's Calls as rows. A row holds only what its base, the recent call most like it, does not."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from sqlite3 import Row
@@ -10,16 +11,17 @@ import orjson
 
 from longrein.core.engine import Sample, Unsampled
 from longrein.core.episode import Call
-from longrein.core.tokens import common_prefix
+from longrein.core.tokens import RECENT, Prefixes, Tokens, common_prefix
 
 _INT, _FLOAT = "<i4", "<f4"
 
 
 def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
-    earlier = [call.tokens for call in calls]
+    recent: deque[tuple[int, Tokens]] = deque(maxlen=RECENT)
     for number, call in enumerate(calls):
         # A teacher's calls may have no tokens. They all tie then, and the latest is the base.
-        matches = [(common_prefix(earlier[index], call.prompt), index) for index in range(number)]
+        matches = [(common_prefix(earlier, call.prompt), index) for index, earlier in recent]
+        recent.append((number, call.tokens))
         tokens, base = max(matches) if matches else (0, None)
         pairs = zip(calls[base].messages, call.messages, strict=False) if base is not None else ()
         messages = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -41,6 +43,7 @@ def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
 
 def decode_calls(rows: Sequence[Row]) -> list[Call]:
     calls: list[Call] = []
+    prompts = Prefixes()
     for row in rows:
         prompt, messages = np.frombuffer(row["prompt"], _INT), orjson.loads(row["messages"])
         if row["base"] is not None:
@@ -49,5 +52,5 @@ def decode_calls(rows: Sequence[Row]) -> list[Call]:
         tools = calls[row["base"]].tools if row["tools"] is None else orjson.loads(row["tools"])
         ids, versions = np.frombuffer(row["reply"], _INT), np.frombuffer(row["versions"], _INT)
         reply = Sample(ids, np.frombuffer(row["logprobs"], _FLOAT), versions) if row["logprobs"] else Unsampled.of(ids)
-        calls.append(Call(prompt, reply, row["temperature"], messages, tools))
+        calls.append(Call(prompts.hold(prompt), reply, row["temperature"], messages, tools))
     return calls

@@ -79,6 +79,11 @@ class RunFolder:
     def write_config(self, config: Mapping[str, Any]) -> None:
         _write_whole(self.config_file, yaml.safe_dump({**config, "out": "."}, sort_keys=False, allow_unicode=True))
 
+    def new_trace(self) -> Path:
+        """A resumed run's lies beside the earlier ones."""
+        names = (f"trace-{number}.json" if number > 1 else "trace.json" for number in itertools.count(1))
+        return next(self.path / name for name in names if not (self.path / name).exists())
+
     def _make(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)

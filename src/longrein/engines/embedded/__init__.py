@@ -1,11 +1,11 @@
 """An engine in the trainer's own process, on a stock transformers model."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from pydantic import ByteSize, PositiveInt
 
+from longrein.core.background import in_own_thread
 from longrein.core.engine import Engine, EngineConfig, Model
 
 
@@ -20,6 +20,6 @@ class Embedded(EngineConfig):
     async def open(self, model: Model) -> AsyncIterator[Engine]:
         from longrein.engines.embedded.scheduler import Scheduler  # reading a config must not import torch
 
-        scheduler = await asyncio.to_thread(Scheduler, model, self.max_batch, self.cache)
+        scheduler = await in_own_thread(Scheduler, model, self.max_batch, self.cache)
         async with scheduler.running():
             yield scheduler

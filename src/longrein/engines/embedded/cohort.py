@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from longrein.core.tokens import Indices, common_prefix
-from longrein.models.attention import Scoring, additive
+from longrein.models.attention import Scoring
+from longrein.models.blocks import additive
 
 _SPARE = 32
 """Tokens that a cohort can grow by before it is laid out again."""
@@ -53,7 +54,10 @@ class Cohort:
         grouped = (queries * scoring.scale).unflatten(0, (len(keys), -1)).transpose(1, 2).contiguous()
         common_scores = (grouped.flatten(1, 2) @ common_keys.mT).unflatten(1, grouped.shape[1:3])
         scores = torch.cat([common_scores, grouped @ own_keys.mT], -1)  # [K, B, H / K, common + columns]
-        weights = scoring.weigh(scores, self._mask(scoring.window)).to(values.dtype)
+        if scoring.is_plain:
+            weights = torch.softmax(scores.add_(self._mask(scoring.window)[:, None]), -1, out=scores)
+        else:
+            weights = scoring.weigh(scores.float(), self._mask(scoring.window)).to(values.dtype)
         common_weights, own_weights = weights.split([common_keys.shape[1], own_keys.shape[2]], -1)
         mixed: Tensor = own_weights @ own_values
         mixed += (common_weights.flatten(1, 2) @ common_values).view(grouped.shape)
@@ -68,7 +72,8 @@ class Cohort:
         if window not in self._masks:
             positions = self._lengths[:, None]
             first = np.maximum(positions - window + 1, 0) if window else 0
-            self._masks[window] = additive((self._depths >= first) & (self._depths <= positions), self._own.device)
+            seen = (self._depths >= first) & (self._depths <= positions)
+            self._masks[window] = additive(seen, self._own.device).to(self._own.dtype)
         return self._masks[window]
 
 

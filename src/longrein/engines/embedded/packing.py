@@ -1,29 +1,53 @@
 """Linear layers whose weights are laid out for oneDNN once, not in every call."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 _USUAL_ROWS = 64
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+"""Layers that models call on the same input."""
 
 
 def pack_linears(module: nn.Module) -> None:
     """Have a CPU model's linear layers use packed copies of their weights. Call it again when the weights change."""
-    for layer in module.modules():
-        if type(layer) is nn.Linear and layer.weight.device.type == "cpu" and _is_supported(layer.weight.dtype):
-            layer.forward = _Packed(layer)  # type: ignore[method-assign,assignment]
+    for parent in module.modules():
+        layers = {name: layer for name, layer in parent.named_children() if _can_pack(layer)}
+        groups = [[layers.pop(name) for name in names] for names in _SIBLINGS if layers.keys() >= set(names)]
+        for group in [*groups, *([layer] for layer in layers.values())]:
+            packed = _Packed(group)
+            for place, layer in enumerate(group):
+                layer.forward = partial(packed.output, place)
 
 
-def _is_supported(dtype: torch.dtype) -> bool:
+def _can_pack(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Linear or layer.weight.device.type != "cpu":
+        return False
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return layer.weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class _Packed:
-    def __init__(self, layer: nn.Linear) -> None:
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_ROWS)
-        self._bias = layer.bias
+    """One product gives the outputs of all its layers. Each is kept until it is asked for."""
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
-        return outputs
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._sizes = [layer.out_features for layer in layers]
+        weight = torch.cat([layer.weight for layer in layers])
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        biases = [weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+        self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
+        self._inputs: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def output(self, place: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or place not in self._outputs:
+            whole: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+            if len(self._sizes) == 1:
+                return whole
+            self._outputs = dict(enumerate(whole.split_with_sizes(self._sizes, -1)))
+        self._inputs = inputs if len(self._outputs) > 1 else None
+        return self._outputs.pop(place)

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from transformers import AutoTokenizer
 
+from longrein.core.background import in_background, own_thread
 from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 
 class Scheduler:
-    """An Engine. The model, the runner and the two lists of replies are touched only in its one thread."""
+    """An Engine. The model, the runner and the two lists of replies are touched by one thread at a time."""
 
     def __init__(self, model: Model, max_batch: int, cache_bytes: int) -> None:
         self._model, self._max_batch = model, max_batch
@@ -46,17 +47,10 @@ class Scheduler:
         self._waiting: list[Reply] = []
         self._running: list[Reply] = []
         self._arrivals: asyncio.Queue[Reply] = asyncio.Queue()
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._turn = asyncio.Lock()
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        with self._thread:
-            loop = asyncio.create_task(self._serve())
-            try:
-                yield
-            finally:
-                loop.cancel()
-                await asyncio.wait([loop])
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return in_background(self._serve())
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
         assert 0 < len(prompt) < len(prompt) + sampling.max_tokens <= self._model.context
@@ -65,26 +59,32 @@ class Scheduler:
         return await reply.future
 
     async def update(self, weights: Weights) -> None:
-        await self._in_thread(self._load, weights)
+        with own_thread() as thread:
+            await self._in(thread, self._load, weights)
 
     async def _serve(self) -> None:
-        unfinished: set[Reply] = set()
         while True:
-            arrived = [] if unfinished else [await self._arrivals.get()]
-            arrived += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
-            unfinished.update(arrived)
-            try:
-                for reply in await self._in_thread(self._step, arrived):
+            first = await self._arrivals.get()
+            with own_thread() as thread:
+                await self._until_idle(thread, [first])
+
+    async def _until_idle(self, thread: Executor, arrived: list[Reply]) -> None:
+        unfinished: set[Reply] = set()
+        try:
+            while arrived or unfinished:
+                arrived += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
+                unfinished.update(arrived)
+                for reply in await self._in(thread, self._step, arrived):
                     if not reply.future.done():
                         reply.future.set_result(reply.sample())
                     unfinished.remove(reply)
-            except Exception as error:
-                log.debug("The engine failed.", exc_info=True)
-                for reply in unfinished:
-                    if not reply.future.done():
-                        reply.future.set_exception(Fault(f"the engine failed: {error}"))
-                unfinished.clear()
-                await self._in_thread(self._drop_all)
+                arrived = []
+        except Exception as error:
+            log.debug("The engine failed.", exc_info=True)
+            for reply in unfinished:
+                if not reply.future.done():
+                    reply.future.set_exception(Fault(f"the engine failed: {error}"))
+            await self._in(thread, self._drop_all)
 
     def _step(self, arrived: Sequence[Reply]) -> list[Reply]:
         """One more token for each running reply. Gives those that have ended or were cancelled."""
@@ -130,8 +130,9 @@ class Scheduler:
         self._waiting, self._running = [], []
         self.runner.clear()
 
-    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work), *arguments)
+    async def _in(self, thread: Executor, work: Callable[..., T], *arguments: Any) -> T:
+        async with self._turn:
+            return await asyncio.get_running_loop().run_in_executor(thread, torch.inference_mode()(work), *arguments)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -10,7 +10,8 @@ from longrein.core.tokens import Indices, Tokens
 from longrein.engines.embedded.cohort import Cohort, cohorts
 from longrein.engines.embedded.prefix_cache import PrefixCache
 from longrein.engines.embedded.reply import Reply
-from longrein.models.attention import Paths, Scoring, Span
+from longrein.models.attention import Paths, Scoring
+from longrein.models.blocks import Span
 from longrein.models.network import Network
 
 _PREFILL = 1024
@@ -82,7 +83,7 @@ class TreeRunner:
 
     def _prefill(self, tokens: Tokens, spans: Sequence[Span]) -> None:
         device = self._network.device
-        paths = Paths(spans, device)
+        paths = Paths(spans, device, self._store.dtype)
         slots = torch.from_numpy(np.concatenate([span.path[-span.new :] for span in spans])).to(device)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 from cachetools import LRUCache
 
+from longrein.core.background import in_background, in_own_thread
 from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.line import derive_seed
@@ -42,13 +43,10 @@ class Pool:
         """Raises InputError if a server cannot serve the job."""
         for replica in self.replicas:
             await self._first_contact(replica)
-        keepers = [asyncio.create_task(self._keep(replica)) for replica in self.replicas]
         try:
-            yield self
+            async with in_background(*map(self._keep, self.replicas)):
+                yield self
         finally:
-            for keeper in keepers:
-                keeper.cancel()
-            await asyncio.wait(keepers)
             await asyncio.gather(*(replica.leave() for replica in self.replicas if not replica.process))
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
@@ -93,7 +91,7 @@ class Pool:
         version = Version(weights.version, self._folder / str(weights.version), bool(self._model.lora_rank))
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            await asyncio.to_thread(weights.write, version.folder)  # sampling goes on
+            await in_own_thread(weights.write, version.folder)  # sampling goes on
         except OSError as error:
             raise JobError(f"engine.folder: cannot write weights to {version.folder}: {error}") from None
         previous, self._current = self._current, version

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from longrein.core.background import in_background
 from longrein.core.errors import InputError, JobError
 from longrein.core.line import Line
 from longrein.core.progress import Progress
@@ -48,12 +49,8 @@ class Cluster:
                 if not alive:
                     self._lose(member, "it died as the job began")
             log.info("Episodes run on %s.", ", ".join(sorted(member.address for member in self._members.values())))
-            keeper = asyncio.create_task(self._keep())
-            try:
+            async with in_background(self._keep()):
                 yield self
-            finally:
-                keeper.cancel()
-                await asyncio.wait([keeper])
         finally:
             await asyncio.gather(*(member.close() for member in self._members.values()))
 

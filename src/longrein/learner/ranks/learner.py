@@ -42,7 +42,7 @@ class ShardedLearner(Learner):
     def _pass(self, network: Network, batch: Sequence[Example], loss: Loss | None = None) -> Logprobs:
         assert isinstance(network, ShardedNetwork)
         ranks = dist.get_world_size()
-        share = share_out([example.call.tokens[:-1] for example in batch], ranks)[dist.get_rank()]
+        share = share_out((example.call.tokens[:-1] for example in batch), ranks)[dist.get_rank()]
         bounds = np.cumsum([0, *(len(example.call.reply.ids) for example in batch)])
         logprobs = np.zeros(bounds[-1], np.float32)
         if share:  # FSDP takes the mean of the ranks' gradients, and we need their sum

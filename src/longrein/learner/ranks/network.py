@@ -18,7 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from longrein.core.engine import Model
-from longrein.models.attention import Attend, Paths, Span
+from longrein.models.attention import Attend, Paths
+from longrein.models.blocks import Span
 from longrein.models.network import Network
 
 

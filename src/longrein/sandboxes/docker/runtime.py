@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
+from longrein.core.background import in_background
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
 from longrein.sandboxes.docker import compose
@@ -162,12 +163,8 @@ async def open_runtime(config: SandboxConfig, *, trust_compose: bool) -> AsyncIt
     await _check_engine()
     async with open_job() as job:
         runtime = DockerRuntime(config, job, trust_compose=trust_compose)
-        watching = asyncio.create_task(runtime.watch_disks())
-        try:
+        async with in_background(runtime.watch_disks()):
             yield runtime
-        finally:
-            watching.cancel()
-            await asyncio.wait([watching])
 
 
 async def _check_engine() -> None:

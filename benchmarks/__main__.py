@@ -1,0 +1,72 @@
+"""longrein beside its peers. `make bench` installs them, and runs this."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import gateway, growth, learner, sampler, sandbox, staleness, step
+from benchmarks.workload import AGENT, OVERRIDES, SHAPES, forward_flops, precision
+
+
+def matmul_rate():
+    """FLOPs a second, at the best of ten large products."""
+    device, dtype = precision()
+    matrix, times = torch.randn(2048, 2048, device=device, dtype=dtype), []
+    for _ in range(10):
+        began = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        times.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(times)
+
+
+def ratios(medians, names, passes=0):
+    """The peers' times over ours. With the number of forward passes that the work comes to, also prints our share."""
+    ours, *peers = (median["seconds"] for median in medians.values())
+    if passes:
+        rate, peak = passes * forward_flops(SHAPES[AGENT]) / ours, matmul_rate()
+        print(f"  on {AGENT}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a large matmul's {peak / 1e9:.0f}")
+    return {name: peer / ours for name, peer in zip(names, peers, strict=True)}
+
+
+BENCHMARKS = {
+    "sampler": lambda repeats: ratios(sampler.measure(repeats), ["sampler"], passes=1),
+    "learner": lambda repeats: ratios(learner.measure(repeats), ["learner_per_episode", "learner_per_call"], passes=3),
+    "step": lambda repeats: ratios(step.measure(repeats), ["step"]),
+    "gateway": lambda repeats: ratios(gateway.measure(repeats), ["gateway"]),
+    "sandbox": lambda repeats: {"sandbox": sandbox.measure(100 * repeats)},
+    "async": lambda repeats: {"async": staleness.measure(repeats)},
+    "growth": lambda repeats: growth.measure() or {},
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help=f"some of {', '.join(BENCHMARKS)}; and model=, device= or precision=")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="a file for the ratios")
+    arguments = parser.parse_args()
+    names = [word for word in arguments.words if "=" not in word]
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)}")
+    os.environ[OVERRIDES] = json.dumps([word for word in arguments.words if "=" in word])
+    sys.stdout.reconfigure(line_buffering=True)
+
+    device, dtype = precision()
+    print(f"{os.cpu_count()} {platform.machine()} cores, {device.type} in {dtype}: {matmul_rate() / 1e9:.0f} GFLOP/s")
+    found = {}
+    for name in names or BENCHMARKS:
+        print(name)
+        found |= {key: round(ratio, 3) for key, ratio in BENCHMARKS[name](arguments.repeats).items()}
+        if arguments.json:
+            arguments.json.write_text(json.dumps(found, indent=2) + "\n")
+    print("The peer's time over ours:", ", ".join(f"{key} {ratio:.2f}" for key, ratio in found.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Timing contestants side by side.
+
+Each has a process of its own, and is frozen while another runs. They take turns, so other load falls on all alike.
+"""
+
+import importlib
+import json
+import os
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import longrein
+
+RIG = Path(
+    os.environ.get("LONGREIN_RIG") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "longrein-rig")
+)
+_QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    function: object
+    """Takes an iterator of Turns. A turn's time ends when it asks for the next."""
+    peer: str | None = None
+    """The venv of `install-peer` that it runs in."""
+    env: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Turn:
+    case: str
+    seed: int
+    """0 in the turn that warms up."""
+    notes: dict = field(default_factory=dict)
+    """Figures to report beside the time."""
+
+
+def race(contestants, cases, repeats):
+    """Gives the medians by case and name, and prints them. A case's title maps to the names that run it, or None."""
+    with ExitStack() as stack:
+        runners = {contestant.name: stack.enter_context(_started(contestant)) for contestant in contestants}
+        medians = {}
+        for case, names in cases.items():
+            results = {name: [] for name in names or runners}
+            for seed in range(repeats + 1):
+                for name, own in results.items():
+                    own.append(runners[name](case, seed))
+            medians[case] = _report(case, {name: own[1:] for name, own in results.items()})
+        return medians
+
+
+def _report(case, results):
+    print(f"  {case}")
+    medians = {name: {key: statistics.median(r[key] for r in own) for key in own[0]} for name, own in results.items()}
+    ours = next(iter(medians.values()))["seconds"]
+    for name, median in medians.items():
+        times, seconds = [result["seconds"] for result in results[name]], median["seconds"]
+        notes = "".join(f"  {value:.4g} {key}" for key, value in median.items() if key != "seconds")
+        print(f"    {name:24}{seconds:7.1f} s ({min(times):.1f} to {max(times):.1f}) {seconds / ours:6.2f} x{notes}")
+    return medians
+
+
+@contextmanager
+def _started(contestant):
+    python = RIG / contestant.peer / "bin/python" if contestant.peer else sys.executable
+    argv = [python, "-m", __name__, contestant.function.__module__, contestant.function.__name__]
+    env, pipe = (
+        {**os.environ, **_QUIET, "PYTHONPATH": str(Path(longrein.__file__).parents[1]), **contestant.env},
+        subprocess.PIPE,
+    )
+    with subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=env, text=True, start_new_session=True) as process:
+
+        def run(case, seed):
+            os.killpg(process.pid, signal.SIGCONT)
+            print(json.dumps([case, seed]), file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                sys.exit(f"{contestant.name} failed.")
+            os.killpg(process.pid, signal.SIGSTOP)
+            return json.loads(line)
+
+        try:
+            yield run
+        finally:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGCONT)
+                process.stdin.close()
+                process.wait(20)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _turns(answers):
+    for line in sys.stdin:
+        turn, began = Turn(*json.loads(line)), time.perf_counter()
+        yield turn
+        seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"seconds": seconds, "GB": peak / 1e9, **turn.notes}), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(_turns(answers))
