@@ -6,7 +6,6 @@ first episode on. Memory is the peak above the level at that moment.
 
 import multiprocessing
 import random
-import resource
 import string
 import tempfile
 import time
@@ -16,6 +15,7 @@ from typing import ClassVar
 
 import psutil
 
+from benchmarks.race import peak_memory
 from longrein.core.progress import Progress
 from longrein.core.world import Environment, Grade, Task, World
 from longrein.jobs.config import load_config
@@ -72,8 +72,7 @@ def _run(model, sizes):
     with tempfile.TemporaryDirectory() as out:
         settings = [f"model={model}", f"out={out}", *_FIXED, *(f"{key}={value}" for key, value in sizes.items())]
         run_job(train(load_config(None, settings), watch := _Watch()))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return time.perf_counter() - watch.began, (peak - watch.level) / 1e6, watch.resident
+    return time.perf_counter() - watch.began, (peak_memory() - watch.level) / 1e6, watch.resident
 
 
 def measure():

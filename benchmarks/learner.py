@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.race import Contestant, race
+from benchmarks.race import Contestant, peak_memory, race
 from benchmarks.workload import AGENT, UNSHARED, Workload, model, precision
 from longrein.core.chat import Request, tool_call
 from longrein.core.engine import Unsampled
@@ -68,7 +68,7 @@ def tree(turns):
     learner = Learner(LearnerConfig(), model())
     for turn in turns:
         logprobs = learner.backward([Example(call, 1.0, _WEIGHT) for calls in episodes(turn) for call in calls])
-        turn.notes["mean logprob"] = float(logprobs.mean())
+        turn.notes.update({"mean logprob": float(logprobs.mean()), "GB so far": peak_memory() / 1e9})
 
 
 def per_episode(turns):
@@ -85,7 +85,7 @@ def _plain(turns, sequences):
     module = AutoModelForCausalLM.from_pretrained(model().folder, dtype=torch.float32).to(device)
     for turn in turns:
         found = [backward(module, dtype, some) for calls in episodes(turn) for some in sequences(calls)]
-        turn.notes["mean logprob"] = float(np.concatenate(found).mean())
+        turn.notes.update({"mean logprob": float(np.concatenate(found).mean()), "GB so far": peak_memory() / 1e9})
 
 
 def backward(module, dtype, calls):

@@ -6,7 +6,7 @@ Each has a process of its own, and is frozen while another runs. They take turns
 import importlib
 import json
 import os
-import resource
+import re
 import signal
 import statistics
 import subprocess
@@ -57,6 +57,11 @@ def race(contestants, cases, repeats):
         return medians
 
 
+def peak_memory():
+    """This process's, in bytes. getrusage would count its parent's too."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def _report(case, results):
     print(f"  {case}")
     medians = {name: {key: statistics.median(r[key] for r in own) for key in own[0]} for name, own in results.items()}
@@ -101,8 +106,7 @@ def _turns(answers):
     for line in sys.stdin:
         turn, began = Turn(*json.loads(line)), time.perf_counter()
         yield turn
-        seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"seconds": seconds, "GB": peak / 1e9, **turn.notes}), file=answers, flush=True)
+        print(json.dumps({"seconds": time.perf_counter() - began, **turn.notes}), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -74,13 +74,9 @@ def trl(turns):
 
     with tempfile.TemporaryDirectory() as out, suppress(_Enough):
         options = {"num_generations": 8, "max_completion_length": 32, "learning_rate": 1e-8, "shuffle_dataset": False}
-        options |= {
-            "per_device_train_batch_size": 16,
-            "gradient_accumulation_steps": 4,
-            "gradient_checkpointing": False,
-        }
+        options |= {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 4}
+        options |= {"gradient_checkpointing": False}
         options |= {"use_cpu": device.type == "cpu", "bf16": dtype == torch.bfloat16, "disable_tqdm": True}
-        options |= eval(__import__("os").environ.get("VO", "{}"))
         arguments = GRPOConfig(out, max_steps=_STEPS, save_strategy="no", report_to="none", **options)
         prompts = Dataset.from_list([{"prompt": messages} for messages in _prompts()])
         trainer = GRPOTrainer(str(model().folder), reward, arguments, prompts, callbacks=[Pacing()])

@@ -21,7 +21,7 @@ from longrein.sandboxes.keeper.watchdog import Exceeded, Watchdog
 
 
 def serve() -> None:
-    """Fork a keeper for each socket that arrives on standard input, until that closes."""
+    """Each socket that arrives on standard input, until that closes, is taken by a keeper that was forked before."""
     trainer = socket.socket(fileno=0)
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -34,30 +34,55 @@ def serve() -> None:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # Or each keeper's first collection would copy all our pages.
-    while descriptors := wire.receive(trainer)[1]:
-        with socket.socket(fileno=descriptors[0]) as control, suppress(OSError):
-            if os.fork() == 0:
-                try:
-                    trainer.close()
-                    Keeper(control).keep()
-                finally:
-                    os._exit(0)
+    while _fork_keeper(trainer):
+        pass
     with suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
 
 
+def _fork_keeper(trainer: socket.socket) -> bool:
+    """Returns once it has taken a socket. False if there will be no more."""
+    hear, say = os.pipe()
+    try:
+        if os.fork() == 0:
+            try:
+                keeper, descriptors = Keeper(), wire.receive(trainer)[1]
+                os.write(say, b"" if descriptors else b"closed")
+                trainer.close()
+                os.close(say)
+                for descriptor in descriptors:
+                    keeper.keep(socket.socket(fileno=descriptor))
+            finally:
+                os._exit(0)
+    except OSError:  # The machine has no process to spare, so the next sandbox does not start.
+        descriptors = wire.receive(trainer)[1]
+        os.write(say, b"" if descriptors else b"closed")
+        for descriptor in descriptors:
+            os.close(descriptor)
+    os.close(say)
+    with open(hear, "rb") as news:
+        return not news.read()
+
+
 class Keeper:
-    def __init__(self, control: socket.socket) -> None:
-        self._control = control
+    def __init__(self) -> None:
         self._events = selectors.PollSelector()
         self._running: dict[socket.socket, Program] = {}
         self._one_user = os.geteuid() != 0
         self._host_proc = os.open("/proc", os.O_RDONLY)
         self._launcher: subprocess.Popen[bytes] | None = None
         self._joined = False
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._on(woken, partial(self._reap, woken))
+        # Should the machine run out of memory between two looks, the kernel takes a sandbox before the trainer.
+        with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
+            score.write(b"1000")
 
-    def keep(self) -> None:
+    def keep(self, control: socket.socket) -> None:
         """Start the sandbox and serve it. The last message says why it ended, once nothing of it runs."""
+        self._control = control
         try:
             self._start(wire.receive(self._control)[0])
             while True:
@@ -73,13 +98,6 @@ class Keeper:
     def _start(self, launch: wire.Launch) -> None:
         self._workdir = launch["workdir"]
         self._watchdog = Watchdog(launch)
-        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        # Should the machine run out of memory between two looks, the kernel takes a sandbox before the trainer.
-        with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
-            score.write(b"1000")
-
         pid = self._launch(launch["launcher"])
         linux.join(pid)
         self._joined = True
@@ -97,7 +115,6 @@ class Keeper:
         for path, text in launch["files"].items():
             files.write(path, text)
 
-        self._on(woken, partial(self._reap, woken))
         self._on(self._control, self._answer)
         wire.send(self._control, {"pid": pid})
 
