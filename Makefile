@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := 2
 
-.PHONY: demo test integration harnesses engines cluster containers lint bench sandbox test-tools
+.PHONY: demo test integration harnesses engines cluster containers lint soak bench sandbox test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
@@ -31,6 +31,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/installed-dev test-tools
+	LONGREIN_SOAK=$(or $(SEED),0) $(BIN)/pytest tests/faults --durations 3 $(ARGS)
 
 bench: .venv/installed-dev sandbox
 	for peer in vllm trl rllm; do benchmarks/install-peer $$peer >/dev/null || exit; done

@@ -46,8 +46,9 @@ class _SkippingLoop(asyncio.SelectorEventLoop):
     def time(self):
         return super().time() + self._clock.skipped
 
-    async def run_in_executor(self, executor, function, *arguments):
-        return function(*arguments)
+    def run_in_executor(self, executor, function, *arguments):
+        (future := self.create_future()).set_result(function(*arguments))
+        return future
 
 
 class _Simulation:

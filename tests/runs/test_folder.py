@@ -6,6 +6,7 @@ import pytest
 
 from longrein.core.errors import InputError, JobError
 from longrein.core.world import Grade
+from longrein.runs.config import CheckpointConfig
 from longrein.runs.export import export
 from longrein.runs.folder import RunFolder
 from tests.records import call, episode
@@ -72,9 +73,10 @@ def test_steps_after_a_checkpoint_can_be_taken_again(tmp_path):
 def test_old_checkpoints_go_only_once_a_new_one_is_whole(tmp_path):
     checkpoints = RunFolder(tmp_path).checkpoints
     for step in (9, 10, 11):
-        with checkpoints.writing(step, keep=2) as checkpoint:
+        with checkpoints.writing(step) as checkpoint:
             checkpoint.optimizer.write_text(str(step))
-    with pytest.raises(OSError, match="full"), checkpoints.writing(12, keep=1):
+        checkpoints.prune(CheckpointConfig(keep=2), {})
+    with pytest.raises(OSError, match="full"), checkpoints.writing(12):
         raise OSError("the disk is full")
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-000010", "step-000011"]
     assert checkpoints.latest().optimizer.read_text() == "11"

@@ -6,10 +6,12 @@ never goes to a pool's threads, which stay.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+import ctypes
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -26,16 +28,46 @@ async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]
         await asyncio.wait(tasks)
 
 
-@contextmanager
-def own_thread() -> Iterator[Executor]:
-    """It ends after the block, once its work is done."""
-    thread = ThreadPoolExecutor(1, "torch")
-    try:
-        yield thread
-    finally:
-        thread.shutdown(wait=False)
+class OwnThread:
+    """It ends with its `with` block."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "torch")
+        self._working: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.shutdown(wait=False)
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Cancelling interrupts the work as Ctrl-C would on the main thread, and waits until it has cleaned up."""
+        future = asyncio.get_running_loop().run_in_executor(self._executor, self._work, work, *arguments)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            while not (future.done() or self._interrupt()):
+                await asyncio.wait([future], timeout=0.01)
+            await asyncio.gather(future, return_exceptions=True)
+            raise
+
+    def _work(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            self._working = threading.get_ident()
+            return work(*arguments)
+        finally:
+            self._working = None
+
+    def _interrupt(self) -> bool:
+        thread, error = ctypes.c_ulong(self._working or 0), ctypes.py_object(_Interrupted)
+        return bool(self._working and ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error))
+
+
+class _Interrupted(BaseException):
+    pass
 
 
 async def in_own_thread(work: Callable[..., T], *arguments: Any) -> T:
-    with own_thread() as thread:
-        return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+    with OwnThread() as thread:
+        return await thread.run(work, *arguments)

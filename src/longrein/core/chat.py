@@ -17,6 +17,8 @@ from longrein.core.tokens import as_tokens
 Tool = Mapping[str, Any]
 """`{"type": "function", "function": {name, description, parameters}}`, as chat templates take it."""
 
+MAX_DEPTH, MAX_VALUES = 100, 100_000
+"""Of JSON from an agent or a model. Twice that depth can still be rendered and stored."""
 _CHARACTERS_A_TOKEN = 4
 
 
@@ -86,13 +88,24 @@ class Teacher(Settings, ABC):
     def open(self) -> AbstractAsyncContextManager[Responder]: ...
 
 
+def is_too_complex(data: Any) -> bool:
+    level, values = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        holders = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        values += sum(map(len, holders))
+        if not holders or values > MAX_VALUES:
+            return bool(holders)
+        level = [value for holder in holders for value in holder]
+    return True
+
+
 def as_arguments(arguments: Any) -> Any:
     """A tool call's arguments as the object that templates want. A harness may send back any text in its place."""
     try:
         parsed = orjson.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
     except orjson.JSONDecodeError:
         parsed = None
-    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+    return parsed if isinstance(parsed, dict) and not is_too_complex(parsed) else {"arguments": arguments}
 
 
 def tool_call(name: str, arguments: Any, id: str | None = None) -> dict[str, Any]:

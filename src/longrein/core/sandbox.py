@@ -196,6 +196,8 @@ class SandboxConfig(Settings, ABC):
     """Stand-ins for images: a name or glob, and what to use for it."""
     env: Variables = []
     """Variables for builds and sandboxes, such as proxy and CA settings: NAME passes ours on, NAME=value sets one."""
+    hide: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
+    """Folders under /usr that the image `host` must not show. The run folder and the tasks are always hidden."""
     scratch: LocalPath | None = None
     """Where running sandboxes keep their files. By default the system's folder for temporary files."""
     build_timeout: Seconds | None = None

@@ -9,8 +9,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from longrein.core.errors import InputError
+from longrein.core.yaml_limits import FAST_LOADER, refuse_bombs
 
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class Foreign(BaseModel):
@@ -51,7 +51,8 @@ def read_text(path: Path) -> str:
 def read_yaml(path: Path) -> Any:
     text = read_text(path)
     try:
-        return yaml.load(text, _YAML_LOADER)
+        refuse_bombs(text)
+        return yaml.load(text, FAST_LOADER)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -60,9 +61,10 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_toml(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
 
 

@@ -95,6 +95,8 @@ def _json(path: Path) -> Iterator[tuple[str, Any]]:
             value, end = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {line}: not valid JSON: {error}") from None
         if isinstance(value, list):
             yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
         else:

@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from longrein.core.tokens import Tokens, as_tokens
 
 _CACHED_TOKENS = 2**23
+_SLICE = 2**14
 _ROLE_TAGS = ("<tool_response>", "</tool_response>")
 """Delimit a role in some templates, though their tokenizers do not call them special."""
 
@@ -37,6 +38,17 @@ class Encoder:
     def encode(self, text: str) -> Tokens:
         bounds = [0, *(found.start() for found in self._cut.finditer(text)), len(text)]
         return np.concatenate([self._piece(text[start:stop]) for start, stop in pairwise(bounds)])
+
+    def excess(self, text: str, most: int) -> int | None:
+        """Roughly its tokens, if its start alone has far too many. Ordinary text is not worth this look."""
+        if len(text) <= max(8 * most, 4 * _SLICE):
+            return None
+        tokens, text = 0, text.replace(self._seam, "")
+        for number, start in enumerate(range(0, len(text), _SLICE), 1):
+            tokens += len(self._ids(text[start : start + _SLICE]))
+            if tokens > most + 16 * number:  # a cut may add a few
+                return max(tokens, tokens * len(text) // (start + _SLICE))
+        return None
 
     def _piece(self, text: str) -> Tokens:
         if text in self._pieces:

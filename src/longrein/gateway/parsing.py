@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from longrein.core.chat import Tool
+from longrein.core.chat import Tool, is_too_complex
 from longrein.core.episode import Message
 
 ResponseTemplate = Mapping[str, Any]
@@ -60,7 +60,7 @@ def parse(tokenizer: Any, template: ResponseTemplate, prefix: str, text: str, to
 
 def _checked(function: Any) -> Mapping[str, Any]:
     name, arguments = function["name"], function.get("arguments", {})
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
+    if not (isinstance(name, str) and isinstance(arguments, dict)) or is_too_complex(arguments):
         raise TypeError("not a function call")
     # Python's parser takes NaN and half characters, which no agent's does.
     return {"type": "function", "function": orjson.loads(orjson.dumps({"name": name, "arguments": arguments}))}

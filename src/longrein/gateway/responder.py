@@ -6,9 +6,9 @@ from dataclasses import replace
 from longrein.core.chat import Request, Responder, Response
 from longrein.core.engine import Engine, Sampling, Unsampled
 from longrein.core.episode import Call
-from longrein.core.line import CONTEXT_FULL, Refused, Rules
+from longrein.core.line import Rules
 from longrein.core.tokens import Tokens
-from longrein.gateway.template import ChatTemplate
+from longrein.gateway.template import ChatTemplate, Overlong
 
 
 class _Rendering(Responder, ABC):
@@ -18,13 +18,14 @@ class _Rendering(Responder, ABC):
         self._template, self.context, self.native_tools = template, context, template.native_tools
 
     def count_tokens(self, request: Request) -> int:
-        return len(self._template.render(request))
+        try:
+            return len(self._template.render(request, self.context))
+        except Overlong as overlong:
+            return overlong.tokens
 
     def _room(self, prompt: Tokens, needed: int = 1) -> int:
         if len(prompt) + needed > self.context:
-            # Harnesses know an overflow by the words that OpenAI's API starts it with.
-            cause = f"This model's maximum context length is {self.context} tokens. The prompt has {len(prompt)}."
-            raise Refused(cause, CONTEXT_FULL)
+            raise Overlong(len(prompt), self.context)
         return self.context - len(prompt)
 
 
@@ -36,7 +37,7 @@ class SamplingResponder(_Rendering):
         self._engine = engine
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
-        prompt = self._template.render(request)
+        prompt = self._template.render(request, self.context)
         room = self._room(prompt)
         budget = min(room, rules.max_reply_tokens, request.max_tokens or room)
         stops = self._template.stop_ids, request.stop
@@ -55,7 +56,7 @@ class Demonstrating(_Rendering):
         self._teacher, self.needs_reference = teacher, teacher.needs_reference
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
-        prompt = self._template.render(request)
+        prompt = self._template.render(request, self.context)
         self._room(prompt)
         response = await self._teacher.respond(request, rules, seed)
         reply = self._template.write(request, response.message)[: -1 if response.cut else None]

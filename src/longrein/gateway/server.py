@@ -1,14 +1,14 @@
 """The server. Each Line has a secret in its URL's path, since agents often hard-code their API key."""
 
+import asyncio
 import copy
-import json
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
 from typing import Any
 
-import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -18,11 +18,15 @@ from longrein.core.errors import Fault, JobError
 from longrein.core.line import Refused, Rules
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.dialects import chat_completions, messages, responses
+from longrein.gateway.limits import MAX_BYTES, Deadline, read_json
 from longrein.gateway.line import RecordingLine
+
+log = logging.getLogger(__name__)
 
 _MODEL = "policy"
 """What agents are told that the model is called. They may ask for any name."""
-_MAX_REQUEST = 16 * 1024**2
+_HTTP_LOG = logging.Logger("aiohttp", logging.CRITICAL)
+"""It would print a traceback for each malformed request."""
 
 Dialect = Callable[[Any, RecordingLine], Awaitable[web.Response]]
 _ROUTES: dict[str, Dialect] = {
@@ -46,21 +50,19 @@ class Gateway:
 
     @asynccontextmanager
     async def listening(self, config: GatewayConfig) -> AsyncIterator["Gateway"]:
-        app = web.Application(middlewares=[_errors_as_json], client_max_size=_MAX_REQUEST)
+        app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BYTES)
         for path, dialect in _ROUTES.items():
             app.router.add_post(f"/{{secret}}/v1/{path}", partial(self._answer, dialect))
         app.router.add_get("/{secret}/v1/models", self._models)
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=_HTTP_LOG, shutdown_timeout=1)
         await runner.setup()
         try:
-            try:
-                await web.TCPSite(runner, config.host, config.port, backlog=4096).start()
-            except OSError as error:
-                raise JobError(f"gateway: cannot listen on {config.host}:{config.port}: {error.strerror}") from None
-            host, port = runner.addresses[0][:2]
-            host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-            self._url = (config.public_url or f"http://{host}:{port}").rstrip("/")
-            yield self
+            assert runner.server
+            with closing(await _listen(runner.server, config)) as server:
+                host, port = server.sockets[0].getsockname()[:2]
+                host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+                self._url = (config.public_url or f"http://{host}:{port}").rstrip("/")
+                yield self
         finally:
             await runner.cleanup()
 
@@ -89,7 +91,7 @@ class Gateway:
     async def _answer(self, dialect: Dialect, request: web.Request) -> web.Response:
         line = self._line(request)
         try:
-            return await dialect(_json(await request.read()), line)
+            return await dialect(await read_json(request), line)
         except Refused as refusal:
             line.note(refusal)
             raise
@@ -104,15 +106,12 @@ class Gateway:
         return self._lines[request.match_info["secret"]]
 
 
-def _json(body: bytes) -> Any:
+async def _listen(http: web.Server, config: GatewayConfig) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
     try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        pass
-    try:  # a harness that shortens a tool's output may cut a character in half
-        return orjson.loads(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError) as error:
-        raise Refused(f"the request is not valid JSON: {error}") from None
+        return await loop.create_server(lambda: Deadline(http()), config.host, config.port, backlog=4096)
+    except OSError as error:
+        raise JobError(f"gateway: cannot listen on {config.host}:{config.port}: {error.strerror}") from None
 
 
 @web.middleware
@@ -125,6 +124,11 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return _error(request, 503, str(fault), "engine_failed")
     except web.HTTPClientError as error:
         return _error(request, error.status, error.text or error.reason, error.reason.lower().replace(" ", "_"))
+    except Exception as error:
+        log.debug("A request failed.", exc_info=True)
+        return _error(request, 500, f"the gateway failed: {error!r}", "gateway_failed")
+    finally:
+        Deadline.met(request)
 
 
 def _error(request: web.Request, status: int, message: str, code: str) -> web.Response:

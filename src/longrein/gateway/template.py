@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from longrein.core.chat import Request, Tool
 from longrein.core.episode import Message
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import Refused
+from longrein.core.line import CONTEXT_FULL, Refused
 from longrein.core.tokens import Tokens
 from longrein.gateway import parsing
 from longrein.gateway.encoding import Encoder
@@ -28,6 +27,14 @@ _CALL_ID = "a" * 9
 _CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"text": "a b"}}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "Probes.", "parameters": _PARAMETERS}}
+
+
+class Overlong(Refused):
+    def __init__(self, tokens: int, context: int) -> None:
+        # Harnesses know an overflow by the words that OpenAI's API starts it with.
+        cause = f"This model's maximum context length is {context} tokens. The prompt has {tokens}."
+        super().__init__(cause, CONTEXT_FULL)
+        self.tokens = tokens
 
 
 class ChatTemplate:
@@ -47,15 +54,21 @@ class ChatTemplate:
         self._tool_response = self._find_tool_format()
         self.native_tools = _OWN_MARK not in self.tokenizer.get_chat_template(tools=[_TOOL])
 
-    def render(self, request: Request) -> Tokens:
-        """What a production server would send to the model, except that what users and tools wrote stays text."""
+    def render(self, request: Request, context: int | None = None) -> Tokens:
+        """What a production server would send to the model, except that what users and tools wrote stays text.
+
+        Raises Overlong, without tokenising all of it, if it is far past the context.
+        """
         messages = [
             {**message, "content": self._encoder.defuse(message["content"])}
             if message["role"] in ("user", "tool")
             else message
             for message in request.messages
         ]
-        return self._encoder.encode(self._text(messages, request.tools, request.template_args, ask=True))
+        text = self._text(messages, request.tools, request.template_args, ask=True)
+        if context and (tokens := self._encoder.excess(text, context)):
+            raise Overlong(tokens, context)
+        return self._encoder.encode(text)
 
     def write(self, request: Request, reply: Message) -> Tokens:
         """The tokens that the model would sample to give this reply, with the one that ends its turn."""
@@ -108,7 +121,7 @@ class ChatTemplate:
         try:
             render = self.tokenizer.apply_chat_template
             return str(render(messages, list(tools) or None, tokenize=False, add_generation_prompt=ask, **options))
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # as a Fault, it would let a policy void its own episode
             raise Refused(f"the model's chat template refuses these messages: {error}") from error
 
     def _decode(self, ids: Tokens) -> str:
@@ -151,7 +164,7 @@ class ChatTemplate:
 
 def _load(folder: Path) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"model: cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from error
     if not tokenizer.chat_template:

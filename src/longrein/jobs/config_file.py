@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from longrein.core.errors import InputError
 from longrein.core.settings import Written
+from longrein.core.yaml_limits import refuse_bombs
 
 Key = tuple[str | int, ...]
 
@@ -69,6 +70,7 @@ class ConfigFile:
 
     def _parse(self) -> DictConfig:
         try:
+            refuse_bombs(self._text)
             if not isinstance(yaml.compose(self._text), yaml.MappingNode):
                 raise InputError(f"{self.path}: expected keys and values, such as `model: NAME`")
             return DictConfig(OmegaConf.create(self._text))

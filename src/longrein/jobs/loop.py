@@ -44,12 +44,14 @@ class Loop:
         await self.policy.engine.update(self.learner.weights())
         await refuse_disagreement(self.config, self.policy, self.learner)
         await self._validate(start)
+        await self._prune()
         async with Lookahead(self.batches.tried, self.config.rollout.max_staleness, last).running() as ahead:
             for step in range(start + 1, last + 1):
                 await self._step(step, ahead)
                 if self._is_due(step, self.config.checkpoint.every):
                     await in_own_thread(self._save, step)
                 await self._validate(step)
+                await self._prune()
 
     async def _step(self, step: int, ahead: Lookahead[Batch]) -> None:
         started, taught = time.monotonic(), step <= self.config.learner.warm_steps
@@ -96,6 +98,9 @@ class Loop:
         self.progress.step(step, self.config.learner.steps, metrics)
 
     def _save(self, step: int) -> None:
-        with self.checkpoints.writing(step, self.config.checkpoint.keep) as checkpoint:
+        with self.checkpoints.writing(step) as checkpoint:
             self.learner.save(checkpoint.model, checkpoint.optimizer, checkpoint.adapter)
             self.policy.template.tokenizer.save_pretrained(checkpoint.model)
+
+    async def _prune(self) -> None:
+        await in_own_thread(self.checkpoints.prune, self.config.checkpoint, self.database.metric("val_reward"))

@@ -1,10 +1,12 @@
 """What plays a job's episodes: this machine, a cluster, or an app elsewhere."""
 
+import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from longrein.core.agent import Agent
@@ -12,6 +14,7 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.line import Line
 from longrein.core.progress import Progress
 from longrein.core.sandbox import Blueprint, Runtime
+from longrein.core.settings import as_list
 from longrein.core.world import Broken, Environment, Split, Task
 from longrein.engines.reference import Reference
 from longrein.jobs.config import Config
@@ -130,7 +133,12 @@ async def _open_elsewhere(config: Config) -> AsyncIterator[Players]:
 
 def open_runtime(config: Config, needed: bool) -> AbstractAsyncContextManager[Runtime]:
     """A job that needs no sandbox runs on a machine that has none."""
-    return config.sandbox.open() if needed else nullcontext(_NoRuntime())
+    if not needed:
+        return nullcontext(_NoRuntime())
+    sources = [source for key in ("train", "val", "root") for source in as_list(getattr(config.env, key, None))]
+    paths = [Path(source) for source in sources if isinstance(source, str | Path) and os.path.isabs(source)]
+    hidden = [*config.sandbox.hide, config.out, *(path.parent if path.is_file() else path for path in paths)]
+    return config.sandbox.model_copy(update={"hide": tuple(hidden)}).open()
 
 
 class _NoRuntime:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import InputError
+from longrein.core.settings import located_in
 from longrein.jobs.config import Config, load_config
+from longrein.jobs.config_file import ConfigFile
 from longrein.runs.folder import RunFolder
 
 _MAY_CHANGE = frozenset(
@@ -32,6 +34,7 @@ _MAY_CHANGE = frozenset(
         "engine.folder",
         "engine.timeout",
         "sandbox.scratch",
+        "sandbox.hide",
     }
 )
 """How long, how fast and where it runs; never what it learns."""
@@ -39,7 +42,11 @@ _MAY_CHANGE = frozenset(
 
 def refuse_changes(run: RunFolder, config: Config) -> None:
     """The stored config is loaded again, so a key that it lacks counts as having its default."""
-    for key, old, new in _differences(load_config(run.config_file).written(), config.written(), ""):
+    stored = dict(_kinds(ConfigFile(run.config_file, ()).values(), ""))
+    own = dict(_kinds(config.model_dump(mode="json"), ""))
+    # Loading imports the kinds, and a run folder may come from anyone.
+    foreign = [(key, kind, own.get(key)) for key, kind in stored.items() if ":" in kind and kind != own.get(key)]
+    for key, old, new in foreign or _differences(load_config(run.config_file).written(), config.written(), ""):
         raise InputError(
             f"{key}: the run in {run.path} has {old!r:.80}, so it cannot resume with {new!r:.80}. "
             f"Take a new `out`, and add model={run.path} to go on from this run's weights."
@@ -61,6 +68,14 @@ def refuse_other_initial(run: RunFolder, initial: Path) -> None:
             f"model: {initial} no longer has the weights that the run in {run.path} began with. Put them back, or take "
             f"a new `out`, and add model={run.path} to go on from this run's weights."
         )
+
+
+def _kinds(values: Any, key: str) -> Iterator[tuple[str, str]]:
+    items = values.items() if isinstance(values, dict) else enumerate(values) if isinstance(values, list) else ()
+    for name, value in items:
+        if name == "kind" and isinstance(value, str):
+            yield f"{key}kind", located_in(value)
+        yield from _kinds(value, f"{key}{name}.")
 
 
 def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:

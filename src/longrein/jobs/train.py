@@ -65,6 +65,7 @@ async def train(config: Config, progress: Progress) -> Trained:
         run.write_config(config.written())
         counted = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
         config = config.model_copy(update={"learner": counted})
+        await in_own_thread(run.checkpoints.recover, counted.steps)
         await _run(config, train_tasks, val_tasks, initial, run, database, progress)
         last = run.checkpoints.latest()
         assert last
@@ -87,6 +88,7 @@ async def _run(
     assert folder
     if start >= config.learner.steps and (not val_tasks or start in database.metric("val_void")):
         log.info("The run in %s has taken its %d steps. Raise learner.steps to go on.", run.path, start)
+        run.checkpoints.prune(config.checkpoint, database.metric("val_reward"))
         return
     if checkpoint:
         log.info("Resuming %s after step %d.", run.path, start)

@@ -33,6 +33,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_DIVERGED = (
+    "The checkpoints are as they were. If the same command fails again, "
+    "take a new `out`, with a lower learner.lr and this run as `model`."
+)
+
 
 class Learner:
     def __init__(
@@ -84,6 +89,8 @@ class Learner:
 
     def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
         """Write a folder that transformers loads, the optimiser's state as a file, and the adapter if there is one."""
+        if not torch.isfinite(whole(torch.nn.utils.get_total_norm(w.detach() for w in self._parameters.values()))):
+            raise JobError(f"the weights after step {self._version} are not finite. {_DIVERGED}")
         self._save_model(model, torch.float32)
         if self._adapter and adapter:
             self._adapter.save(adapter)
@@ -139,7 +146,7 @@ class Learner:
     def _update(self) -> float:
         norm = float(whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)))
         if not math.isfinite(norm):
-            raise JobError(f"the gradient of step {self._version + 1} is not finite; lower learner.lr")
+            raise JobError(f"the gradient of step {self._version + 1} is not finite. {_DIVERGED}")
         self._optimizer.param_groups[0]["lr"] = self._lr
         self._optimizer.step()
         self._optimizer.zero_grad()

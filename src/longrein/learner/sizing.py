@@ -58,7 +58,7 @@ class Shape:
     @classmethod
     def read(cls, folder: Path) -> "Shape":
         try:
-            return cls.of(AutoConfig.from_pretrained(folder))
+            return cls.of(AutoConfig.from_pretrained(folder, trust_remote_code=False))
         except (AttributeError, OSError, ValueError, ZeroDivisionError) as error:
             raise InputError(f"no estimate for this model: {str(error).partition(chr(10))[0]}") from None
 

@@ -117,7 +117,7 @@ def _load(model: Model, dtype: torch.dtype | None) -> Any:
     disable_progress_bar()
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            model.folder, dtype=dtype or "auto", output_loading_info=True
+            model.folder, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False
         )
     except Exception as error:
         raise InputError(f"model: cannot load {model.folder}: {str(error).partition(chr(10))[0]}") from error

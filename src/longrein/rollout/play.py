@@ -1,6 +1,7 @@
 """Playing one episode."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -46,10 +47,21 @@ async def play(
                 raise Fault(no_model_call(line, detail or outcome))
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
-            acted, grade = time.monotonic(), await world.grade()
+            acted, grade = time.monotonic(), await _grade(world)
         return Result(outcome, grade, detail, dict(world.usage), grading=time.monotonic() - acted)
-    except Fault as fault:
-        return Result("void", None, str(fault), dict(world.usage) if world else {})
+    except (Fault, OSError, SandboxLost) as fault:  # a sandbox that is lost here was lost before the agent began
+        cause = str(fault) if isinstance(fault, Fault) else f"{type(fault).__name__}: {fault}"
+        return Result("void", None, cause, dict(world.usage) if world else {})
+
+
+async def _grade(world: World) -> Grade:
+    try:
+        grade = await world.grade()
+    except SandboxLost as error:
+        return Grade(0.0, False, "no_result", log=str(error))
+    if not math.isfinite(grade.reward):
+        raise Fault(f"the environment gave the reward {grade.reward}")
+    return grade
 
 
 async def brief(line: Line, agent: Agent, world: World | None) -> None:

@@ -1,15 +1,25 @@
-"""A run's checkpoints. One that has its final name is whole."""
+"""A run's checkpoints. One that has its final name was whole when it got it."""
 
-import os
+import json
+import logging
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
+from longrein.core.errors import JobError
+from longrein.runs.config import CheckpointConfig
+from longrein.runs.durable import sync
+
+log = logging.getLogger(__name__)
+
 _NAME = re.compile(r"step-(\d+)")
-_PARTIAL = "partial"
+_PARTIAL, _CHECKSUMS = "partial", "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -31,31 +41,90 @@ class Checkpoint:
     def optimizer(self) -> Path:
         return self.folder / "optimizer.safetensors"
 
+    def damage(self, *, only_model: bool = False) -> str | None:
+        """What is wrong with it. Files other than tensors may have been edited, so they need only be readable."""
+        path = self.folder / _CHECKSUMS
+        try:
+            sums = dict(json.loads(path.read_bytes())) if path.exists() else self._expected_without_checksums()
+            for name, expected in sums.items():
+                path = self.folder / name
+                if only_model and self.model not in path.parents:
+                    continue
+                if path.suffix != ".safetensors":
+                    (json.loads if path.suffix == ".json" else bytes)(path.read_bytes())
+                elif expected is None:
+                    with safe_open(path, "numpy"):
+                        pass
+                elif _checksum(path) != expected:
+                    return f"{path} has changed since it was written"
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
+            return f"{path} cannot be read: {getattr(error, 'strerror', None) or error}"
+        return None
+
+    def files(self) -> dict[str, Path]:
+        return {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*") if path.is_file()}
+
+    def _expected_without_checksums(self) -> dict[str, None]:
+        usual = ["model/config.json", "model/model.safetensors", self.optimizer.name]
+        lacking = [name for name in usual if not any(self.folder.glob(name.replace(".", "*.")))]
+        return dict.fromkeys([*lacking, *self.files()])
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def latest(self) -> Checkpoint | None:
-        return max(self._all(), key=lambda checkpoint: checkpoint.step, default=None)
+        return next(reversed(self._all()), None)
+
+    def recover(self, last_step: int) -> None:
+        """Set aside those after the latest that is whole. Raises JobError, and changes nothing, if none is."""
+        shutil.rmtree(self._folder / _PARTIAL, ignore_errors=True)
+        damaged = {}
+        for checkpoint in reversed(self._all()):
+            if not (damage := checkpoint.damage(only_model=checkpoint.step >= last_step)):
+                break
+            damaged[checkpoint.folder] = damage
+        else:
+            for damage in damaged.values():
+                raise JobError(f"no checkpoint is whole: {damage}. Put it back, or remove {self._folder} to start over")
+        for folder, damage in damaged.items():
+            shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
+            folder.rename(aside)
+            log.warning("%s. The run goes on from an earlier checkpoint, and this one is now %s.", damage, aside.name)
 
     @contextmanager
-    def writing(self, step: int, keep: int) -> Iterator[Checkpoint]:
-        """A place to write to. Older checkpoints go only once this one is on the disk."""
-        partial = self._folder / _PARTIAL
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    def writing(self, step: int) -> Iterator[Checkpoint]:
+        """A place to write to."""
+        checkpoint = Checkpoint(step, self._folder / _PARTIAL)
+        checkpoint.folder.mkdir(parents=True)
         try:
-            yield Checkpoint(step, partial)
-            for path in filter(Path.is_file, partial.rglob("*")):
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-            partial.rename(self._folder / f"step-{step:06}")
+            yield checkpoint
+            sums = {name: _checksum(path) for name, path in sorted(checkpoint.files().items())}
+            (checkpoint.folder / _CHECKSUMS).write_text(json.dumps(sums, indent=1))
+            sync(*checkpoint.folder.rglob("*"), checkpoint.folder)
+            checkpoint.folder.rename(self._folder / f"step-{step:06}")
+            sync(self._folder)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        for old in sorted(self._all(), key=lambda checkpoint: checkpoint.step)[:-keep]:
-            shutil.rmtree(old.folder.rename(partial))
+            shutil.rmtree(checkpoint.folder, ignore_errors=True)
+
+    def prune(self, config: CheckpointConfig, rewards: Mapping[int, float]) -> None:
+        """`rewards` are the held-out ones, by step. Of equals, the later is the better."""
+        folders = {checkpoint.step: checkpoint.folder for checkpoint in self._all()}
+        ranked = sorted(folders.keys() & rewards.keys(), key=lambda step: (rewards[step], step), reverse=True)
+        for step in folders.keys() - {*list(folders)[-config.keep :], *ranked[: config.keep_best]}:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(folders[step].rename(self._folder / _PARTIAL))
 
     def _all(self) -> list[Checkpoint]:
         names = [(_NAME.fullmatch(path.name), path) for path in self._folder.glob("step-*")]
-        return [Checkpoint(int(name[1]), path) for name, path in names if name]
+        return sorted((Checkpoint(int(name[1]), path) for name, path in names if name), key=lambda each: each.step)
+
+
+def _checksum(path: Path) -> int:
+    """CRC-32, which is as fast as a disk."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,6 +1,6 @@
 """The `checkpoint` section."""
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from longrein.core.settings import Settings
 
@@ -10,3 +10,5 @@ class CheckpointConfig(Settings):
     """Steps between checkpoints. There is also one after the last step."""
     keep: PositiveInt = 2
     """How many of the latest stay on disk."""
+    keep_best: NonNegativeInt = 1
+    """How many with the best held-out reward stay too."""

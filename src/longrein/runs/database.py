@@ -1,5 +1,6 @@
 """A run's episodes and metrics, in one SQLite file."""
 
+import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -87,7 +88,9 @@ class Database:
 
     def _insert(self, table: str, columns: Mapping[str, Any]) -> int | None:
         statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-        return self._connection.execute(statement, list(columns.values())).lastrowid
+        # A file's name or an agent's last words may hold half a character, which SQLite refuses.
+        values = [v.encode(errors="replace").decode() if isinstance(v, str) else v for v in columns.values()]
+        return self._connection.execute(statement, values).lastrowid
 
     def _select(self, query: str, *parameters: Any) -> list[sqlite3.Row]:
         with self._explained():
@@ -107,7 +110,7 @@ def _columns(episode: Episode) -> dict[str, Any]:
     columns |= {"usage": orjson.dumps(dict(episode.usage)).decode()}
     if grade := episode.grade:
         columns |= {"verdict": grade.verdict, "passed": grade.passed, "reward": grade.reward, "log": grade.log}
-        columns |= {"tests": orjson.dumps(dict(grade.tests)).decode(), "patch": grade.patch}
+        columns |= {"tests": json.dumps(dict(grade.tests), ensure_ascii=False), "patch": grade.patch}
     return columns
 
 

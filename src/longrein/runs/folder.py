@@ -3,8 +3,9 @@
 import itertools
 import json
 import logging
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from longrein.core.errors import InputError, JobError
 from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.database import Database
+from longrein.runs.durable import explaining_a_full_disk, write_whole
 
 FORMAT = 1
 
@@ -71,13 +73,16 @@ class RunFolder:
             lock = FileLock(self.path / "lock").acquire(blocking=False)
         except Timeout:
             raise JobError(f"another job is running in {self.path}; wait for it, or take another `out`") from None
-        with lock:
+        with lock, explaining_a_full_disk(self.path):
             self._claim(job)
+            for name in _PASSING:
+                shutil.rmtree(self.path / name, ignore_errors=True)
             with closing(Database(self.path / _DATABASE, create=True)) as database, _logging_to(self.path / _LOG):
                 yield database
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        _write_whole(self.config_file, yaml.safe_dump({**config, "out": "."}, sort_keys=False, allow_unicode=True))
+        text = yaml.safe_dump({**config, "out": "."}, sort_keys=False, allow_unicode=True)
+        write_whole(self.config_file, text.encode())
 
     def new_trace(self) -> Path:
         """A resumed run's lies beside the earlier ones."""
@@ -97,20 +102,25 @@ class RunFolder:
             for name in (_CONFIG, _DATABASE, _LOG, _CHECKPOINTS, *_PASSING):
                 if (self.path / name).exists():
                     raise InputError(f"out: {self.path} is no run, and its {name} would be lost; take another folder")
-            _write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "job": job}) + "\n")
+            write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "job": job}).encode() + b"\n")
 
 
-def _write_whole(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+class _Log(logging.FileHandler):
+    """A log that cannot be written must not hide why: the next checkpoint or step says so."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     logger = logging.getLogger("longrein")
     level = logger.level
-    with closing(logging.FileHandler(path, encoding="utf-8", errors="replace")) as handler:
+    with closing(_Log(path, encoding="utf-8", errors="replace")) as handler:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
         logger.setLevel(logging.DEBUG)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import AutoTokenizer
 
-from longrein.core.background import in_background, own_thread
+from longrein.core.background import OwnThread, in_background
 from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
@@ -59,16 +58,16 @@ class Scheduler:
         return await reply.future
 
     async def update(self, weights: Weights) -> None:
-        with own_thread() as thread:
+        with OwnThread() as thread:
             await self._in(thread, self._load, weights)
 
     async def _serve(self) -> None:
         while True:
             first = await self._arrivals.get()
-            with own_thread() as thread:
+            with OwnThread() as thread:
                 await self._until_idle(thread, [first])
 
-    async def _until_idle(self, thread: Executor, arrived: list[Reply]) -> None:
+    async def _until_idle(self, thread: OwnThread, arrived: list[Reply]) -> None:
         unfinished: set[Reply] = set()
         try:
             while arrived or unfinished:
@@ -130,10 +129,10 @@ class Scheduler:
         self._waiting, self._running = [], []
         self.runner.clear()
 
-    async def _in(self, thread: Executor, work: Callable[..., T], *arguments: Any) -> T:
+    async def _in(self, thread: OwnThread, work: Callable[..., T], *arguments: Any) -> T:
         async with self._turn:
-            return await asyncio.get_running_loop().run_in_executor(thread, torch.inference_mode()(work), *arguments)
+            return await thread.run(torch.inference_mode()(work), *arguments)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self._model.folder)
+        return AutoTokenizer.from_pretrained(self._model.folder, trust_remote_code=False)

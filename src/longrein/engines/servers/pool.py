@@ -199,4 +199,4 @@ class Pool:
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self._model.folder)
+        return AutoTokenizer.from_pretrained(self._model.folder, trust_remote_code=False)

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
-from longrein.core.chat import Request, Response, tool_call, with_json_arguments
+from longrein.core.chat import MAX_VALUES, Request, Response, tool_call, with_json_arguments
 from longrein.core.episode import Message
-from longrein.core.line import Refused
+from longrein.core.line import CONTEXT_FULL, Refused
 from longrein.gateway.dialects import wire
 from longrein.gateway.dialects.wire import Json
+from longrein.gateway.limits import MAX_BYTES
 from longrein.gateway.line import RecordingLine
 
 
@@ -86,6 +87,10 @@ async def respond(data: Any, line: RecordingLine) -> web.Response:
     items = _recall(line, body.previous_response_id) if body.previous_response_id else []
     for item in body.input:
         items += _recall(line, item.id) if isinstance(item, _Reference) else [item]
+        if len(items) > MAX_VALUES:
+            break
+    if len(items) > MAX_VALUES or sum(len(text) for item in items for text in vars(item).values()) > MAX_BYTES:
+        raise Refused("With the items that it refers to, the request is too large.", CONTEXT_FULL)
     response = await line.answer(_request(body, items))
     answer = _answer(response, body, line.endpoint.model)
     if body.store is not False:

@@ -29,7 +29,7 @@ def _as_text(content: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
-Stops = Annotated[list[str], BeforeValidator(as_list), Field(max_length=16)]
+Stops = Annotated[list[Annotated[str, Field(max_length=4096)]], BeforeValidator(as_list), Field(max_length=16)]
 
 
 def read(body: type[BodyT], data: Any) -> BodyT:

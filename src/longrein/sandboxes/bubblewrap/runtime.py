@@ -33,7 +33,8 @@ class BubblewrapRuntime(KeptRuntime):
         super().__init__(config, scratch, keepers, Images(config, scratch))
         self._bwrap = [bwrap] if os.geteuid() == 0 else [bwrap, "--unshare-user", "--uid", "0", "--gid", "0"]
         self._system = [word for folder in host.system_folders() for word in ("--ro-bind", folder, folder)]
-        self._system += [word for path in host.private_folders() for word in ("--tmpfs", path, "--remount-ro", path)]
+        private = host.private_folders([*config.hide, scratch])
+        self._system += [word for path in private for word in ("--tmpfs", path, "--remount-ro", path)]
         # The root of `host` is the one that bwrap makes in memory, so it needs no overlay and leaves nothing to remove.
         self._host = ["--ro-bind", str(self.host_root / "etc"), "/etc", *self._system]
         self._host += [word for link, target in host.system_links().items() for word in ("--symlink", target, link)]

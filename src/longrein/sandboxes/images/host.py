@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -30,10 +30,11 @@ def system_links() -> dict[str, str]:
     return {folder: os.readlink(folder) for folder in _SYSTEM if os.path.islink(folder)}
 
 
-def private_folders() -> list[str]:
+def private_folders(hidden: Iterable[Path] = ()) -> list[str]:
     """What must be covered within the system folders: settings, and a home that is kept there."""
-    folders = (Path(folder).expanduser().resolve() for folder in ("/usr/etc", "/usr/local/etc", "~"))
-    inside = [folder for folder in folders if Path("/usr") in folder.parents and folder.is_dir()]
+    folders = {Path(folder).expanduser().resolve() for folder in ("/usr/etc", "/usr/local/etc", "~", *map(str, hidden))}
+    folders = {folder for folder in folders if Path("/usr") in folder.parents and folder.is_dir()}
+    inside = sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
     return [str(folder) for folder in inside if not os.access(folder, os.R_OK) or any(folder.iterdir())]
 
 

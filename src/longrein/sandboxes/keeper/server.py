@@ -88,12 +88,14 @@ class Keeper:
             while True:
                 for key, _ in self._events.select(self._watchdog.next_look - time.monotonic()):
                     key.data()
+                self._watchdog.check_room()
                 if time.monotonic() >= self._watchdog.next_look and self._watchdog.look():
                     wire.send(self._control, {"out_of_memory": True})
         except Exception as error:
             cause = str(error) if isinstance(error, Exceeded | _Ended | OSError) else repr(error)
         self._end()
-        wire.send(self._control, {"ended": cause})
+        starved = self._joined and self._watchdog.starved
+        wire.send(self._control, {"ended": cause, "fault": "the disk of sandbox.scratch is full" if starved else None})
 
     def _start(self, launch: wire.Launch) -> None:
         self._workdir = launch["workdir"]

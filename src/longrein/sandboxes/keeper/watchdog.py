@@ -9,6 +9,8 @@ from longrein.sandboxes.keeper import linux, processes
 from longrein.sandboxes.keeper.wire import Launch
 
 INTERVAL = 0.2
+_FULL, _LEAST_HOG = 2**20, 16 * 2**20
+"""A disk with less room than the first is full, and a sandbox that wrote less than the second has not filled it."""
 
 
 class Exceeded(Exception):
@@ -22,6 +24,9 @@ class Watchdog:
         writes = launch["launcher"]["writes"]
         self._writes = os.open(writes, os.O_RDONLY) if writes else None
         self._image_size = self._written()
+        self._room = self._free()
+        self.starved = False
+        """Whether the disk has been full through no doing of this sandbox."""
         self.next_look = self._next_walk = time.monotonic() + INTERVAL
 
     def look(self) -> bool:
@@ -37,6 +42,24 @@ class Watchdog:
         killed = self._check_memory(table)
         self.next_look = time.monotonic() + INTERVAL
         return killed
+
+    def check_room(self) -> None:
+        """All sandboxes share the disk, which may be smaller than what each is allowed."""
+        if self._writes is None or (free := self._free()) > max(_FULL, self._room // 8):
+            return
+        self.starved |= free <= _FULL
+        if (free <= _FULL or time.monotonic() >= self.next_look) and self._is_the_hog():
+            self.starved = False
+            raise Exceeded("it filled the disk of sandbox.scratch")
+
+    def _is_the_hog(self) -> bool:
+        return self._written() - self._image_size > max(_LEAST_HOG, self._room // 2)
+
+    def _free(self) -> int:
+        if self._writes is None:
+            return 0
+        disk = os.statvfs(self._writes)
+        return disk.f_bavail * disk.f_frsize
 
     def _check_memory(self, table: list[processes.Entry]) -> bool:
         if sum(process.resident for process in table) <= self._launch["memory"]:

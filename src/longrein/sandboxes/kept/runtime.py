@@ -86,6 +86,8 @@ class KeptRuntime(ABC):
             except (OSError, SandboxLost) as error:
                 raise Fault(f"the sandbox did not start: {error}") from error
             yield sandbox
+        if sandbox.fault:
+            raise Fault(sandbox.fault)
 
     async def _start(self, stack: AsyncExitStack, image: Image, network: Network) -> KeptSandbox:
         folder = self._scratch / str(next(self._numbers))

@@ -33,6 +33,8 @@ class KeptSandbox:
     def __init__(self, control: socket.socket, defaults: Defaults) -> None:
         self.workdir = defaults.workdir
         self.out_of_memory = False
+        self.fault: str | None = None
+        """What has gone wrong that nothing inside can have caused."""
         self.test_network: Network = "none"
         self._control, self._defaults = control, defaults
         self._relays = AsyncExitStack()
@@ -157,6 +159,7 @@ class KeptSandbox:
         news = {key: value for line in lines for key, value in json.loads(line).items()}
         self._pid = news.get("pid", self._pid)
         self.out_of_memory |= "out_of_memory" in news
+        self.fault = self.fault or news.get("fault", None if data else "the sandbox's keeper was killed")
         self._started.set()
         if "ended" in news or not data:
             self._cause = news.get("ended", self._cause)

@@ -1,0 +1,85 @@
+"""What a request may cost. Requests come from inside sandboxes, and all episodes share one event loop."""
+
+import asyncio
+import json
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from longrein.core.chat import MAX_DEPTH, MAX_VALUES, is_too_complex
+from longrein.core.line import Refused
+
+MAX_BYTES = 16 * 1024**2
+MAX_SECONDS = 30
+"""From a request's first byte to its last."""
+
+_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+
+
+async def read_json(request: web.Request) -> Any:
+    if (size := request.content_length or 0) > MAX_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BYTES, size)
+    try:
+        body = await request.read()
+    except web.RequestPayloadError as error:
+        raise Refused(f"the request's body is malformed: {error}") from None
+    Deadline.met(request)
+    if is_too_complex(data := _parse(body)):
+        raise Refused(f"the request has more than {MAX_VALUES} values, or is nested more than {MAX_DEPTH} deep")
+    return data
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        pass
+    try:  # a harness that shortens a tool's output may cut a character in half
+        return orjson.loads(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"the request is not valid JSON: {error}") from None
+
+
+class Deadline(asyncio.Protocol):
+    """Stands before aiohttp's protocol, which would wait for ever for the rest of a request."""
+
+    def __init__(self, http: asyncio.Protocol) -> None:
+        self._http = http
+        self._timer: asyncio.TimerHandle | None = None
+
+    @staticmethod
+    def met(request: web.Request) -> None:
+        if request.transport and isinstance(deadline := request.transport.get_protocol(), Deadline):
+            deadline._stop()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._start()
+        self._http.connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._start()
+        self._http.data_received(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop()
+        self._http.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+    def _start(self) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(MAX_SECONDS, self._refuse)
+
+    def _stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _refuse(self) -> None:
+        self._transport.write(_TOO_SLOW)
+        self._transport.close()

@@ -1,0 +1,46 @@
+"""Writing so that a crash, a power cut or a full disk leaves no half of a file."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from longrein.core.errors import JobError
+
+_FULL = re.compile("No space left on device|disk is full|quota exceeded")
+"""SQLite, safetensors and tokenizers each have errors of their own, so only the words are common to all."""
+
+
+def sync(*paths: Path) -> None:
+    """Some systems cannot sync a folder."""
+    for path in paths:
+        with suppress(OSError) if path.is_dir() else suppress():
+            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        partial.write_bytes(data)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_a_full_disk(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if not _FULL.search(str(cause)):
+            raise
+        raise JobError(f"a disk is full: {cause}. Make room, and the same command resumes {run}") from error
