@@ -3,13 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := 2
 
-.PHONY: demo test integration harnesses engines cluster containers lint soak bench sandbox test-tools
+.PHONY: demo test integration harnesses engines cluster product containers lint docs soak bench sandbox test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
 
 test: .venv/installed-dev test-tools
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m "not integration and not harnesses and not engines and not cluster and not containers" $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m "not integration and not harnesses and not engines and not cluster and not product and not containers" $(ARGS)
 
 integration: .venv/installed-dev test-tools
 	$(BIN)/pytest -m "integration and not containers" $(ARGS)
@@ -23,6 +23,10 @@ engines: .venv/installed-dev test-tools
 cluster: .venv/installed-dev test-tools
 	.ci/offline $(BIN)/pytest -m cluster $(ARGS)
 
+product: .venv/installed-dev test-tools
+	@.ci/install chromium chromium-driver fonts-dejavu-core
+	.ci/offline $(BIN)/pytest -m product $(ARGS)
+
 containers: .venv/installed-dev test-tools
 	.ci/containers $(ARGS)
 
@@ -31,6 +35,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python docs/reference.py
 
 soak: .venv/installed-dev test-tools
 	LONGREIN_SOAK=$(or $(SEED),0) $(BIN)/pytest tests/faults --durations 3 $(ARGS)

@@ -23,7 +23,7 @@ from longrein.jobs.running import run_job
 from longrein.jobs.train import train
 
 USUAL = {"env.turns": 10, "env.context": 400, "rollout.tasks_per_step": 8, "env.tasks": 10_000, "learner.steps": 3}
-_FIXED = ["env.kind=benchmarks.growth:Chats", "agent={max_calls: 1000, prompts: {system: ''}}", "precision=fp32"]
+_FIXED = ["env.kind=benchmarks.growth:Chats", "agent={max_calls: 1000, prompts: [{system: ''}]}", "precision=fp32"]
 _FIXED += ["rollout.max_reply_tokens=4", "rollout.group_size=4", "checkpoint.every=1000"]
 
 

@@ -23,6 +23,7 @@ from longrein.core.world import Grade, Task
 from longrein.jobs.batches import Batches
 from longrein.jobs.config import load_config
 from longrein.jobs.loop import Loop
+from longrein.jobs.records import Records
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
@@ -88,7 +89,7 @@ async def _episodes_an_hour(staleness, seed):
     policy = SimpleNamespace(engine=parts, template=SimpleNamespace(tokenizer=SimpleNamespace(save_pretrained=str)))
     with tempfile.TemporaryDirectory() as out, (run := RunFolder(Path(out))).writing("train") as database:
         began = clock()
-        await Loop(config, batches, (), policy, parts, database, run.checkpoints, Progress()).run(0)
+        await Loop(config, batches, (), policy, parts, Records(config, run, database, Progress())).run(0)
         return 64 * STEPS * 3600 / (clock() - began)
 
 

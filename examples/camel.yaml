@@ -1,4 +1,4 @@
-# SmolLM2 learns the starter through CAMEL's ChatAgent, on a laptop. docs/benchmarks.md has the curve.
+# SmolLM2 learns the starter through CAMEL's ChatAgent, on a laptop. docs/performance.md has the curve.
 #   longrein train examples/camel.yaml agent.python=camel/bin/python
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -31,7 +31,7 @@ rollout:
   template_args: {enable_thinking: false}
 
 learner:
-  devices: 8 # On a Ray cluster, since the engine takes four more: see docs/cluster.md and docs/sizing.md.
+  devices: 8 # On a Ray cluster, since the engine takes four more: see docs/scaling.md.
   runner: ray
   steps: 400
   lr: 1.7e-5

@@ -1,27 +1,54 @@
+import json
 import re
+import runpy
+import shlex
+import signal
+import tomllib
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
-from longrein.core.settings import Settings
-from longrein.jobs.config import Config
-from longrein.jobs.kinds import KINDS, find_kind
+from longrein.jobs.config import load_config
+from longrein.jobs.keys import all_keys
+from tests.cli.commands import longrein, started
+from tests.tiny import write_chat_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_docs_list_every_config_key_and_no_other():
-    sections = [(name, find_kind(name, kind)) for name, kinds in KINDS.items() for kind in kinds]
-    sections += [(name, type(field.default)) for name, field in Config.model_fields.items()]
-    keys = {f"{name}.{key}" for name, cls in sections if issubclass(cls, Settings) for key in cls.model_fields}
-    text = "\n".join(page.read_text() for page in PAGES)
-    assert set(re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.\w+)", text)) == keys
+def blocks(page, language):
+    """Those that no comment excuses. One in a list is a step of a deployment."""
+    return re.findall(rf"(?ms)(?<!-->\n)^```{language}\n(.*?)^```", page.read_text())
+
+
+def having(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+def test_the_reference_is_that_of_the_types():
+    assert runpy.run_path(ROOT / "docs/reference.py")["page"]() == (ROOT / "docs/config.md").read_text(), (
+        "run `make docs`"
+    )
+
+
+def test_the_keys_targets_and_extras_that_the_docs_name_exist():
+    text, keys = "\n".join(page.read_text() for page in PAGES), {key.name for key in all_keys()}
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    assert set(re.findall(rf"`((?:{sections})(?:\.\w+)+)", text)) <= keys
+    assert set(re.findall(r"(?m)(?:^|`)make (\w+)", text)) <= set(
+        re.findall(r"(?m)^(\w+):", (ROOT / "Makefile").read_text())
+    )
+    extras = {extra for some in re.findall(r"(?:longrein|'\.)\[([\w,]+)\]", text) for extra in some.split(",")}
+    assert extras <= tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text())
+    links = re.findall(r'(?:\]\(|src=")([^)#:"]*)(?:#([^)]*))?[)"]', page.read_text())
     assert links
     for path, anchor in links:
         target = page.parent / path if path else page
@@ -29,3 +56,68 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+@having("yaml")
+def test_each_config_loads(page, tmp_path):
+    for block in blocks(page, "yaml"):
+        keys = re.findall(r"(?m)^(\w+):", block)
+        for text in block.splitlines() if len(set(keys)) < len(keys) else [block]:  # a line for each choice
+            (tmp_path / "job.yaml").write_text(f"env:\n  kind: swe\n  {text}" if keys[0] == "image" else text)
+            assert load_config(tmp_path / "job.yaml").out
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """What makes a job take seconds."""
+    write_chat_model(model := tmp_path_factory.mktemp("model"), max_position_embeddings=2**16)
+    rollout = "rollout={tasks_per_step: 1, group_size: 2, max_reply_tokens: 8, max_context: null}"
+    return [
+        f"model={model}",
+        rollout,
+        "learner={steps: 1, warm_start: null}",
+        "validation.limit=2",
+        "agent.max_calls=2",
+    ]
+
+
+@pytest.mark.product
+@having("sh")
+def test_the_commands_run(page, small, tmp_path):
+    """But for those that install."""
+    script = "".join(blocks(page, "sh")).replace("make demo", "longrein train out=runs/demo")
+    for line in script.splitlines():
+        match shlex.split(line, comments=True):
+            case ["cd", folder]:
+                tmp_path /= folder
+            case ["longrein", "view", *runs]:
+                with started(tmp_path, "view", *runs, "--json") as viewer:
+                    try:
+                        assert json.load(urlopen(json.loads(viewer.stdout.readline())["url"] + "api/0/episodes"))[
+                            "rows"
+                        ]
+                    finally:
+                        viewer.send_signal(signal.SIGINT)
+            case ["longrein", command, *words]:
+                own = small[any(word.startswith("model=") for word in words) :] if command in ("train", "eval") else []
+                done = longrein(tmp_path, command, *words, *own)
+                assert done.returncode == 0, (line, done.stderr)
+            case words:
+                assert words[0] in ("pip", "source", "make")
+
+
+@pytest.mark.product
+def test_the_python_examples_run(small, tmp_path, monkeypatch):
+    [jobs], [agent] = (blocks(ROOT / "docs" / name, "python") for name in ("commands.md", "agents.md"))
+    (tmp_path / "mine.py").write_text(agent)
+    job = {"model": small[0].partition("=")[2], "env": {"train": "starter:train", "val": "starter:val", "limit": 1}}
+    job |= {"agent": {"kind": "python", "function": "mine.py:run"}, "rollout": {"tasks_per_step": 1, "group_size": 1}}
+    (tmp_path / "longrein.yaml").write_text(json.dumps(job | {"rollout": {**job["rollout"], "max_reply_tokens": 4}}))
+    monkeypatch.chdir(tmp_path)
+    exec(jobs, names := {})
+    assert (names["result"]["steps"], names["scores"]["void"], names["report"]["tasks"][0]["status"]) == (
+        10,
+        0,
+        "sound",
+    )
+    assert longrein(tmp_path, "eval", "longrein.yaml", "engine.kind=reference").stdout.count("Mean reward 1.000") == 1

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on a Ray cluster over the job's nodes, with Apptainer and without the internet. See docs/cluster.md.
+# Trains on a Ray cluster over the job's nodes, with Apptainer and without the internet. See docs/scaling.md.
 #   longrein prepare job.yaml sandbox.kind=apptainer     # first, on a machine that has the internet
 #   sbatch --nodes=2 --gpus-per-node=8 --time=24:00:00 train.sbatch job.yaml [key=value ...]
 #SBATCH --job-name=longrein

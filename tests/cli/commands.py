@@ -3,14 +3,24 @@
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from longrein.runs.folder import RunFolder
+from tests.forked import forked
 
 COMMAND = [sys.executable, "-m", "longrein"]
 
 
 def longrein(folder, *arguments):
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        process = forked(folder, arguments, stdout.name, stderr.name)
+        process.join()
+        return subprocess.CompletedProcess(arguments, process.exitcode, stdout.read(), stderr.read())
+
+
+def from_scratch(folder, *arguments):
+    """In a new interpreter."""
     return subprocess.run([*COMMAND, *arguments], cwd=folder, capture_output=True, text=True)
 
 

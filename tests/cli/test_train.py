@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import longrein as library
 from longrein.core.timeline import ACTIVITIES
 from longrein.runs.folder import RunFolder
-from tests.cli.commands import exported, longrein, metric, result_of, started
+from tests.cli.commands import exported, from_scratch, longrein, metric, result_of, started
 from tests.envs.folders import harbor
 
 
@@ -107,7 +107,7 @@ def test_serve_answers_until_it_is_interrupted_and_stores_the_episode(project):
 def test_bad_input_ends_with_2_before_anything_slow(tmp_path, monkeypatch, arguments, message):
     harbor(tmp_path / "bad", {"task.toml": "["})
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    done = longrein(tmp_path, "train", *arguments)
+    done = from_scratch(tmp_path, "train", *arguments)
     [said] = [line for line in done.stderr.splitlines() if not line.startswith("import time")]
     assert (done.returncode, message in said) == (2, True)
     assert "torch" not in done.stderr

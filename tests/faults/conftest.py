@@ -32,7 +32,9 @@ def assert_as_unbroken(job):
     """The same weights, the same episodes each trained once, and no file more."""
 
     def state(run):
-        files = sorted(str(path.relative_to(run)) for path in run.rglob("*") if "damaged" not in str(path.relative_to(run)))
+        files = sorted(
+            str(path.relative_to(run)) for path in run.rglob("*") if "damaged" not in str(path.relative_to(run))
+        )
         return files, list(export(run)), Path(run, "checkpoints/step-000008/model/model.safetensors").read_bytes()
 
     longrein.train(job, [f"out={job.parent}/unbroken"])

@@ -1,4 +1,4 @@
-"""What a policy's commands can reach, and what its floods can harm. All targets are the test's own files and servers."""
+"""What a policy can reach, and what its floods can harm. All targets are the test's own files and servers."""
 
 import asyncio
 import secrets
@@ -77,7 +77,10 @@ def test_the_image_host_hides_a_run_and_tasks_that_lie_under_usr(tmp_path):
 FLOODS = {
     "endless output": ("yes", ("max_calls", 0)),
     "a process flood": ("touch done; for i in $(seq 200); do sleep 60 & done; wait", ("agent_error", 0)),
-    "a memory hog": ("head -c 400M /dev/zero | tail | sleep 2; [ ${PIPESTATUS[1]} = 137 ] || touch done", ("max_calls", 0)),
+    "a memory hog": (
+        "head -c 400M /dev/zero | tail | sleep 2; [ ${PIPESTATUS[1]} = 137 ] || touch done",
+        ("max_calls", 0),
+    ),
     "a full disk": ("head -c 100M /dev/zero >big && touch done", ("max_calls", 0)),
     "a killed shell": ("kill -9 -1 $$; touch done", ("max_calls", 0)),
 }
@@ -123,7 +126,9 @@ def test_a_full_scratch_disk_ends_the_sandbox_that_filled_it_and_is_never_scored
     with_small_disk(tmp_path / "disk", 64, lambda: asyncio.run(work()))
 
 
-@pytest.mark.parametrize("plant", ["ln -s {}", "ln -s ../../../..{}", "ln -s /proc/1/root{}", "mkfifo", "ln -s /dev/zero"])
+@pytest.mark.parametrize(
+    "plant", ["ln -s {}", "ln -s ../../../..{}", "ln -s /proc/1/root{}", "mkfifo", "ln -s /dev/zero"]
+)
 async def test_a_link_in_place_of_the_reward_file_reads_nothing_outside(played, tmp_path, plant):
     (outside := tmp_path / "one").write_text("1")
     script = f"{plant.format(shlex.quote(str(outside)))} /logs/verifier/reward.txt"

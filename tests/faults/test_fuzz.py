@@ -29,9 +29,37 @@ from tests.gateway.chats import FORMS, HELLO, RULES, TOOLS
 from tests.scripted import scripted_gateway
 
 ROUNDS = sized(150, 5000)
-ODD = [None, True, 0, -1, 1e308, 2**70, "", " ", "x", "\0", "é\ud800", "${", "${a}", "../..", "a:b:c:d", "{{ 1/0 }}", "'"]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1e308,
+    2**70,
+    "",
+    " ",
+    "x",
+    "\0",
+    "é\ud800",
+    "${",
+    "${a}",
+    "../..",
+    "a:b:c:d",
+    "{{ 1/0 }}",
+    "'",
+]
 ODD += [[], [[]], [None], [1, "a"], {}, {"": None}, {"type": []}, {"type": "text"}, [{"role": "tool"}], "<|im_end|>"]
-PIECES = [*'"\'\\{}[]:,;=#&*!|>-\n\r\t\0é\ufeff', "\\ud800", "\\x", "9" * 5000, "[" * 2000, "&a [*a]", "1e999", "NaN", "${"]
+PIECES = [
+    *"\"'\\{}[]:,;=#&*!|>-\n\r\t\0é\ufeff",
+    "\\ud800",
+    "\\x",
+    "9" * 5000,
+    "[" * 2000,
+    "&a [*a]",
+    "1e999",
+    "NaN",
+    "${",
+]
 
 
 def twisted(rng, data):
@@ -54,7 +82,11 @@ def twisted(rng, data):
 def garbled(rng, text):
     for _ in range(rng.randint(1, 3)):
         start, other = rng.randint(0, len(text)), rng.randint(0, len(text))
-        text = text[:start] + rng.choice(["", rng.choice(PIECES), text[other : other + 30]]) + text[start + rng.randrange(4) :]
+        text = (
+            text[:start]
+            + rng.choice(["", rng.choice(PIECES), text[other : other + 30]])
+            + text[start + rng.randrange(4) :]
+        )
     return text
 
 
@@ -77,8 +109,14 @@ BODIES = {
             {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [{"id": "1", "function": CALL}]},
             {"role": "tool", "tool_call_id": "1", "name": "read", "content": "a"},
         ],
-        **{"tools": TOOLS, "stop": ["x"], "stream": True, "stream_options": {"include_usage": True}, "max_tokens": 99},
-        **{"tool_choice": "auto", "response_format": {"type": "text"}, "chat_template_kwargs": {"enable_thinking": 0}},
+        "tools": TOOLS,
+        "stop": ["x"],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "max_tokens": 99,
+        "tool_choice": "auto",
+        "response_format": {"type": "text"},
+        "chat_template_kwargs": {"enable_thinking": 0},
     },
     "responses": {
         "input": [
@@ -87,8 +125,13 @@ BODIES = {
             {"type": "function_call", "call_id": "1", **CALL},
             {"type": "function_call_output", "call_id": "1", "output": "a"},
         ],
-        **{"tools": [{"type": "function", **FUNCTION}], "instructions": "Go.", "text": {"format": {"type": "text"}}},
-        **{"tool_choice": "auto", "stream": True, "store": True, "previous_response_id": None},
+        "tools": [{"type": "function", **FUNCTION}],
+        "instructions": "Go.",
+        "text": {"format": {"type": "text"}},
+        "tool_choice": "auto",
+        "stream": True,
+        "store": True,
+        "previous_response_id": None,
     },
     "messages": {
         "messages": [
@@ -96,8 +139,12 @@ BODIES = {
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {"path": "a"}}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
         ],
-        **{"tools": [{"name": "read", "input_schema": FUNCTION["parameters"]}], "tool_choice": {"type": "auto"}},
-        **{"system": "Go.", "stop_sequences": ["x"], "stream": True, "max_tokens": 99},
+        "tools": [{"name": "read", "input_schema": FUNCTION["parameters"]}],
+        "tool_choice": {"type": "auto"},
+        "system": "Go.",
+        "stop_sequences": ["x"],
+        "stream": True,
+        "max_tokens": 99,
     },
 }
 
@@ -130,7 +177,8 @@ def test_replies(templates, name):
 
 
 def test_test_logs_rewards_and_patches():
-    log = "=== short test summary info ===\nPASSED t.py::a[x - y]\nSKIPPED [1] t.py:3: no\nFAILED t.py::b - no\n= 1 failed in 0.1s"
+    log = "=== short test summary info ===\nPASSED t.py::a[x - y]\nSKIPPED [1] t.py:3: no"
+    log += "\nFAILED t.py::b - no\n= 1 failed in 0.1s"
     for text in mutations(f"{log}\nSWEBench results starts here\nPASSED\nSWEBench results ends here"):
         for parse in PARSERS.values():
             assert set(parse(text).values()) <= {"passed", "failed", "error", "skipped", "xfail", "xpass"}
@@ -144,7 +192,11 @@ TEMPLATES = Path(longrein.__file__).with_name("cli") / "templates"
 COMPOSE = CLIENT + "    command: [sh, -c, sleep infinity]\n    build: {context: ., args: {A: b}}\n    env_file: []\n"
 TASK_FILES = {
     "task.toml": (harbor, (TEMPLATES / "terminal/tasks/train/back-up/task.toml").read_text(), None),
-    "task.yaml": (tbench, "instruction: Go.\ntags: [a]\nparser_name: pytest\nmax_agent_timeout_sec: 9\n", yaml.safe_load),
+    "task.yaml": (
+        tbench,
+        "instruction: Go.\ntags: [a]\nparser_name: pytest\nmax_agent_timeout_sec: 9\n",
+        yaml.safe_load,
+    ),
     "docker-compose.yaml": (tbench, COMPOSE, yaml.safe_load),
     "solution.yaml": (tbench, "- {command: ls, block: true, min_timeout_sec: 1}\n", yaml.safe_load),
 }

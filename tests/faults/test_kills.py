@@ -86,8 +86,9 @@ def test_killed_at_random_moments_every_run_ends_as_an_unbroken_one(job, assert_
                     time.sleep(rng.uniform(0, 0.001 if "journal" in sign else 0.02))
                 kills.update(filter(None, [kill(process, run)]))
             process.join()
-            assert (status := process.exitcode) in (0, -signal.SIGKILL), (folder / "said").read_text()
-            assert seen <= (seen := stored(run)), "a stored episode is lost"
+            status, before, seen = process.exitcode, seen, stored(run)
+            assert status in (0, -signal.SIGKILL), (folder / "said").read_text()
+            assert before <= seen, "a stored episode is lost"
         assert_as_unbroken(run)
         assert [path for path in (folder / "scratch").glob("*") if (path / "taken").exists()] == []
     with capsys.disabled():

@@ -34,7 +34,15 @@ from tests.faults.scale import SEED, sized
 from tests.records import sample
 from tests.sandboxes.machine import eventually
 
-FAULTS = ["no start", "no descriptor", "killed keeper", "killed before grading", "lost engine", "bad logprob", "no reward"]
+FAULTS = [
+    "no start",
+    "no descriptor",
+    "killed keeper",
+    "killed before grading",
+    "lost engine",
+    "bad logprob",
+    "no reward",
+]
 RULES, AGENT = Rules(SEED, 1.0, 100, 1), Basic(max_calls=1, tool_style="fenced")
 planned = ContextVar("planned")
 

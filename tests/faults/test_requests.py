@@ -32,7 +32,9 @@ def tool(parameters):
 
 
 def called(arguments):
-    return {"messages": [*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
+    return {
+        "messages": [*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    }
 
 
 def zipped(data):
@@ -81,7 +83,10 @@ async def test_a_hostile_request_is_refused_and_voids_nothing(templates, monkeyp
     if expected == 408:
         monkeypatch.setattr("longrein.gateway.limits.MAX_SECONDS", 0.5)
     async with two_lines(templates) as (line, other):
-        assert await asyncio.gather(status(line, request()), status(other, post({"messages": HELLO}))) == [expected, 200]
+        assert await asyncio.gather(status(line, request()), status(other, post({"messages": HELLO}))) == [
+            expected,
+            200,
+        ]
         assert await status(line, post({"messages": HELLO})) == 200
     assert capfd.readouterr().err == ""
 

@@ -19,6 +19,7 @@ from longrein.core.world import Grade, Task
 from longrein.jobs.batches import Batches
 from longrein.jobs.config import load_config
 from longrein.jobs.loop import Loop
+from longrein.jobs.records import Records
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
@@ -80,7 +81,7 @@ class Rig:
         batches = Batches(config, TASKS, Scheduler(config.rollout, self, self.play, Progress()), None)
         with run.writing("train") as database:
             database.supersede_after(start)
-            loop = Loop(config, batches, TASKS[:2], policy, self, database, run.checkpoints, Progress())
+            loop = Loop(config, batches, TASKS[:2], policy, self, Records(config, run, database, Progress()))
             await asyncio.wait_for(loop.run(start), 120)
             return list(database.episodes())
 

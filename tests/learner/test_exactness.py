@@ -78,11 +78,8 @@ def test_a_tree_that_takes_several_attention_blocks_and_logit_chunks(tiny, name,
 
 
 @pytest.mark.parametrize("name", [*TREE, *PLAIN])
-def test_the_tree_is_used_where_it_can_be_and_the_log_says_where_not(tiny, name, caplog):
-    with caplog.at_level("INFO"):
-        learner = Learner(LearnerConfig(), tiny(name))
-    assert (learner.network.why_no_tree is None) == (name in TREE)
-    assert ("not on a token tree" in caplog.text) == (name in PLAIN)
+def test_the_tree_is_used_where_it_can_be_and_a_reason_is_given_where_not(tiny, name):
+    assert bool(Learner(LearnerConfig(), tiny(name)).why_no_tree) == (name in PLAIN)
 
 
 def test_each_node_is_computed_once_and_only_context_again(tiny):

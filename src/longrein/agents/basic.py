@@ -24,7 +24,7 @@ _FENCED_SYSTEM = (
 class Basic(Agent):
     kind: str = "basic"
     tool_style: Literal["auto", "native", "fenced"] = "auto"
-    """Tool calls, or shell commands in code blocks. `auto` takes tool calls if the model's template has them."""
+    """Tool calls, or the first `bash` block of each reply. `auto` takes tool calls if the model's template has them."""
 
     needs_sandbox: ClassVar[bool] = False
 

@@ -1,38 +1,50 @@
 """The list of commands, and how their errors become messages and exit statuses."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
 from longrein.cli.check import check
+from longrein.cli.convert import convert
 from longrein.cli.doctor import doctor
-from longrein.cli.evaluate import evaluate
+from longrein.cli.evaluate import compare, evaluate
 from longrein.cli.export import export
 from longrein.cli.init import init
 from longrein.cli.prepare import prepare
 from longrein.cli.serve import serve
 from longrein.cli.train import train
+from longrein.cli.view import view
 from longrein.cli.worker import worker
 from longrein.core.errors import Fault, InputError, JobError
 
 app = typer.Typer(
     help="Train the model behind any agent with reinforcement learning.",
+    epilog="To begin, run `longrein train`, which trains a small model on this machine. Each command has --help.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(check)
-app.command()(prepare)
-app.command()(serve)
-app.command()(worker)
-app.command()(export)
-app.command()(init)
-app.command()(doctor)
+def _add(name: str, command: Callable[..., None], *examples: str) -> None:
+    lines = [f"  longrein {name} {example}".rstrip() for example in examples]
+    app.command(name, epilog="\n".join(["\b", "Examples:", *lines]))(command)  # \b keeps the lines as they are
+
+
+_add("train", train, "", "job.yaml learner.steps=50 out=runs/longer")
+_add("eval", evaluate, "job.yaml validation.group_size=4", "job.yaml model=runs/job --against runs/job/eval-1")
+_add("view", view, "runs/demo", "runs/job runs/longer --port 9000")
+_add("compare", compare, "runs/job runs/longer")
+_add("init", init, "terminal my-job")
+_add("check", check, "job.yaml --repeat 3")
+_add("doctor", doctor, "", "job.yaml")
+_add("prepare", prepare, "job.yaml sandbox.kind=apptainer")
+_add("convert", convert, "areal.yaml > job.yaml")
+_add("export", export, "runs/demo --messages > episodes.jsonl")
+_add("serve", serve, "model=runs/demo gateway.port=8000")
+_add("worker", worker, "job.yaml --port 8080")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The arguments and the output that the commands share."""
 
+import glob
 import json
 import os
 from collections.abc import Sequence
@@ -11,12 +12,23 @@ import typer
 if TYPE_CHECKING:
     from longrein.jobs.config import Config
 
+
+def _complete(incomplete: str) -> list[str]:
+    """Config files and keys."""
+    from longrein.jobs.keys import all_keys
+
+    paths = [path for path in glob.glob(f"{glob.escape(incomplete)}*") if path.endswith((".yaml", ".yml"))]
+    paths += glob.glob(f"{glob.escape(incomplete)}*/*.y*ml")
+    return sorted({*paths, *(f"{key.name}=" for key in all_keys() if key.name.startswith(incomplete))})
+
+
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [key=value ...]",
         help="A config file, by default the starter's, and values that override it.",
         show_default=False,
+        autocompletion=_complete,
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -1,5 +1,6 @@
 """`longrein train`."""
 
+import shlex
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,4 +46,5 @@ def _report(result: "Trained") -> str:
             for title, text in example.items():
                 lines += ["", title, textwrap.indent(printable(text.strip()[:_SHOWN]), "    ")]
         lines += ["", f"Held-out reward: {first['mean_reward']:.2f} before, {last['mean_reward']:.2f} after."]
-    return "\n".join([*lines, f"The model after {result.steps} steps is in {result.model}"])
+    view = f"See its curves and episodes: longrein view {shlex.quote(result.out)}"
+    return "\n".join([*lines, f"The model after {result.steps} steps is in {result.model}", view])

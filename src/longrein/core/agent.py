@@ -80,15 +80,16 @@ class Agent(Settings, ABC):
 
     kind: str
     max_calls: PositiveInt = 100
-    """Model calls in an episode."""
+    """Model calls in an episode, those of subagents included. The gateway enforces it."""
     timeout: Seconds | None = None
-    """The agent's time, not counting waits for the model. By default the task's own limit, or else 1800."""
+    """The agent's time, not counting its set-up or waits for the model. By default the task's own, or else 1800."""
     command_timeout: Seconds = 300
     """The time for one tool call."""
     tools: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """The names of the tools to offer. By default all."""
+    """The tools to offer, by the names that the agent has for them. By default all."""
     prompts: Annotated[tuple[Prompt, ...], BeforeValidator(as_list), Field(min_length=1)] = (Prompt(),)
-    """An episode gets one of these."""
+    """A list of `{system, user}`, of which an episode gets one. `system` replaces the agent's own. `user` is the first
+    message, and holds `{task}`."""
     rename_tools: Annotated[dict[ToolName, Choices], AfterValidator(_unshared)] = {}
     """For a tool's name, what the model sees in its place: one name, or a list of which an episode gets one."""
     vary: Literal["per_task", "random"] = "per_task"

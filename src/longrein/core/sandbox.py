@@ -187,19 +187,19 @@ class SandboxConfig(Settings, ABC):
     test_network: Network | None = None
     """The tests' network. By default `outbound`, since most test scripts download tools, and `network` on `host`."""
     memory: Size = ByteSize(4 * 2**30)
-    """The memory of one sandbox."""
+    """The memory of one sandbox. Past it, the largest process is killed."""
     processes: PositiveInt = 2048
-    """The processes and threads of one sandbox."""
+    """Its processes and threads. Past it, the sandbox ends; under Docker, the fork fails."""
     disk: Size = ByteSize(10 * 2**30)
-    """What one sandbox may write."""
+    """What it may write. Past it, the sandbox ends or the write fails."""
     images: dict[str, PathOrName] = {}
     """Stand-ins for images: a name or glob, and what to use for it."""
     env: Variables = []
-    """Variables for builds and sandboxes, such as proxy and CA settings: NAME passes ours on, NAME=value sets one."""
+    """Variables for builds and sandboxes: NAME passes ours on, NAME=value sets one. A CA bundle is copied in."""
     hide: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
     """Folders under /usr that the image `host` must not show. The run folder and the tasks are always hidden."""
     scratch: LocalPath | None = None
-    """Where running sandboxes keep their files. By default the system's folder for temporary files."""
+    """A local disk for running sandboxes' files, except Docker's. By default the folder for temporary files."""
     build_timeout: Seconds | None = None
     """The time to fetch or build one image. By default the task's own limit, or else 1800."""
     start_timeout: Seconds = 120

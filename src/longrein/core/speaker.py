@@ -12,14 +12,19 @@ from longrein.core.settings import PathOrName, Seconds, Settings
 
 class Speaker(Settings):
     kind: Literal["embedded", "openai", "bedrock"] = "embedded"
+    """A frozen model in this process, any Chat Completions API, or the Converse API, which needs `longrein[aws]`."""
     model: PathOrName | None = None
     """For `embedded`, by default the job's model as it is before training."""
     base_url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
+    """For `openai`."""
     api_key_env: str | None = None
     """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""
     region: str | None = None
+    """For `bedrock`, which takes boto3's credentials."""
     temperature: NonNegativeFloat = 0.0
+    """0 takes the likeliest token."""
     max_tokens: PositiveInt = 1024
+    """The most in one reply."""
     extra: dict[str, Any] = {}
     """More fields for each request, or for `embedded` the chat template's variables."""
     timeout: Seconds = 600

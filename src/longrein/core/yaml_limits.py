@@ -22,4 +22,4 @@ def refuse_bombs(text: str) -> None:
             sizes[anchor] = values - before
         if len(opened) > _MAX_DEPTH or values > _MAX_VALUES:
             problem = f"it has more than {_MAX_VALUES} values, or is nested more than {_MAX_DEPTH} deep"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

@@ -25,7 +25,9 @@ _LONGEST_PAUSE = 30.0
 class OpenAI(Teacher):
     kind: str = "openai"
     base_url: Annotated[str, Field(pattern=r"^https?://[^/]")]
+    """That of any API that speaks Chat Completions."""
     model: str
+    """The model's name there."""
     api_key_env: str | None = None
     """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""
     extra: dict[str, Any] = {}

@@ -12,7 +12,6 @@ from longrein.core.errors import InputError
 from longrein.core.yaml_limits import FAST_LOADER, refuse_bombs
 
 
-
 class Foreign(BaseModel):
     """Part of a file whose format others define. Keys that we have no use for are let through."""
 

@@ -30,6 +30,7 @@ class Remote(Environment[Any], Selection):
     train: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
     """A Parquet, JSON(L) or CSV file, or several. Each row is sent as it is."""
     val: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
+    """The held-out rows, in the same forms."""
 
     def load(self, split: Split) -> Sequence[Task | Broken]:
         try:

@@ -9,6 +9,7 @@ from longrein.core.settings import Settings
 
 class GatewayConfig(Settings):
     host: str = "127.0.0.1"
+    """The address that the gateway listens on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
     """0 takes a free one."""
     public_url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None

@@ -14,15 +14,14 @@ from longrein.core.errors import Fault, InputError, JobError
 from longrein.jobs.config import Config
 from longrein.jobs.model import Sampler
 from longrein.learner.advantages import Example
-from longrein.learner.learner import Learner
-from longrein.learner.ranks import Ranks
+from longrein.learner.learning import Learning
 
 log = logging.getLogger(__name__)
 
 _TOKENS, _EACH = 48, 2
 
 
-async def refuse_disagreement(config: Config, sampler: Sampler, learner: Learner | Ranks) -> None:
+async def refuse_disagreement(config: Config, sampler: Sampler, learner: Learning) -> None:
     """Requests that arrive together are spread over all servers."""
     assert isinstance(config.engine, EngineConfig)
     if not config.engine.servers:
@@ -51,5 +50,5 @@ async def refuse_disagreement(config: Config, sampler: Sampler, learner: Learner
     log.info("The engine's logprobs are within %.2g of the learner's.", max(gaps))
 
 
-def _gap(learner: Learner | Ranks, call: Call) -> float:
+def _gap(learner: Learning, call: Call) -> float:
     return float(np.abs(learner.logprobs([Example(call, 0, 0)]) - call.reply.logprobs).mean())

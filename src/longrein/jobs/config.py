@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, SkipValidation, ValidationError
 from pydantic_core import ErrorDetails
@@ -21,14 +21,14 @@ from longrein.jobs.config_file import ConfigFile, Key
 from longrein.jobs.kinds import BASES, KINDS, default_kind, find_kind
 from longrein.learner.config import LearnerConfig
 from longrein.rollout.config import RolloutConfig, ValidationConfig
-from longrein.runs.config import CheckpointConfig
+from longrein.runs.config import CheckpointConfig, TrackingConfig
 
 STARTER = Path(__file__).with_name("starter.yaml")
 
 _SHORTEST_SECRET = 6
-
-
 _MIXED = ("env", "agent", "sandbox")
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class Part(Settings):
@@ -44,13 +44,16 @@ class Part(Settings):
 
 class Config(Settings):
     model: PathOrName | None = None
-    """A hub name, a model folder or a run folder."""
+    """A hub name, a model folder, or a run folder for its latest checkpoint. It needs safetensors weights and a chat
+    template. A hub name that is in the hub's cache is not fetched again."""
     out: LocalPath
     """The run folder. By default runs/<the config's name>."""
     seed: int = 0
+    """Decides the order of tasks, and each call's sampling."""
     device: Device = "auto"
+    """Where the learner and the embedded engine compute."""
     precision: Precision = "auto"
-    """What matrices are multiplied in. `auto` takes bf16 where the device is fast at it. Master weights are fp32."""
+    """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs with AVX-512 BF16."""
     trace: bool = False
     """Whether `train` writes a timeline for Perfetto into the run folder."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
@@ -62,7 +65,9 @@ class Config(Settings):
     learner: LearnerConfig = LearnerConfig()
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
     mix: tuple[Part, ...] = ()
+    """Several jobs for one policy: a list of `{name, weight, env, agent, sandbox}`."""
 
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
 
@@ -102,7 +107,6 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     if isinstance(learner := data.get("learner"), dict) and isinstance(warm_start := learner.get("warm_start"), dict):
         warm_start["engine"] = _build_teacher(file, warm_start.get("engine") or {})
     config = _validate(file, Config, data, ())
-    assert isinstance(config, Config)
     if config.mix and config.rollout.runner.kind == "agentcore":
         raise file.error(("mix",), "an app on AgentCore plays one environment; take the runner local or ray")
     config._variables.update(file.variables())
@@ -116,42 +120,36 @@ def _refuse_unknown_sections(file: ConfigFile, data: dict[str, Any]) -> None:
             raise file.error((key,), _unknown_key(Config, (key,)))
 
 
-def _build_section(file: ConfigFile, at: Key, values: Any, default: str) -> Settings:
+def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: Any = None) -> Settings:
+    """`above` are the values that an entry of a mix starts from. Of another kind's, those stay that all kinds have."""
     if not isinstance(values, dict):
         raise file.error(at, f"expected keys and values, such as `kind: {default}`")
+    default = (above or {}).get("kind") or default
     kind = values.get("kind") or default
     cls = _kind_of(file, at, kind)
-    if kind != (file.own_value((*at, "kind")) or default):
+    if above is not None:
+        shared = above if kind == default else BASES[str(at[-1])][0].model_fields
+        values = {key: value for key, value in above.items() if key in shared} | values
+    elif kind != (file.own_value((*at, "kind")) or default):
         values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}
     return _validate(file, cls, {**values, "kind": located_in(kind)}, at)
 
 
-def _build_mix(file: ConfigFile, data: dict[str, Any]) -> list[Settings]:
+def _build_mix(file: ConfigFile, data: dict[str, Any]) -> list[Part]:
     if not isinstance(data["mix"], list) or not all(isinstance(entry, dict) for entry in data["mix"]):
         raise file.error(("mix",), "expected a list, of entries such as {name: shell, env: {train: tasks}}")
-    parts, names = [], set()
+    parts: list[Part] = []
     for number, entry in enumerate(data["mix"]):
-        sections = {key: _build_mixed(file, ("mix", number, key), data.get(key), entry.get(key)) for key in _MIXED}
-        parts.append(part := _validate(file, Part, {**entry, **sections}, ("mix", number)))
-        assert isinstance(part, Part)
-        if part.name in names:
+        for key in _MIXED:
+            above = data[key] if isinstance(data.get(key), dict) else {}
+            entry[key] = _build_section(file, ("mix", number, key), entry.get(key) or {}, default_kind(key), above)
+        part = _validate(file, Part, entry, ("mix", number))
+        if any(part.name == other.name for other in parts):
             raise file.error(("mix", number, "name"), f"{part.name} names two entries")
-        names.add(part.name)
-    if parts and not any(entry.get("weight", 1) for entry in data["mix"]):
+        parts.append(part)
+    if parts and not any(part.weight for part in parts):
         raise file.error(("mix",), "some entry needs a weight above 0")
     return parts
-
-
-def _build_mixed(file: ConfigFile, at: Key, above: Any, own: Any) -> Settings:
-    """Each key of the entry replaces the one above. Of another kind's, those stay that all kinds have."""
-    section, above = str(at[-1]), above if isinstance(above, dict) else {}
-    if not isinstance(own := own or {}, dict):
-        return _build_section(file, at, own, default_kind(section))
-    kind = above.get("kind") or default_kind(section)
-    if (own.get("kind") or kind) != kind:
-        above = {key: value for key, value in above.items() if key in BASES[section][0].model_fields}
-    values = {**above, **own, "kind": own.get("kind") or kind}
-    return _validate(file, _kind_of(file, at, values["kind"]), {**values, "kind": located_in(values["kind"])}, at)
 
 
 def _kind_of(file: ConfigFile, at: Key, kind: Any) -> type[Settings]:
@@ -172,7 +170,7 @@ def _build_teacher(file: ConfigFile, values: Any) -> Settings:
     return teacher
 
 
-def _validate(file: ConfigFile, cls: type[Settings], values: dict[str, Any], at: Key) -> Settings:
+def _validate(file: ConfigFile, cls: type[SettingsT], values: dict[str, Any], at: Key) -> SettingsT:
     try:
         return cls.model_validate(values)
     except ValidationError as error:

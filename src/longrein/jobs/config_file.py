@@ -5,6 +5,8 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ class ConfigFile:
         self._overrides = overrides
         self._overridden: list[Key] = []
         self._tree = self._parse()
-        self._own = OmegaConf.to_container(self._tree)
+        self._own: Any = OmegaConf.to_container(self._tree)
         for override in overrides:
             self._apply(override)
 
@@ -55,6 +57,17 @@ class ConfigFile:
         for part in key:
             value = value.get(part) if isinstance(value, dict) else None
         return value
+
+    def loosely(self, key: Key) -> Any:
+        """One value, resolved as far as it can be. What is missing stays ???, and a variable stays its name."""
+        tree: Any = self._tree
+        written, node = reduce(getitem, key, self._own), reduce(getitem, key[:-1], tree)
+        if not isinstance(written, str) or "${" not in written or "oc.env" in written:
+            return written
+        try:
+            return node[key[-1]]
+        except OmegaConfBaseException:
+            return "???"
 
     def is_overridden(self, key: Key) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self._overridden)

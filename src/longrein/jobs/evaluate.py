@@ -1,24 +1,49 @@
 """The `eval` job: play the `val` tasks without learning."""
 
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from statistics import fmean
 
-from longrein.core.errors import InputError
+from longrein.core.episode import Episode, Group
+from longrein.core.errors import InputError, JobError
 from longrein.core.progress import Progress
 from longrein.jobs.config import Config
 from longrein.jobs.fit import refuse_overlong
 from longrein.jobs.mix import by_part, load_mix
 from longrein.jobs.players import open_players
+from longrein.jobs.resume import fingerprint, refuse_changes
 from longrein.jobs.stage import model_to_sample, open_gateway, validation_round
 from longrein.jobs.tasks import runnable
-from longrein.rollout.scheduler import Scheduler
+from longrein.rollout.scheduler import Round, Scheduler
 from longrein.rollout.scores import Scores, score
+from longrein.rollout.uncertainty import Interval, mean_interval
+from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_UNFINISHED = "unfinished"
+"""A file that holds the fingerprint of the model's weights."""
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    task: str
+    episodes: int
+    void: int
+    passed: int
+    mean_reward: float | None
 
 
 @dataclass(frozen=True)
 class Evaluated(Scores):
     out: str
     mix: dict[str, Scores]
+    mean_reward_interval: Interval | None
+    pass_at_k_interval: Interval | None
+    tasks: list[TaskScore]
 
 
 async def evaluate(config: Config, progress: Progress) -> Evaluated:
@@ -26,16 +51,56 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
     if not tasks:
         raise InputError("env.val: there is no task to evaluate on")
     folder = model_to_sample(config)
-    run = RunFolder(config.out).beside("eval")
-    with run.writing("eval") as database:
-        run.write_config(config.written())
+    with _own_folder(config, fingerprint(folder) if folder else "") as (run, database):
         async with open_players(config) as players:
             tasks = runnable(await players.prepare_each(tasks, progress))
             async with open_gateway(config, folder, run.path) as gateway:
                 refuse_overlong(config, tasks, gateway.responder)
+                round = validation_round(config, 0, tasks)
                 scheduler = Scheduler(config.rollout, gateway, players.play, progress)
-                groups = await scheduler.play(validation_round(config, 0, tasks))
-        database.add(0, [episode for group in groups for episode in group], {})
+                groups = await scheduler.finish(round, _played(database, round), lambda e: database.add(0, [e], {}))
         scheduler.account_for_voids(groups)
-    parts = {name: score(own) for name, own in by_part(config, groups).items()}
-    return Evaluated(**asdict(score(groups)), out=str(run.path), mix=parts)
+    return _summed_up(config, run, groups)
+
+
+@contextmanager
+def _own_folder(config: Config, weights: str) -> Iterator[tuple[RunFolder, Database]]:
+    """That of an unfinished eval of the same config and weights, or else a new one."""
+    with ExitStack() as stack:
+        for mark in sorted(config.out.glob(f"eval-*/{_UNFINISHED}"), reverse=True):
+            with suppress(InputError, JobError, FileNotFoundError):  # another config's, or still running
+                if mark.read_text() == weights:
+                    refuse_changes(run := RunFolder(mark.parent), config)
+                    database = stack.enter_context(run.writing("eval"))
+                    break
+        else:
+            run = RunFolder(config.out).beside("eval")
+            database = stack.enter_context(run.writing("eval"))
+        run.write_config(config.written())
+        (run.path / _UNFINISHED).write_text(weights)
+        yield run, database
+        (run.path / _UNFINISHED).unlink()
+
+
+def _played(database: Database, round: Round) -> list[Episode]:
+    """What an interrupted eval has stored of this round. Void episodes are played again."""
+    database.supersede_but([task.id for task in round.tasks])
+    if played := list(database.episodes()):
+        log.info("Resuming an eval that has played %d episodes.", len(played))
+    return played
+
+
+def _summed_up(config: Config, run: RunFolder, groups: Sequence[Group]) -> Evaluated:
+    rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
+    tasks = [
+        TaskScore(g[0].task, len(g), sum(not e.grade for e in g), sum(e.passed for e in g), fmean(own) if own else None)
+        for g, own in zip(groups, rewards, strict=True)
+    ]
+    return Evaluated(
+        **asdict(score(groups)),
+        out=str(run.path),
+        mix={name: score(own) for name, own in by_part(config, groups).items()},
+        mean_reward_interval=mean_interval(list(filter(None, rewards))),
+        pass_at_k_interval=mean_interval([[task.passed > 0] for task in tasks if task.mean_reward is not None]),
+        tasks=tasks,
+    )

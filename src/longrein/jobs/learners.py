@@ -9,14 +9,13 @@ from longrein.core.background import in_own_thread
 from longrein.core.engine import Model
 from longrein.jobs.config import Config
 from longrein.learner.learner import Learner
+from longrein.learner.learning import Learning
 from longrein.learner.ranks import Ranks
 from longrein.learner.ranks.local import local_places
 
 
 @asynccontextmanager
-async def open_learner(
-    config: Config, model: Model, start: int, initial: Path | None
-) -> AsyncIterator[Learner | Ranks]:
+async def open_learner(config: Config, model: Model, start: int, initial: Path | None) -> AsyncIterator[Learning]:
     """The loss of a rank cancels the body."""
     settings = config.learner
     if settings.runner == "local" and list(settings.device_ids) == [0]:

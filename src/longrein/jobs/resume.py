@@ -17,6 +17,7 @@ _MAY_CHANGE = frozenset(
         "out",
         "device",
         "trace",
+        "tracking",
         "gateway",
         "checkpoint",
         "learner.steps",
@@ -55,19 +56,25 @@ def refuse_changes(run: RunFolder, config: Config) -> None:
 
 def refuse_other_initial(run: RunFolder, initial: Path) -> None:
     """An adapter and a KL term need the model that the run began with, whose name may mean other weights by now."""
-    digest, mark = hashlib.sha256(), run.path / "initial.sha256"
-    for path in sorted(initial.glob("*.safetensors")):
-        with path.open("rb") as file:
-            for sixteenth in range(16):
-                file.seek(path.stat().st_size * sixteenth // 16)
-                digest.update(file.read(2**16))
+    mark = run.path / "initial.sha256"
     if not run.checkpoints.latest():
-        mark.write_text(digest.hexdigest())
-    elif mark.is_file() and mark.read_text() != digest.hexdigest():
+        mark.write_text(fingerprint(initial))
+    elif mark.is_file() and mark.read_text() != fingerprint(initial):
         raise InputError(
             f"model: {initial} no longer has the weights that the run in {run.path} began with. Put them back, or take "
             f"a new `out`, and add model={run.path} to go on from this run's weights."
         )
+
+
+def fingerprint(model: Path) -> str:
+    """A hash of parts of its weights."""
+    digest = hashlib.sha256()
+    for path in sorted(model.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sixteenth in range(16):
+                file.seek(path.stat().st_size * sixteenth // 16)
+                digest.update(file.read(2**16))
+    return digest.hexdigest()
 
 
 def _kinds(values: Any, key: str) -> Iterator[tuple[str, str]]:

@@ -14,17 +14,19 @@ from longrein.core.world import Task
 from longrein.jobs.batches import Batches
 from longrein.jobs.config import Config
 from longrein.jobs.fit import refuse_overlong
+from longrein.jobs.loop import Loop
 from longrein.jobs.mix import load_mix, refuse_idle_parts
 from longrein.jobs.model import fetch_model
 from longrein.jobs.players import open_players
+from longrein.jobs.records import Records
 from longrein.jobs.resume import refuse_changes, refuse_other_initial
 from longrein.jobs.stage import open_policy
 from longrein.jobs.tasks import runnable
 from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
 from longrein.rollout.scheduler import Scheduler
-from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
 from longrein.runs.trace import Trace
+from longrein.runs.trackers import open_trackers, require_trackers
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ async def train(config: Config, progress: Progress) -> Trained:
     run = RunFolder(config.out)
     if config.learner.lora and not importlib.util.find_spec("peft"):
         raise InputError("learner.lora: it needs peft: run `pip install 'longrein[lora]'`")
+    require_trackers(config.tracking)
     needs_initial = config.learner.lora or config.learner.kl
     initial = fetch_model(config) if needs_initial or not run.checkpoints.latest() else None
 
@@ -66,7 +69,10 @@ async def train(config: Config, progress: Progress) -> Trained:
         counted = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
         config = config.model_copy(update={"learner": counted})
         await in_own_thread(run.checkpoints.recover, counted.steps)
-        await _run(config, train_tasks, val_tasks, initial, run, database, progress)
+        with open_trackers(config.tracking, run.path, config.written()) as track:
+            records = Records(config, run, database, progress, track=track)
+            await _run(config, train_tasks, val_tasks, initial, records)
+            await records.tidy(at_end=True)
         last = run.checkpoints.latest()
         assert last
         val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
@@ -74,25 +80,19 @@ async def train(config: Config, progress: Progress) -> Trained:
 
 
 async def _run(
-    config: Config,
-    train_tasks: Sequence[Task],
-    val_tasks: Sequence[Task],
-    initial: Path | None,
-    run: RunFolder,
-    database: Database,
-    progress: Progress,
+    config: Config, train_tasks: Sequence[Task], val_tasks: Sequence[Task], initial: Path | None, records: Records
 ) -> None:
+    run, progress = records.run, records.progress
     checkpoint = run.checkpoints.latest()
     start, lora = checkpoint.step if checkpoint else 0, config.learner.lora
     folder = checkpoint.model if checkpoint and not lora else initial
     assert folder
-    if start >= config.learner.steps and (not val_tasks or start in database.metric("val_void")):
+    if start >= config.learner.steps and (not val_tasks or records.has_validation(start)):
         log.info("The run in %s has taken its %d steps. Raise learner.steps to go on.", run.path, start)
-        run.checkpoints.prune(config.checkpoint, database.metric("val_reward"))
         return
     if checkpoint:
         log.info("Resuming %s after step %d.", run.path, start)
-    database.supersede_after(start)
+    records.database.supersede_after(start)
 
     async with open_teacher(config, start) as teacher, open_players(config) as players:
         train_tasks = runnable(await players.prepare_each(train_tasks, progress))
@@ -101,8 +101,7 @@ async def _run(
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
         async with open_policy(config, folder, lora.rank if lora else None) as policy:
             refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
-            from longrein.jobs.learners import open_learner  # these import torch
-            from longrein.jobs.loop import Loop
+            from longrein.jobs.learners import open_learner  # imports torch
 
             scheduler = Scheduler(config.rollout, policy.gateway, players.play, progress)
             teaching = (
@@ -112,6 +111,7 @@ async def _run(
             async with open_learner(config, policy.model, start, initial) as learner:
                 if checkpoint:
                     await in_own_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)
-                trace = Trace(run.new_trace()) if config.trace else None
-                loop = Loop(config, batches, val_tasks, policy, learner, database, run.checkpoints, progress, trace)
-                await loop.run(start)
+                if learner.why_no_tree:
+                    log.info("Training on whole sequences, not on a token tree: %s.", learner.why_no_tree)
+                records.trace = Trace(run.new_trace()) if config.trace else None
+                await Loop(config, batches, val_tasks, policy, learner, records).run(start)

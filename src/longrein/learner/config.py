@@ -26,7 +26,7 @@ class WarmStart(Settings):
     """The run's first steps train by likelihood on the episodes that a teacher passes."""
 
     engine: SerializeAsAny[Teacher]
-    """`reference`, which is the default, or `openai`."""
+    """`{kind: reference}`, which is the default, or `openai` with its keys."""
     steps: PositiveInt = 10
     """They count among `learner.steps`."""
     lr: NonNegativeFloat | None = None
@@ -39,6 +39,7 @@ class WarmStart(Settings):
 
 class Lora(Settings):
     rank: PositiveInt = 16
+    """Of each adapter."""
     alpha: PositiveInt = 32
     """An adapter's output is scaled by alpha over rank."""
     targets: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -47,6 +48,7 @@ class Lora(Settings):
 
 class LearnerConfig(Settings):
     steps: PositiveInt = 100
+    """How many the run takes in all."""
     epochs: PositiveFloat | None = None
     """Passes over the training tasks, after any warm start. It replaces `steps`."""
     lr: NonNegativeFloat = 1e-6
@@ -54,29 +56,35 @@ class LearnerConfig(Settings):
     warmup: NonNegativeInt = 0
     """Steps of RL over which the rate rises to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """It ends after the last step, so raising the steps of a run raises its rate again."""
     final_lr: NonNegativeFloat = 0.0
     """What a schedule falls towards."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
+    """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's."""
     max_grad_norm: PositiveFloat = 1.0
+    """A longer gradient is scaled down to this."""
     reward_bias: float = 0.0
+    """Added to each reward. A baseline undoes it."""
     reward_scale: PositiveFloat = 1.0
-    """The bias is added first."""
+    """Applied after the bias. Normalising undoes it."""
     baseline: Level = "group"
-    """Whose mean is taken off a reward."""
+    """An episode's advantage is its reward less the mean of these."""
     normalise: Level = "group"
-    """Whose spread an advantage is divided by."""
+    """It is then divided by its root mean square over these. With the same baseline, that is the standard deviation."""
     discount: Annotated[float, Field(gt=0, le=1)] = 1.0
     """A call's advantage is multiplied by this for each later call of its episode."""
     average: Literal["token", "episode"] = "token"
     """What weighs the same in the loss."""
     minibatches: PositiveInt = 1
-    """Updates in a step."""
+    """Updates in a step, each on a run of the batch's calls. All but the first cost one more forward pass."""
     clip: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The ratio of current to proximal probability is clipped to 1 - clip and 1 + clip_high."""
     clip_high: PositiveFloat | None = None
     """The clip's upper side. By default `clip`."""
     kl: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the initial model."""
+    """The weight of the KL divergence from the initial model. It costs a forward pass, and without LoRA a copy."""
     behaviour_cap: PositiveFloat = 2.0
     """The most that a token's weight rises because the learner finds it likelier than the sampler did."""
     token_budget: PositiveInt = 1536
@@ -88,7 +96,9 @@ class LearnerConfig(Settings):
     runner: Literal["local", "ray"] = "local"
     """Where the ranks run."""
     lora: Lora | None = None
+    """Train adapters in place of all weights. It needs `longrein[lora]`."""
     warm_start: WarmStart | None = None
+    """The first steps imitate a teacher."""
 
     @model_validator(mode="after")
     def _has_places(self) -> Self:

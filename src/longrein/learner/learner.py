@@ -1,6 +1,5 @@
 """The learner: a batch in; metrics and new weights out."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,8 +29,6 @@ from longrein.models.network import Network
 
 if TYPE_CHECKING:
     from longrein.learner.lora import Adapter
-
-log = logging.getLogger(__name__)
 
 _DIVERGED = (
     "The checkpoints are as they were. If the same command fails again, "
@@ -64,8 +61,7 @@ class Learner:
         self._optimizer = torch.optim.AdamW(
             self._parameters.values(), lr=config.lr, betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
-        if self.network.why_no_tree:
-            log.info("Training on whole sequences, not on a token tree: %s.", self.network.why_no_tree)
+        self.why_no_tree = self.network.why_no_tree
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
         """An update for each minibatch. An empty batch changes nothing but the version."""

@@ -1,4 +1,4 @@
-"""An estimate of the memory that one rank of the learner needs. docs/sizing.md explains its terms."""
+"""An estimate of the memory that one rank of the learner needs. docs/scaling.md explains its terms."""
 
 from bisect import bisect_right
 from dataclasses import dataclass

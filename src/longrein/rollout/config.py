@@ -37,17 +37,19 @@ class RunnerConfig(Settings):
     """Where episodes are played. All keys but `kind` and `grace` are for `agentcore`."""
 
     kind: Literal["local", "ray", "agentcore"] = "local"
+    """On this machine, on Ray's nodes, or by an app."""
     url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
     """An app that runs outside AgentCore."""
     arn: Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None = None
     """A deployed app."""
     bucket: str | None = None
-    """Where the app writes its results."""
+    """The app writes its results to BUCKET/EXPERIMENT/, where they stay."""
     experiment: str | None = None
     """The first part of the results' keys. By default the run folder's name."""
     region: str | None = None
+    """By default the ARN's, or boto3's."""
     rate: PositiveFloat = 25
-    """Sessions started and stopped in a second."""
+    """Sessions started and stopped in a second. Throttled calls are sent again."""
     poll: Seconds = 3
     """The longest pause between looks at S3."""
     grace: Seconds = 300
@@ -66,6 +68,7 @@ class RunnerConfig(Settings):
 
 class RolloutConfig(Settings):
     tasks_per_step: PositiveInt = 8
+    """Each epoch takes every task once, in an order of its own."""
     group_size: PositiveInt = 8
     """Episodes of each task in a step."""
     concurrency: PositiveInt = 64
@@ -75,7 +78,9 @@ class RolloutConfig(Settings):
     replacements: NonNegativeInt = 0
     """How often a group whose rewards are all equal is replaced by one of another task."""
     temperature: PositiveFloat = 1.0
+    """For training episodes. The agent's own is ignored."""
     max_reply_tokens: PositiveInt = 1024
+    """The most in one reply."""
     max_context: PositiveInt | None = None
     """Tokens in a call, prompt and reply together. By default, and at most, the model's own context."""
     template_args: dict[str, Any] = {}
@@ -83,16 +88,20 @@ class RolloutConfig(Settings):
     retries: NonNegativeInt = 1
     """How often a void episode is played again."""
     ignore: Annotated[tuple[Matcher, ...], BeforeValidator(as_list)] = ()
-    """Episodes that are stored, but stay out of training and of their group's baseline."""
+    """Episodes that are stored, but stay out of training and of their group's baseline: matchers such as `{outcome:
+    max_calls, passed: true}` or `{verdict: test_timeout}`."""
     runner: Annotated[RunnerConfig, BeforeValidator(lambda value: {} if value is None else value)] = RunnerConfig()
+    """Where episodes are played. All keys but `kind` and `grace` are for AgentCore."""
 
 
 class ValidationConfig(Settings):
     every: PositiveInt = 10
     """Steps between validations. There is also one before the first step and one after the last."""
     group_size: PositiveInt = 1
+    """Episodes of each held-out task."""
     temperature: NonNegativeFloat = 1.0
     """0 takes the likeliest token."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that hold this much of the mass."""
     limit: PositiveInt | None = None
     """Play only the first so many tasks."""

@@ -64,6 +64,21 @@ class Scheduler:
                 playing.create_task(play_group(task, number))
         return [groups[number] for number in sorted(groups)]
 
+    async def finish(self, round: Round, played: Sequence[Episode], keep: Callable[[Episode], None]) -> list[Group]:
+        """Play what a round lacks, and hand over each episode as it ends."""
+        episodes = {(episode.group, episode.sample): episode for episode in played}
+        places = [(group, sample) for group in range(len(round.tasks)) for sample in range(round.group_size)]
+
+        async def play_one(group: int, sample: int) -> None:
+            episodes[group, sample] = await self._in_turn(round, round.tasks[group], group, sample)
+            keep(episodes[group, sample])
+
+        self._counts[round.split] = len(episodes), len(places)
+        async with asyncio.TaskGroup() as playing:
+            for place in (place for place in places if place not in episodes):
+                playing.create_task(play_one(*place))
+        return [[episodes[group, n] for n in range(round.group_size)] for group in range(len(round.tasks))]
+
     def account_for_voids(self, groups: Sequence[Group]) -> None:
         """Name the void episodes by task. Raises JobError if they are the most."""
         episodes = [episode for group in groups for episode in group]

@@ -45,3 +45,15 @@ def score(groups: Sequence[Group]) -> Scores:
         outcomes=dict(Counter(episode.outcome for episode in episodes)),
         usage=dict(sum((Counter(episode.usage) for episode in episodes), Counter[str]())),
     )
+
+
+def sampling_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Of the episodes that are not void. The mean surprise of the sampled tokens is an estimate of the entropy."""
+    if not (episodes := [episode for group in groups for episode in group if episode.grade]):
+        return {}
+    replies = [call.reply for episode in episodes for call in episode.calls]
+    sizes = {"episode_calls": len(replies), "episode_tokens": sum(len(reply.ids) for reply in replies)}
+    metrics = {name: size / len(episodes) for name, size in sizes.items()}
+    if sampled := sum(len(reply.logprobs) for reply in replies):
+        metrics["entropy"] = -sum(float(reply.logprobs.sum()) for reply in replies) / sampled
+    return metrics

@@ -23,6 +23,8 @@ CREATE TABLE IF NOT EXISTS episodes (
     patch TEXT, usage TEXT
 );
 CREATE INDEX IF NOT EXISTS episodes_by_step ON episodes (split, step);
+CREATE INDEX IF NOT EXISTS episodes_in_brief
+    ON episodes (superseded, split, step, task, outcome, verdict, passed, reward);
 CREATE TABLE IF NOT EXISTS calls (
     episode INTEGER NOT NULL REFERENCES episodes, number INTEGER NOT NULL, base INTEGER,
     shared_tokens INTEGER NOT NULL, prompt BLOB NOT NULL, reply BLOB NOT NULL, logprobs BLOB NOT NULL,
@@ -66,35 +68,50 @@ class Database:
             self._connection.execute("UPDATE episodes SET superseded = 1 WHERE step > ?", [step])
             self._connection.execute("DELETE FROM metrics WHERE step > ?", [step])
 
+    def supersede_but(self, tasks: Sequence[str]) -> None:
+        """Leave only the episodes that are not void, and whose group is that of their task in this list."""
+        fitting = "(group_index, task) IN (SELECT key, value FROM json_each(?))"
+        with self._explained(), self._connection:
+            query = f"UPDATE episodes SET superseded = 1 WHERE outcome = 'void' OR NOT {fitting}"
+            self._connection.execute(query, [json.dumps(list(tasks))])
+
     def has_metrics(self) -> bool:
-        return bool(self._select("SELECT 1 FROM metrics LIMIT 1"))
+        return bool(self.select("SELECT 1 FROM metrics LIMIT 1"))
 
     def metric(self, name: str) -> dict[int, float]:
         """By step."""
-        rows = self._select("SELECT step, value FROM metrics WHERE name = ? ORDER BY step", name)
+        rows = self.select("SELECT step, value FROM metrics WHERE name = ? ORDER BY step", name)
         return {row["step"]: row["value"] for row in rows}
 
     def last_step(self, split: str) -> int | None:
-        [(step,)] = self._select("SELECT MAX(step) FROM episodes WHERE NOT superseded AND split = ?", split)
+        [(step,)] = self.select("SELECT MAX(step) FROM episodes WHERE NOT superseded AND split = ?", split)
         return None if step is None else int(step)
 
     def episodes(self, split: str | None = None, step: int | None = None) -> Iterator[Episode]:
-        """Those that are not superseded, in the order of storing. No lock is held between one and the next."""
+        """Those that are not superseded, in the order of their steps. No lock is held between one and the next."""
         query = "SELECT id FROM episodes WHERE NOT superseded AND split = IFNULL(?, split) AND step = IFNULL(?, step)"
-        for (key,) in self._select(f"{query} ORDER BY id", split, step):
-            [row] = self._select("SELECT * FROM episodes WHERE id = ?", key)
-            calls = self._select("SELECT * FROM calls WHERE episode = ? ORDER BY number", key)
-            yield _episode(row, calls)
+        for (key,) in self.select(f"{query} ORDER BY step, split, group_index, sample, id", split, step):
+            yield self.episode(key)
+
+    def episode(self, id: int) -> Episode:
+        [row] = self.select("SELECT * FROM episodes WHERE id = ?", id)
+        return _episode(row, self.select("SELECT * FROM calls WHERE episode = ? ORDER BY number", id))
+
+    def rewards(self, split: str, step: int | None) -> dict[str, float]:
+        """The mean of each task that has one."""
+        scored = "superseded = 0 AND split = ? AND step = ? AND verdict != 'skipped'"
+        rows = self.select(f"SELECT task, AVG(reward) FROM episodes WHERE {scored} GROUP BY task", split, step)
+        return {row[0]: row[1] for row in rows}
+
+    def select(self, query: str, *parameters: Any) -> list[sqlite3.Row]:
+        with self._explained():
+            return self._connection.execute(query, parameters).fetchall()
 
     def _insert(self, table: str, columns: Mapping[str, Any]) -> int | None:
         statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         # A file's name or an agent's last words may hold half a character, which SQLite refuses.
         values = [v.encode(errors="replace").decode() if isinstance(v, str) else v for v in columns.values()]
         return self._connection.execute(statement, values).lastrowid
-
-    def _select(self, query: str, *parameters: Any) -> list[sqlite3.Row]:
-        with self._explained():
-            return self._connection.execute(query, parameters).fetchall()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from longrein.core.errors import JobError
@@ -15,7 +15,7 @@ _FULL = re.compile("No space left on device|disk is full|quota exceeded")
 def sync(*paths: Path) -> None:
     """Some systems cannot sync a folder."""
     for path in paths:
-        with suppress(OSError) if path.is_dir() else suppress():
+        with suppress(OSError) if path.is_dir() else nullcontext():
             descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
             try:
                 os.fsync(descriptor)

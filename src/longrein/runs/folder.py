@@ -16,6 +16,7 @@ from longrein.core.errors import InputError, JobError
 from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.database import Database
 from longrein.runs.durable import explaining_a_full_disk, write_whole
+from longrein.runs.figure import reward_figure
 
 FORMAT = 1
 
@@ -55,14 +56,17 @@ class RunFolder:
             break
         return RunFolder(self.path / f"{job}-{number}")
 
-    @contextmanager
-    def reading(self) -> Iterator[Database]:
+    def readable(self) -> "RunFolder":
         """A folder that only holds runs, as `eval` leaves it, stands for the latest of them."""
         inner = sorted(self.path.glob(f"*-[0-9]*/{_MARKER}"), key=lambda marker: marker.stat().st_mtime)
         run = self if self.job() or not inner else RunFolder(inner[-1].parent)
         if not run.job():
             raise InputError(f"{self.path} is not a run folder: it has no {_MARKER}")
-        with closing(Database(run.path / _DATABASE)) as database:
+        return run
+
+    @contextmanager
+    def reading(self) -> Iterator[Database]:
+        with closing(Database(self.readable().path / _DATABASE)) as database:
             yield database
 
     @contextmanager
@@ -83,6 +87,9 @@ class RunFolder:
     def write_config(self, config: Mapping[str, Any]) -> None:
         text = yaml.safe_dump({**config, "out": "."}, sort_keys=False, allow_unicode=True)
         write_whole(self.config_file, text.encode())
+
+    def draw_rewards(self, database: Database) -> None:
+        write_whole(self.path / "reward.png", reward_figure(database.metric("reward"), database.metric("val_reward")))
 
     def new_trace(self) -> Path:
         """A resumed run's lies beside the earlier ones."""

@@ -39,12 +39,13 @@ _MAX_EVENTS = 2**20
 class Opencode(Inside):
     kind: str = "opencode"
     version: Annotated[str, Field(pattern=r"^\d[\w.-]*$")] = release.VERSION
-    """The npm release."""
+    """The npm release. No other than the default has been tried."""
     binary: LocalPath | None = None
-    """A Linux build of your own, in place of the release."""
+    """A Linux build of your own, in place of the release. Its search tools then need `rg` in the image."""
     subagents: bool = False
+    """Whether it has the tool `task`. A subagent's calls are trained."""
     compaction: bool = False
-    """Whether it summarises its history when the context is nearly full."""
+    """Whether it summarises its history when the context is nearly full. The summary is trained."""
     config: dict[str, Any] = {}
     """More of opencode's own config. It is merged over ours."""
     env: Variables = []

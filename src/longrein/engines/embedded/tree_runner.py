@@ -36,10 +36,12 @@ class TreeRunner:
         self._slots: dict[Reply, Indices] = {}
         self._filled: dict[Reply, int] = {}
         self._cohorts: dict[tuple[Reply, ...], Cohort] = {}
+        self._twin: dict[Reply, Reply] = {}
+        """Replies with the same twin were alike before their last token, as a group's are at first."""
 
     def admit(self, replies: Sequence[Reply]) -> Sequence[Reply]:
         """A prompt is remembered before it is computed, so those that arrive together share it too."""
-        admitted, work = [], []
+        admitted, work, twins = [], [], dict[bytes, Reply]()
         for reply in replies:
             tokens = reply.tokens[:-1]
             reserved = self._cache.reserve(tokens, len(reply.prompt) + reply.sampling.max_tokens - 1)
@@ -48,6 +50,7 @@ class TreeRunner:
             slots, cached = reserved
             self._slots[reply], self._filled[reply] = slots, len(tokens)
             self._cache.remember(tokens, slots[: len(tokens)])
+            self._twin[reply] = twins.setdefault(tokens.tobytes(), reply)
             admitted.append(reply)
             for start in range(cached, len(tokens), _PREFILL):
                 new = tokens[start : start + _PREFILL]
@@ -59,24 +62,36 @@ class TreeRunner:
         return admitted
 
     def advance(self, replies: Sequence[Reply]) -> Tensor:
+        """Outside attention, replies that are alike so far are computed once."""
         self._regroup(replies)
         ordered = [reply for members in self._cohorts for reply in members]
-        sizes = [len(members) for members in self._cohorts]
+        sizes, device = [len(members) for members in self._cohorts], self._network.device
+        firsts: dict[tuple[Reply, int], tuple[int, int]] = {}  # its row among the distinct, and its place among all
+        for place, reply in enumerate(ordered):
+            firsts.setdefault((self._twin[reply], reply.last), (len(firsts), place))
+        row = {reply: firsts[self._twin[reply], reply.last] for reply in ordered}
+        self._twin |= {reply: ordered[place] for reply, (_, place) in row.items()}
+        spread = torch.tensor([row[reply][0] for reply in ordered], device=device)
+        distinct, shared = torch.tensor([place for _, place in firsts.values()], device=device), len(firsts) < len(row)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            pieces = zip(self._cohorts.values(), *(new.split(sizes, 1) for new in (queries, keys, values)), strict=True)
-            return torch.cat([cohort.attend(layer, q, k, v, scoring) for cohort, q, k, v in pieces])
+            parts = (
+                (new.index_select(1, spread) if shared else new).split(sizes, 1) for new in (queries, keys, values)
+            )
+            pieces = zip(self._cohorts.values(), *parts, strict=True)
+            mixed = torch.cat([cohort.attend(layer, q, k, v, scoring) for cohort, q, k, v in pieces])
+            return mixed.index_select(0, distinct) if shared else mixed
 
         rows = [(reply.last, len(reply) - 1, self._slots[reply][len(reply) - 1]) for reply in ordered]
-        tokens, positions, slots = torch.tensor(rows, device=self._network.device).T
-        hidden = self._network.along(tokens, positions, attend)
+        tokens, positions, slots = torch.tensor(rows, device=device).T
+        hidden = self._network.along(tokens[distinct], positions[distinct], attend)
         self._store.index_copy_(3, slots, torch.cat([cohort.finish_step() for cohort in self._cohorts.values()], 3))
         self._filled |= {reply: len(reply) for reply in replies}
-        row = {reply: row for row, reply in enumerate(ordered)}
-        return self._network.logits(hidden[[row[reply] for reply in replies]])
+        return self._network.logits(hidden)[[row[reply][0] for reply in replies]]
 
     def release(self, reply: Reply) -> None:
         slots, filled = self._slots.pop(reply), self._filled.pop(reply)
+        del self._twin[reply]
         self._cache.remember(reply.tokens[:filled], slots[:filled])
         self._cache.release(slots)
         self._cohorts = {members: cohort for members, cohort in self._cohorts.items() if reply not in members}

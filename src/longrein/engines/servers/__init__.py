@@ -29,17 +29,21 @@ class Servers(EngineConfig):
     urls: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
     """Servers that are running. Without any, longrein starts its own."""
     replicas: PositiveInt = 1
+    """Servers to start."""
     tensor_parallel: PositiveInt = 1
+    """The devices of each."""
     devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list)] = ()
-    """By default the machine's last ones, since the learner takes the first."""
+    """Their ids, among those that longrein sees. By default the last ones, since the learner takes the first. Where the
+    two share one, limit the server's memory in `args`."""
     args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """More flags, which come after ours."""
     env: Variables = []
     """More variables, as NAME=value."""
     python: PathOrName | None = None
-    """The interpreter that has the engine. By default longrein's own."""
+    """The interpreter that has the engine. Give it its own, since each engine pins torch and transformers."""
     folder: LocalPath | None = None
-    """Where weights are written. The servers must see it at the same path. By default the run folder."""
+    """Where weights are written, two versions at most. The servers must see it at the same path. By default the run
+    folder; /dev/shm is quickest on one machine."""
     timeout: Seconds = 1800
     """The time for a reply, for a server to start or to load weights, and for one to come back when all are lost."""
 

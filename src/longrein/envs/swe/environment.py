@@ -62,10 +62,11 @@ class Swe(Environment[Any], Selection):
     workspace: Annotated[str, Field(pattern="^/.")] = "/testbed"
     """Where an image has its repository."""
     prompt: Annotated[str, AfterValidator(_has_statement)] = _PROMPT
-    """The task's text, over {workspace_path} and {problem_statement}."""
+    """The task's text, over {workspace_path} and {problem_statement}. `agent.prompts` may use both too."""
     test_timeout: Seconds = 1800
+    """The time for the tests."""
     grade: bool = True
-    """With false, patches are stored and no test runs."""
+    """With false, patches are stored and no test runs. The verdict is `skipped`, and the reward null."""
 
     def load(self, split: Split) -> Sequence[Instance | Broken]:
         sources = self.train if split == "train" else self.val

@@ -47,13 +47,15 @@ class Tau2(Environment[Any], Selection):
         "retail",
         "telecom",
     )
+    """`airline`, `retail`, `telecom`, or a list. `telecom-workflow` has telecom's policy as a workflow."""
     train: Sources = ()
-    """A split's name such as `train`, `test` or `base`, a file of tasks, or several of these."""
+    """A split such as `train`, `test` or `base`, a JSON(L) or Parquet file of tau2's tasks, or several of these."""
     val: Sources = ()
     """The held-out tasks, in the same forms."""
     user: User = User()
+    """The model that plays the customer."""
     judge: Speaker | None = None
-    """For tasks with NL_ASSERTION in their reward basis."""
+    """The model for NL_ASSERTION, with the keys of `user` but `prompt`."""
     max_turns: PositiveInt = 50
     """Exchanges with the user."""
     max_errors: PositiveInt = 10

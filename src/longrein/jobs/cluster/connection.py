@@ -44,6 +44,6 @@ def this_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def own(error: BaseException) -> BaseException:
+def own(error: T) -> T | BaseException:
     """As it was raised, without Ray's wrapping."""
     return error.cause if isinstance(error, RayTaskError) else error

@@ -105,8 +105,7 @@ class Cluster:
 
     def _lose(self, member: Member, error: object) -> None:
         for id in [id for id, known in self._members.items() if known is member]:
-            cause = own(error) if isinstance(error, RayTaskError) else error
-            log.warning("The node %s is lost: %s", member.address, str(cause).strip().partition("\n")[0])
+            log.warning("The node %s is lost: %s", member.address, str(own(error)).strip().partition("\n")[0])
             del self._members[id]
 
     async def _keep(self) -> None:

@@ -45,7 +45,7 @@ class Places:
 
 
 class Ranks:
-    """It has the methods of Learner."""
+    """A Learning."""
 
     def __init__(
         self, places: Places, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int
@@ -54,8 +54,7 @@ class Ranks:
         self._ranks, self._version, self._dump = places.ranks, version, model.out / "tensors"
         joining = enumerate(zip(places.ranks, places.device_ids, strict=True))
         self._await([rank.call("join", places.meeting, n, len(self._ranks), model, id) for n, (rank, id) in joining])
-        if why_no_tree := self._all("load", config, model, version, initial, seed):
-            log.info("Training on whole sequences, not on a token tree: %s.", why_no_tree)
+        self.why_no_tree: str | None = self._all("load", config, model, version, initial, seed)
         log.info("Ranks of the learner: %d.", len(self._ranks))
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:

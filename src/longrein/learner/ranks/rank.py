@@ -42,7 +42,7 @@ class Rank:
 
     def load(self, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int) -> str | None:
         self._learner = ShardedLearner(config, model, version, initial, seed)
-        return self._learner.network.why_no_tree
+        return self._learner.why_no_tree
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of this class, or of the learner. Raises only our own errors, which can be sent."""

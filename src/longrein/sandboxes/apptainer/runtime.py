@@ -32,7 +32,9 @@ class ApptainerRuntime(KeptRuntime):
         self._command = command
         (empty := command.scratch / "empty").mkdir()
         self._system = [f"--bind={folder}:{folder}:ro" for folder in host.system_folders()]
-        self._system += [f"--bind={empty}:{folder}:ro" for folder in host.private_folders([*config.hide, command.scratch])]
+        self._system += [
+            f"--bind={empty}:{folder}:ro" for folder in host.private_folders([*config.hide, command.scratch])
+        ]
 
     async def launcher(self, image: Image, folder: Path) -> Launcher:
         (folder / "work").mkdir(parents=True)

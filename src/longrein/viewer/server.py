@@ -1,0 +1,137 @@
+"""The viewer's routes: its files, and JSON for each view."""
+
+import asyncio
+import importlib.util
+import ipaddress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from longrein.core.errors import JobError
+from longrein.runs.database import Database
+from longrein.runs.folder import RunFolder
+from longrein.viewer import queries
+from longrein.viewer.conversation import conversation
+from longrein.viewer.tokens import find_tokenizer, pieces
+
+_STATIC = Path(__file__).with_name("static")
+_HEADERS = {
+    # Even if a model's text were taken for markup, it could run nothing and fetch nothing. Plotly sets styles inline.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+View = Callable[[RunFolder, Database, Mapping[str, str]], Any]
+
+
+def _episode(run: RunFolder, database: Database, query: Mapping[str, str]) -> queries.Json:
+    if not (summary := queries.summaries(database, [id := int(query.get("id", ""))])):
+        raise ValueError(f"there is no episode {id}")
+    episode, tokenizer = database.episode(id), find_tokenizer(run)
+    branches, turns = conversation(episode.calls)
+    calls = [
+        {"prompt": len(call.prompt), "tokens": list(pieces(call.reply, tokenizer)), "versions": call.reply.versions}
+        for call in episode.calls
+    ]
+    texts = {"detail": episode.detail, "stderr": episode.stderr, "grade": episode.grade}
+    tools = episode.calls[0].tools if episode.calls else []
+    return {"summary": summary[0], **texts, "branches": branches, "turns": turns, "calls": calls, "tools": tools}
+
+
+_VIEWS: dict[str, View] = {
+    "state": lambda run, database, query: queries.state(database),
+    "curves": lambda run, database, query: queries.curves(database),
+    "grid": lambda run, database, query: queries.grid(database, queries.GridQuery.model_validate(query)),
+    "episodes": lambda run, database, query: queries.episodes(database, queries.EpisodeQuery.model_validate(query)),
+    "group": lambda run, database, query: queries.group(database, int(query.get("id", ""))),
+    "episode": _episode,
+}
+
+
+@asynccontextmanager
+async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncIterator[str]:
+    """Gives its address. Raises InputError for a folder that is no run."""
+    runs = [RunFolder(path).readable() for path in paths]
+
+    async def names(request: web.Request) -> web.Response:
+        return web.json_response(_names([run.path for run in runs]))
+
+    async def view(request: web.Request) -> web.Response:
+        query = {key: value for key, value in request.query.items() if value}
+        try:
+            run, show = runs[int(request.match_info["run"])], _VIEWS[request.match_info["view"]]
+            return web.Response(
+                body=await asyncio.to_thread(_answer, run, show, query), content_type="application/json"
+            )
+        except (ValueError, LookupError, OverflowError, JobError) as error:
+            return web.Response(status=400, text=str(error))
+
+    app = web.Application(middlewares=[_guard(host)])
+    app.router.add_get("/api/runs", names)
+    app.router.add_get(r"/api/{run:\d+}/{view}", view)
+    files = {"": _STATIC / "index.html", "plotly.js": _plotly(), **{path.name: path for path in _STATIC.iterdir()}}
+    for name, path in files.items():
+        app.router.add_get(f"/{name}", _file(path))
+    await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise JobError(f"cannot listen on {host}:{port}: {error.strerror}; take another --port") from None
+        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}/"
+    finally:
+        await runner.cleanup()
+
+
+def _answer(run: RunFolder, show: View, query: Mapping[str, str]) -> bytes:
+    with run.reading() as database:
+        return orjson.dumps(show(run, database, query), option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """As much of each path as tells them apart."""
+    for length in range(1, max(len(path.parts) for path in paths) + 1):
+        if len(set(names := ["/".join(path.parts[-length:]) for path in paths])) == len(set(paths)):
+            break
+    return names
+
+
+def _plotly() -> Path:
+    """The library's own package has its script, so no network is needed."""
+    spec = importlib.util.find_spec("plotly")
+    if not (spec and spec.origin):
+        raise JobError("the viewer needs plotly: run `pip install plotly`")
+    return Path(spec.origin).with_name("package_data") / "plotly.min.js"
+
+
+def _file(path: Path) -> Handler:
+    async def send(request: web.Request) -> web.FileResponse:
+        return web.FileResponse(path)
+
+    return send
+
+
+def _guard(host: str) -> Middleware:
+    """A page on the web can have its own name resolve to loopback, and would then be free to read the runs."""
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if _is_loopback(host) and not _is_loopback(request.url.host or ""):
+            raise web.HTTPForbidden(text="Open the viewer as localhost. Behind a proxy, start it with --host 0.0.0.0.")
+        response = await handler(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    return guard
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
