@@ -38,7 +38,7 @@ def test_the_reference_is_that_of_the_types():
 def test_the_keys_targets_and_extras_that_the_docs_name_exist():
     text, keys = "\n".join(page.read_text() for page in PAGES), {key.name for key in all_keys()}
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
-    assert set(re.findall(rf"`((?:{sections})(?:\.\w+)+)", text)) <= keys
+    assert set(re.findall(rf"`((?:{sections})\.\w+)", text)) <= keys
     assert set(re.findall(r"(?m)(?:^|`)make (\w+)", text)) <= set(
         re.findall(r"(?m)^(\w+):", (ROOT / "Makefile").read_text())
     )

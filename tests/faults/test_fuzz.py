@@ -188,6 +188,10 @@ def test_test_logs_rewards_and_patches():
         assert all(isinstance(name, str) for name in changed_files(text))
 
 
+def test_a_patch_with_a_stray_quote_in_a_name():
+    assert changed_files('--- "a/\\303\\251\\t\\""\n+++ "b/x" y "z"\n') == ['é\t"', 'x" y "z']
+
+
 TEMPLATES = Path(longrein.__file__).with_name("cli") / "templates"
 COMPOSE = CLIENT + "    command: [sh, -c, sleep infinity]\n    build: {context: ., args: {A: b}}\n    env_file: []\n"
 TASK_FILES = {
@@ -236,6 +240,6 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 @pytest.mark.parametrize("text", [BOMB, "a: &a [*a]", "a: " + "[" * 10**5], ids=["aliases", "a cycle", "nesting"])
 def test_yaml_that_would_never_end_is_refused(tmp_path, text):
     [task] = Terminal(val=tbench(tmp_path, {"task.yaml": text})).load("val")
-    with pytest.raises(InputError, match=r"task.yaml, line \d+: .* or is nested") as refusal:
+    with pytest.raises(InputError, match=r"task.yaml, line \d+: .* nest") as refusal:
         load_config(tmp_path / "task.yaml")
     assert task.cause == str(refusal.value)

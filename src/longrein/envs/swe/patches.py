@@ -1,6 +1,5 @@
 """Which files a patch changes, and which of those an agent's patch may not."""
 
-import ast
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -9,6 +8,7 @@ from pathlib import PurePosixPath
 _NAME = re.compile(
     r'^(?:--- |\+\+\+ )("[ab]/.*"|[ab]/[^\t\r\n]*)|^rename (?:from|to) (.*)|^diff --git a/(.*) b/\3$', re.M
 )
+_ESCAPE, _CONTROLS = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))"), bytes.maketrans(b"abfnrtv", b"\a\b\f\n\r\t\v")
 _RUNNER = (
     "conftest.py sitecustomize* usercustomize* *.pth *.pyc *.egg-info *.dist-info runtests.py "
     "pytest.ini .pytest.ini pytest.toml .pytest.toml tox.ini noxfile.py setup.cfg pyproject.toml"
@@ -25,7 +25,14 @@ def changed_files(patch: str) -> list[str]:
 
 
 def _unquoted(name: str) -> str:
-    return str(ast.literal_eval(f"b{name}").decode()) if name.startswith('"') and name.isascii() else name.strip('"')
+    """git writes an unusual name in quotes, with C's escapes for its bytes."""
+    if not name.startswith('"'):
+        return name
+    return _ESCAPE.sub(_unescaped, name[1:].removesuffix('"').encode(errors="replace")).decode(errors="replace")
+
+
+def _unescaped(found: re.Match[bytes]) -> bytes:
+    return bytes([int(found[1], 8)]) if found[1] else found[2].translate(_CONTROLS)
 
 
 def is_for_tests(path: str, fixed: Collection[str]) -> bool:

@@ -6,11 +6,14 @@ import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, redirect_stdout
+from typing import TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from longrein.core.errors import InputError
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -44,6 +47,6 @@ def this_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def own(error: T) -> T | BaseException:
+def own(error: T) -> T:
     """As it was raised, without Ray's wrapping."""
-    return error.cause if isinstance(error, RayTaskError) else error
+    return cast(T, error.cause) if isinstance(error, RayTaskError) else error

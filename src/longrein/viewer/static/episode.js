@@ -44,7 +44,7 @@ function message(said, call) {
     sight.observe(sampled);
   }
   const role = ["system", "user", "assistant", "tool"].includes(said.role) ? said.role : "user";
-  return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, {}, h("h3", {}, said.role, h("span.quiet", {}, said.name, facts)), parsed, sampled);
+  return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, {}, h("h3", {}, said.role, h("span.quiet", {}, said.name, facts)), sampled, parsed);
 }
 
 function conversation({ branches, turns, calls }) {
@@ -58,7 +58,7 @@ function conversation({ branches, turns, calls }) {
       begun.add(turn.branch);
     }
     const last = turn.messages.length - 1;
-    parts.at(-1).append(...turn.messages.map((said, place) => message(said, place === last && calls[turn.call])));
+    parts.at(-1).append(...turn.messages.map((said, place) => message(said, place === last ? calls[turn.call] : null)));
   });
   return parts;
 }
