@@ -19,7 +19,7 @@ from longrein.models.products import Products
 IMPLEMENTATION = "longrein"
 
 CPU_ROWS = 192
-"""New tokens in a block on a CPU, whose scores should stay in its cache."""
+"""New tokens in a block on a CPU, whose scores should stay in its cache. torch's kernel, for fp32, likes more."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Paths:
     def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
         """`dtype` is what to multiply in."""
         self._dtype, self._on_cpu = dtype, device.type == "cpu"
-        self._blocks = [Block(block, device) for block in blocks(spans, CPU_ROWS if self._on_cpu else None)]
+        rows = CPU_ROWS * (1 if dtype == torch.bfloat16 else 3) if self._on_cpu else None
+        self._blocks = [Block(block, device) for block in blocks(spans, rows)]
         self.positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
 
     def kept(self, stored: int, scoring: Scoring) -> int:
