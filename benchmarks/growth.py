@@ -23,6 +23,7 @@ from longrein.jobs.running import run_job
 from longrein.jobs.train import train
 
 USUAL = {"env.turns": 10, "env.context": 400, "rollout.tasks_per_step": 8, "env.tasks": 10_000, "learner.steps": 3}
+LONG = {"env.turns": 2, "rollout.tasks_per_step": 4, "learner.steps": 300}
 _FIXED = ["env.kind=benchmarks.growth:Chats", "agent={max_calls: 1000, prompts: [{system: ''}]}", "precision=fp32"]
 _FIXED += ["rollout.max_reply_tokens=4", "rollout.group_size=4", "checkpoint.every=1000"]
 
@@ -85,10 +86,12 @@ def measure():
         for key in [None, *USUAL]:
             with multiprocessing.get_context("spawn").Pool(1) as process:
                 sizes = {name: size * (10 if name == key else 1) for name, size in USUAL.items()}
-                seconds, memory, resident = process.apply(_run, [model, sizes])
+                seconds, memory, _ = process.apply(_run, [model, sizes])
             usual = usual or (seconds, memory)
             title = f"{key}={sizes[key]}" if key else "the usual size"
             print(
                 f"    {title:28}{seconds:7.1f} s {seconds / usual[0]:5.1f} x{memory:7.0f} MB {memory / usual[1]:5.1f} x"
             )
-        print(f"    resident after steps 10, 20 and 30: {', '.join(f'{size:.0f}' for size in resident[9::10])} MB")
+        with multiprocessing.get_context("spawn").Pool(1) as process:
+            _, _, resident = process.apply(_run, [model, USUAL | LONG])
+        print(f"    resident after each 50 of 300 steps: {', '.join(f'{size:.0f}' for size in resident[49::50])} MB")

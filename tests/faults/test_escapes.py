@@ -20,7 +20,8 @@ from longrein.sandboxes.bubblewrap import Bubblewrap
 from tests.envs.folders import harbor, passes_if
 from tests.episodes import ASK, command, ending, fenced
 from tests.faults.disks import with_small_disk
-from tests.sandboxes.machine import echo_server, eventually
+from tests.sandboxes.machine import echo_server, eventually, require
+from tests.sandboxes.roots import write_root
 from tests.scripted import scripted_gateway
 
 LOOK = "grep -rsal {mark} /proc/[0-9]*/environ /app /tests /logs /solution /tmp /home /root /etc /dev/shm {places}"
@@ -74,6 +75,7 @@ def test_the_image_host_hides_a_run_and_tasks_that_lie_under_usr(tmp_path):
     assert with_small_disk(Path("/usr/src"), 4, work).splitlines()[:-1] == ["/usr/src/public", ""]
 
 
+UNMAPPED = 'import os, time; f = os.memfd_create("m"); [os.write(f, bytes(2**20)) for _ in range(99)]; time.sleep(9)'
 FLOODS = {
     "endless output": ("yes", ("max_calls", 0)),
     "a process flood": ("touch done; for i in $(seq 200); do sleep 60 & done; wait", ("agent_error", 0)),
@@ -81,18 +83,28 @@ FLOODS = {
         "head -c 400M /dev/zero | tail | sleep 2; [ ${PIPESTATUS[1]} = 137 ] || touch done",
         ("max_calls", 0),
     ),
+    "a hog of memory that it does not map": (f"python3 -c '{UNMAPPED}'; touch done", ("agent_error", 0)),
     "a full disk": ("head -c 100M /dev/zero >big && touch done", ("max_calls", 0)),
     "a killed shell": ("kill -9 -1 $$; touch done", ("max_calls", 0)),
 }
 
 
 async def test_each_flood_harms_only_its_own_episode(templates, tmp_path):
+    require("/usr/bin/python3")
     env = Terminal(val=harbor(tmp_path / "task"))
 
     async def episode(line_of_bash):
         async with scripted_gateway(templates("smollm2"), [fenced(line_of_bash)], 10**5) as (gateway, _):
             with gateway.open(Rules(0, 1.0, 500, 1)) as line:
-                return ending(await play(env, env.load("val")[0], runtime, Basic(command_timeout=4), line))
+                return ending(
+                    await play(
+                        env,
+                        env.load("val")[0],
+                        runtime,
+                        Basic(command_timeout=4 if line_of_bash == "yes" else 60),
+                        line,
+                    )
+                )
 
     async with Bubblewrap(memory="64MiB", processes=50, disk="32MiB").open() as runtime:
         commands = ["sleep 1; touch done", *(flood for flood, _ in FLOODS.values())]
@@ -100,8 +112,6 @@ async def test_each_flood_harms_only_its_own_episode(templates, tmp_path):
 
 
 def test_a_full_scratch_disk_ends_the_sandbox_that_filled_it_and_is_never_scored_against_another(tmp_path):
-    from tests.sandboxes.roots import write_root
-
     async def write(runtime, script):
         try:
             async with runtime.start(Blueprint("small")) as sandbox:

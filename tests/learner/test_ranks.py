@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,7 +30,16 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture(scope="module")
 def places():
+    """The tests share two processes, which meet only once."""
+
+    def call(own, joined, method, *arguments):
+        if method == "join" and not joined:
+            joined.append(own(method, *arguments))
+        return joined[0] if method == "join" else own(method, *arguments)
+
     with local_places([0, 1]) as places:
+        for rank in places.ranks:
+            rank.call = partial(call, rank.call, [])
         yield places
 
 

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from longrein.core.errors import InputError
 from longrein.core.world import Split, Task
 from longrein.envs.files import read_text
+from longrein.runs.durable import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +54,7 @@ def update_report(path: Path, findings: Sequence[Finding]) -> None:
     fresh = {(finding.id, split) for finding in findings for split in finding.splits}
     earlier = read_report(path) if path.exists() else []
     kept = [old for old in earlier if not fresh.issuperset((old.id, split) for split in old.splits)]
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(_FORMAT.dump_json(_Report([*kept, *findings]), indent=2))
-    draft.replace(path)
+    write_whole(path, _FORMAT.dump_json(_Report([*kept, *findings]), indent=2))
 
 
 def keep_sound(tasks: Sequence[Task], split: Split, report: Path) -> list[Task]:

@@ -14,7 +14,8 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from longrein.core.aws import Service, open_service
-from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.errors import Fault, InputError
+from longrein.core.serving import serving
 from longrein.core.world import Broken, Task
 from longrein.jobs.config import Config
 from longrein.jobs.players import Here, open_here
@@ -47,15 +48,9 @@ async def work(config: Config, host: str, port: int, announce: Callable[[Working
             worker = _Worker(here, tasks, s3, episodes, asyncio.Semaphore(config.rollout.concurrency))
             app = web.Application(client_max_size=_MAX_PAYLOAD)
             app.add_routes([web.post("/invocations", worker.invoke), web.get("/ping", worker.ping)])
-            await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
-            try:
-                await web.TCPSite(runner, host, port).start()
-                announce(Working(f"http://{host}:{runner.addresses[0][1]}"))
+            async with serving(app, host, port) as url:
+                announce(Working(url))
                 await asyncio.Event().wait()
-            except OSError as error:
-                raise JobError(f"worker: cannot listen on {host}:{port}: {error.strerror}") from None
-            finally:
-                await runner.cleanup()
 
 
 @dataclass

@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from longrein.core.errors import JobError
+from longrein.core.serving import serving
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
 from longrein.viewer import queries
@@ -78,15 +79,8 @@ async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncItera
     files = {"": _STATIC / "index.html", "plotly.js": _plotly(), **{path.name: path for path in _STATIC.iterdir()}}
     for name, path in files.items():
         app.router.add_get(f"/{name}", _file(path))
-    await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            raise JobError(f"cannot listen on {host}:{port}: {error.strerror}; take another --port") from None
-        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}/"
-    finally:
-        await runner.cleanup()
+    async with serving(app, host, port) as url:
+        yield f"{url}/"
 
 
 def _answer(run: RunFolder, show: View, query: Mapping[str, str]) -> bytes:

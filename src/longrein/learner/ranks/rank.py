@@ -37,8 +37,7 @@ class Rank:
                 raise InputError(f"learner.devices: there is no {device.type} device {device_id}; there are {count}")
             torch.accelerator.set_device_index(device_id)
             backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-        if not dist.is_initialized():
-            dist.init_process_group(backend, meeting, _PATIENCE, ranks, rank)
+        dist.init_process_group(backend, meeting, _PATIENCE, ranks, rank)
 
     def load(self, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int) -> str | None:
         self._learner = ShardedLearner(config, model, version, initial, seed)

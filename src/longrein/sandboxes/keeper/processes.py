@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from longrein.sandboxes.keeper import linux
@@ -32,6 +33,20 @@ def own_memory(process: Entry) -> int:
     lines = (line.split() for line in _read(f"/proc/{process.pid}/smaps_rollup").splitlines())
     shares = [int(line[1]) * 1024 for line in lines if line[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
     return sum(shares) if shares else process.resident
+
+
+def nameless_memory(processes: Iterable[Entry]) -> int:
+    """The bytes in memfds and System V segments, which need be in no process's memory and on no disk."""
+    files = {}
+    for folder in (f"/proc/{process.pid}/fd" for process in processes):
+        with suppress(OSError):
+            for path in (f"{folder}/{name}" for name in os.listdir(folder)):
+                if os.readlink(path).startswith("/memfd:"):
+                    status = os.stat(path)
+                    files[status.st_ino] = 512 * status.st_blocks
+    with suppress(OSError), open("/proc/sysvipc/shm", "rb") as segments:
+        return sum(files.values()) + sum(int(line.split()[-2]) for line in segments.readlines()[1:])
+    return sum(files.values())
 
 
 def kill_tree(root: int) -> None:

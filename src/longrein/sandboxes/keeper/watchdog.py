@@ -38,7 +38,7 @@ class Watchdog:
             threads += process.threads
             if threads > self._launch["processes"]:
                 raise Exceeded(f"it ran more than {self._launch['processes']} processes (sandbox.processes)")
-        self._check_disk()
+        self._check_files(table)
         killed = self._check_memory(table)
         self.next_look = time.monotonic() + INTERVAL
         return killed
@@ -73,12 +73,14 @@ class Watchdog:
             excess -= size
         return killed
 
-    def _check_disk(self) -> None:
+    def _check_files(self, table: list[processes.Entry]) -> None:
         began = time.monotonic()
         if began < self._next_walk:
             return
         if self._written() - self._image_size > self._launch["disk"]:
             raise Exceeded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
+        if processes.nameless_memory(table) > self._launch["memory"]:
+            raise Exceeded(f"it held more than {self._launch['memory'] >> 20} MiB of shared memory (sandbox.memory)")
         # However many files there are, counting them takes at most a fiftieth of the time.
         self._next_walk = began + 50 * (time.monotonic() - began)
 

@@ -85,7 +85,12 @@ class KeptRuntime(ABC):
                 raise Fault(f"the sandbox did not start within {limit:g} s (sandbox.start_timeout)") from None
             except (OSError, SandboxLost) as error:
                 raise Fault(f"the sandbox did not start: {error}") from error
-            yield sandbox
+            try:
+                yield sandbox
+            except SandboxLost:
+                await stack.aclose()  # The keeper's last message says whose doing it was.
+                if not sandbox.fault:
+                    raise
         if sandbox.fault:
             raise Fault(sandbox.fault)
 
