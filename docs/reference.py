@@ -32,8 +32,8 @@ def default(field):
 def meaning(key):
     assert key.field.description, f"{key.name} has no docstring"
     literals = [each for each in (key.field.annotation, *get_args(key.field.annotation)) if get_origin(each) is Literal]
-    choices = ", ".join(f"`{choice}`" for each in literals for choice in get_args(each))
-    return f"{choices}{'. ' if choices else ''}{' '.join(key.field.description.split())}"
+    choices, text = [f"`{c}`" for each in literals for c in get_args(each)], " ".join(key.field.description.split())
+    return text if all(choice in text for choice in choices) else f"{text} One of {', '.join(choices)}."
 
 
 def section(name, keys):

@@ -30,7 +30,8 @@ app = typer.Typer(
 
 def _add(name: str, command: Callable[..., None], *examples: str) -> None:
     lines = [f"  longrein {name} {example}".rstrip() for example in examples]
-    app.command(name, epilog="\n".join(["\b", "Examples:", *lines]))(command)  # \b keeps the lines as they are
+    epilog = "\n".join(["\b", "Examples:", *lines])  # \b keeps the lines as they are
+    app.command(name, short_help=(command.__doc__ or "").partition(". ")[0].rstrip("."), epilog=epilog)(command)
 
 
 _add("train", train, "", "job.yaml learner.steps=50 out=runs/longer")

@@ -17,7 +17,7 @@ _SHOWN = 600
 
 
 def train(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
-    """Train. Run again with the same `out`, it resumes."""
+    """Train the model behind the agent. Run again with the same `out`, it resumes."""
     config = read_config(arguments, dry_run, as_json)
 
     from longrein.cli.display import display

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from longrein.core.errors import InputError
-from longrein.core.yaml_limits import FAST_LOADER, refuse_bombs
+from longrein.core.yaml_text import FAST_LOADER, invalid, refuse_bombs
 
 
 class Foreign(BaseModel):
@@ -52,11 +52,8 @@ def read_yaml(path: Path) -> Any:
     try:
         refuse_bombs(text)
         return yaml.load(text, FAST_LOADER)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:  # ValueError is for a date that does not exist.
-        raise InputError(f"{path}: not valid YAML: {error}") from None
+        raise invalid(path, text, error) from None
 
 
 def read_toml(path: Path) -> Any:

@@ -16,7 +16,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from longrein.core.errors import InputError
 from longrein.core.settings import Written
-from longrein.core.yaml_limits import refuse_bombs
+from longrein.core.yaml_text import invalid, refuse_bombs
 
 Key = tuple[str | int, ...]
 
@@ -87,11 +87,8 @@ class ConfigFile:
             if not isinstance(yaml.compose(self._text), yaml.MappingNode):
                 raise InputError(f"{self.path}: expected keys and values, such as `model: NAME`")
             return DictConfig(OmegaConf.create(self._text))
-        except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise InputError(f"{self.path}{line}: not valid YAML: {error.problem}") from None
         except yaml.YAMLError as error:
-            raise InputError(f"{self.path}: not valid YAML: {_first_line(error)}") from None
+            raise invalid(self.path, self._text, error) from None
         except OmegaConfBaseException as error:
             raise self.error(_split(error.full_key), rf"{_first_line(error)}; a literal ${{ is written \${{") from None
 
