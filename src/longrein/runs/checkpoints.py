@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from longrein.core.errors import JobError
 from longrein.runs.config import CheckpointConfig
 from longrein.runs.durable import sync
@@ -43,6 +41,8 @@ class Checkpoint:
 
     def damage(self, *, only_model: bool = False) -> str | None:
         """What is wrong with it. Files other than tensors may have been edited, so they need only be readable."""
+        from safetensors import SafetensorError, safe_open  # a worker has none
+
         path = self.folder / _CHECKSUMS
         try:
             sums = dict(json.loads(path.read_bytes())) if path.exists() else self._expected_without_checksums()
