@@ -234,6 +234,16 @@ def test_lists_and_configs(tmp_path, name, good, load, read):
     assert 0 < read_well < ROUNDS
 
 
+def test_a_nul_in_a_path_a_path_too_long_and_a_number_too_long(tmp_path):
+    [task] = Terminal(val=tbench(tmp_path, {"docker-compose.yaml": CLIENT + '    build: "\\0"'})).load("val")
+    assert "null byte" in task.cause
+    (tmp_path / "a.jsonl").write_text(json.dumps({**ROW, "repo_path": "a" * 5000}))
+    assert "repo_path" in next(read_instances(str(tmp_path / "a.jsonl"))).cause
+    (tmp_path / "a.yaml").write_text("seed: " + "9" * 5000)
+    with pytest.raises(InputError, match=r"a\.yaml: not valid YAML"):
+        load_config(tmp_path / "a.yaml")
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 

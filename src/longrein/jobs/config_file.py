@@ -84,13 +84,13 @@ class ConfigFile:
     def _parse(self) -> DictConfig:
         try:
             refuse_bombs(self._text)
-            if not isinstance(yaml.compose(self._text), yaml.MappingNode):
-                raise InputError(f"{self.path}: expected keys and values, such as `model: NAME`")
-            return DictConfig(OmegaConf.create(self._text))
-        except yaml.YAMLError as error:
-            raise invalid(self.path, self._text, error) from None
+            if isinstance(yaml.compose(self._text), yaml.MappingNode):
+                return DictConfig(OmegaConf.create(self._text))
         except OmegaConfBaseException as error:
             raise self.error(_split(error.full_key), rf"{_first_line(error)}; a literal ${{ is written \${{") from None
+        except (yaml.YAMLError, ValueError) as error:
+            raise invalid(self.path, self._text, error) from None
+        raise InputError(f"{self.path}: expected keys and values, such as `model: NAME`")
 
     def _apply(self, override: str) -> None:
         key, equals, value = override.partition("=")

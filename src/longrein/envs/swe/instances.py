@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -102,6 +103,6 @@ def _instance(row: Columns, folder: Path | None, place: str) -> Instance:
             "or an eval_script, and a log_parser unless it prints as `pytest -rA` does"
         )
     files = None
-    if row.repo_path and not (folder and (files := folder / row.repo_path).is_dir()):
+    if row.repo_path and not (folder and os.path.isdir(files := folder / row.repo_path)):
         raise InputError(f"{place}: repo_path: {row.repo_path} is no folder beside the file")
     return Instance(row.instance_id, row, repository or Repository(), files, place)

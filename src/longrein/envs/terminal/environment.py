@@ -97,6 +97,8 @@ class Terminal(Environment[Any], Selection):
                 return Broken(entry.id, f"{entry.folder}: it has neither task.toml nor task.yaml")
         except (InputError, OSError) as error:
             return Broken(entry.id, str(error))
+        except ValueError as error:  # such as a NUL in a path
+            return Broken(entry.id, f"{entry.folder}: {error}")
         task = replace(task, instruction=entry.instruction or task.instruction)
         return task if task.instruction else Broken(entry.id, f"{entry.folder}: its instruction is empty")
 
