@@ -111,7 +111,8 @@ async def test_each_flood_harms_only_its_own_episode(templates, tmp_path):
         assert await asyncio.gather(*map(episode, commands)) == [("max_calls", 1), *(end for _, end in FLOODS.values())]
 
 
-def test_a_full_scratch_disk_ends_the_sandbox_that_filled_it_and_is_never_scored_against_another(tmp_path):
+@pytest.mark.parametrize("opening", ["exec >/big", "exec >/big; rm /big"])
+def test_a_full_scratch_disk_ends_the_sandbox_that_filled_it_and_is_never_scored_against_another(tmp_path, opening):
     async def write(runtime, script):
         try:
             async with runtime.start(Blueprint("small")) as sandbox:
@@ -121,7 +122,7 @@ def test_a_full_scratch_disk_ends_the_sandbox_that_filled_it_and_is_never_scored
 
     async def work():
         async with Bubblewrap(scratch=tmp_path / "disk", images={"small": root}, test_network="none").open() as runtime:
-            scripts = ["sleep 0.3; head -c 200M /dev/zero >/big; sleep 30", "sleep 2; echo >/small"]
+            scripts = [f"sleep 0.3; {opening}; head -c 200M /dev/zero; sleep 30", "sleep 2; echo >/small"]
             hog, neighbour = await asyncio.gather(*(write(runtime, script) for script in scripts))
             assert hog == "SandboxLost: the sandbox ended: it filled the disk of sandbox.scratch"
             assert neighbour in (0, "Fault: the disk of sandbox.scratch is full")

@@ -21,6 +21,15 @@ class Entry(NamedTuple):
     """Bytes in memory, with shared pages counted in full."""
 
 
+class Nameless(NamedTuple):
+    """Bytes that need be in no process's memory, and in no folder."""
+
+    memory: int
+    """In memfds, System V segments, and what was deleted from /dev/shm."""
+    disk: int
+    """In files that are deleted and still open."""
+
+
 def table() -> Iterator[Entry]:
     for name in filter(str.isdigit, os.listdir("/proc")):
         # The second field is the program's name in brackets, which may itself hold spaces and brackets.
@@ -35,18 +44,17 @@ def own_memory(process: Entry) -> int:
     return sum(shares) if shares else process.resident
 
 
-def nameless_memory(processes: Iterable[Entry]) -> int:
-    """The bytes in memfds and System V segments, which need be in no process's memory and on no disk."""
-    files = {}
+def nameless(processes: Iterable[Entry]) -> Nameless:
+    memory, disk, segments = dict[int, int](), dict[int, int](), 0
     for folder in (f"/proc/{process.pid}/fd" for process in processes):
         with suppress(OSError):
             for path in (f"{folder}/{name}" for name in os.listdir(folder)):
-                if os.readlink(path).startswith("/memfd:"):
-                    status = os.stat(path)
+                if (target := os.readlink(path)).endswith(" (deleted)"):
+                    status, files = os.stat(path), memory if target.startswith(("/memfd:", "/dev/shm/")) else disk
                     files[status.st_ino] = 512 * status.st_blocks
-    with suppress(OSError), open("/proc/sysvipc/shm", "rb") as segments:
-        return sum(files.values()) + sum(int(line.split()[-2]) for line in segments.readlines()[1:])
-    return sum(files.values())
+    with suppress(OSError), open("/proc/sysvipc/shm", "rb") as listing:
+        segments = sum(int(line.split()[-2]) for line in listing.readlines()[1:])
+    return Nameless(sum(memory.values()) + segments, sum(disk.values()))
 
 
 def kill_tree(root: int) -> None:

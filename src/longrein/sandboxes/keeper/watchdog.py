@@ -23,7 +23,7 @@ class Watchdog:
         self._launch = launch
         writes = launch["launcher"]["writes"]
         self._writes = os.open(writes, os.O_RDONLY) if writes else None
-        self._image_size = self._written()
+        self._image_size = self._in_folders()
         self._room = self._free()
         self.starved = False
         """Whether the disk has been full through no doing of this sandbox."""
@@ -53,7 +53,7 @@ class Watchdog:
             raise Exceeded("it filled the disk of sandbox.scratch")
 
     def _is_the_hog(self) -> bool:
-        return self._written() - self._image_size > max(_LEAST_HOG, self._room // 2)
+        return self._written(processes.nameless(processes.table())) > max(_LEAST_HOG, self._room // 2)
 
     def _free(self) -> int:
         if self._writes is None:
@@ -77,14 +77,18 @@ class Watchdog:
         began = time.monotonic()
         if began < self._next_walk:
             return
-        if self._written() - self._image_size > self._launch["disk"]:
+        nameless = processes.nameless(table)
+        if self._written(nameless) > self._launch["disk"]:
             raise Exceeded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
-        if processes.nameless_memory(table) > self._launch["memory"]:
+        if nameless.memory > self._launch["memory"]:
             raise Exceeded(f"it held more than {self._launch['memory'] >> 20} MiB of shared memory (sandbox.memory)")
         # However many files there are, counting them takes at most a fiftieth of the time.
         self._next_walk = began + 50 * (time.monotonic() - began)
 
-    def _written(self) -> int:
+    def _written(self, nameless: processes.Nameless) -> int:
+        return 0 if self._writes is None else self._in_folders() - self._image_size + nameless.disk
+
+    def _in_folders(self) -> int:
         if self._writes is None:
             return 0
         blocks = {}
