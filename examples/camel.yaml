@@ -1,4 +1,4 @@
-# SmolLM2 learns the starter through CAMEL's ChatAgent, on a laptop. docs/performance.md has the curve.
+# Trains SmolLM2 on the starter through CAMEL's ChatAgent, on a laptop.
 #   longrein train examples/camel.yaml agent.python=camel/bin/python
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 

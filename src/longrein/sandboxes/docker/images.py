@@ -18,6 +18,7 @@ from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
 from longrein.sandboxes.docker.archives import pack
 from longrein.sandboxes.docker.client import docker, logged, options
 from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
+from longrein.sandboxes.images.lookups import Lookups
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe, Recipes
 
 
@@ -31,25 +32,17 @@ class Image:
 
 
 class Images:
-    """One job's images. Each is looked up, fetched or built once, and one that failed is not tried again."""
+    """One job's images."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config, self._passed = config, config.passed()
         self._recipes = Recipes(config, cache_folder("docker"))
-        self._known: dict[str, Image | Fault] = {}
+        self._lookups = Lookups(self._find)
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def get(self, blueprint: Blueprint) -> Image:
         """The image, with the blueprint's settings over its own. Raises Fault with the cause."""
-        key = repr(blueprint.image)
-        async with self._turns[key]:
-            if key not in self._known:
-                try:
-                    self._known[key] = await self._find(blueprint)
-                except Fault as fault:
-                    self._known[key] = fault
-        if isinstance(image := self._known[key], Fault):
-            raise Fault(str(image))
+        image = await self._lookups.get(blueprint)
         inherited = image.command if blueprint.entrypoint is None else ()
         return Image(
             image.name,

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import os
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
+from longrein.sandboxes.images.lookups import Lookups
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipes
 from longrein.sandboxes.images.store import Store
 
@@ -33,26 +33,17 @@ class Image:
 
 
 class Images:
-    """One job's images. Each is looked up, or built, once, and one that failed is not tried again."""
+    """One job's images."""
 
     def __init__(self, config: SandboxConfig, scratch: Path) -> None:
         self._config, self._scratch = config, scratch
         self._recipes = Recipes(config, scratch)
         self._store: Store | None = None
-        self._known: dict[str, Image | Fault] = {}
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lookups = Lookups(self.find)
 
     async def get(self, blueprint: Blueprint) -> Image:
         """The image, with the blueprint's settings over its own as Docker puts them. Raises Fault with the cause."""
-        name = repr(blueprint.image)
-        async with self._turns[name]:
-            if name not in self._known:
-                try:
-                    self._known[name] = await self.find(blueprint)
-                except Fault as fault:
-                    self._known[name] = fault
-        if isinstance(image := self._known[name], Fault):
-            raise Fault(str(image))
+        image = await self._lookups.get(blueprint)
         if blueprint.entrypoint is not None:
             image = replace(image, entrypoint=blueprint.entrypoint, command=())
         return replace(

@@ -16,8 +16,8 @@ HEREDOCS = "longrein-heredocs"
 
 _FLAGS = re.compile(r"((?:--\S+\s+)*)(.*)", re.DOTALL)
 _FROM_FLAG = re.compile(r"(?<=[-,=]from=)[^\s,]+")
-# Quoted text is matched too, so that a `<<` inside it is passed over.
 _SCRIPT = "longrein-script"
+# Quoted text is matched too, so that a `<<` inside it is passed over.
 _HEREDOC = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!<)<<(-?)\s*(["']?)([A-Za-z_][\w.-]*)\2""")
 _VARIABLE = re.compile(r"\\([$\\])|\$(\w+)|\$\{(\w+)(?::?([-+])([^}]*))?\}")
 
