@@ -1,4 +1,4 @@
-# SmolLM2 learns the starter through stock opencode, on a laptop. docs/performance.md has the curve.
+# SmolLM2 learns the starter through stock opencode, on a laptop. docs/performance.md has the results.
 #   longrein train examples/opencode.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 

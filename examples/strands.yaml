@@ -1,4 +1,4 @@
-# SmolLM2 learns the starter through a Strands Agent, on a laptop. docs/performance.md has the curve.
+# SmolLM2 learns the starter through a Strands Agent, on a laptop. docs/performance.md has the results.
 #   longrein train examples/strands.yaml agent.python=strands/bin/python
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
