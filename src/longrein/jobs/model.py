@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from longrein.core.chat import Responder
 from longrein.core.engine import Engine, EngineConfig, Model
 from longrein.core.errors import InputError
+from longrein.jobs import hub
 from longrein.jobs.config import Config
 from longrein.runs.folder import RunFolder
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 8192
 
 
@@ -48,7 +48,7 @@ async def open_sampler(config: Config, folder: Path, lora_rank: int | None = Non
 
 def fetch_model(config: Config) -> Path:
     """The hub is asked only for a model that is not in its cache, so a prepared job runs offline."""
-    return find_model(config) or _usable(_download(str(config.model)))
+    return find_model(config) or _usable(hub.download(str(config.model)))
 
 
 def find_model(config: Config) -> Path | None:
@@ -57,11 +57,7 @@ def find_model(config: Config) -> Path | None:
         raise InputError("model: must be given, as a hub name, a model folder or a run folder")
     if os.path.isabs(config.model):
         return _usable(Path(config.model))
-    try:
-        folder = _download(config.model, offline=True)
-    except InputError:
-        return None
-    return _usable(folder) if any(folder.glob("*.safetensors")) else None
+    return _usable(folder) if (folder := hub.cached(config.model)) else None
 
 
 def _usable(folder: Path) -> Path:
@@ -90,15 +86,3 @@ def describe_model(config: Config, folder: Path, vocabulary: int) -> Model:
     context = min(filter(None, [own, wanted]), default=_UNSTATED_CONTEXT)
     vocabulary = min(vocabulary, data.get("vocab_size") or vocabulary)
     return Model(folder, vocabulary, context, config.device, config.precision, config.out)
-
-
-def _download(name: str, *, offline: bool = False) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
-
-    try:
-        return Path(
-            snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*", local_files_only=offline)
-        )
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model: {name} is no folder here, and cannot be fetched from the hub: {cause}") from None
