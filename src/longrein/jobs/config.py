@@ -53,7 +53,8 @@ class Config(Settings):
     device: Device = "auto"
     """Where the learner and the embedded engine compute."""
     precision: Precision = "auto"
-    """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs with AVX-512 BF16."""
+    """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs where it is faster:
+    AMD's with AVX-512 BF16, and Intel's with AMX."""
     trace: bool = False
     """Whether `train` writes a timeline for Perfetto into the run folder."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base

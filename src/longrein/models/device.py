@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 import torch
 
@@ -10,6 +11,7 @@ from longrein.core.engine import Device, Precision
 from longrein.core.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def choose(device: Device, precision: Precision) -> tuple[torch.device, torch.dtype]:
@@ -37,10 +39,16 @@ def memory_of(device: torch.device) -> int:
 
 def _is_fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cpu":
-        return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported())
+        # Without AMX, Intel's cores multiply bf16 at half the rate of fp32.
+        slow = _is_intel() and not torch.cpu._is_amx_tile_supported()
+        return torch.backends.mkldnn.is_available() and bool(torch.cpu._is_avx512_bf16_supported()) and not slow
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "npu"
+
+
+def _is_intel() -> bool:
+    return "GenuineIntel" in (_CPU_INFO.read_text() if _CPU_INFO.exists() else platform.processor())
 
 
 def keep_freed_memory() -> None:
