@@ -196,6 +196,6 @@ def test_the_workers_image_pins_all_of_our_dependencies_but_the_models():
     extras = [line for extra in ("tau2", "aws", "strands") for line in project["optional-dependencies"][extra]]
     needed = map(Requirement, [*project["dependencies"], *extras])
     lacking = {need.name for need in needed if pinned.get(need.name, "0") not in need.specifier}
-    assert lacking == {"torch", "transformers", "safetensors", "matplotlib", "plotly"}
+    assert lacking == {"torch", "transformers", "huggingface-hub", "safetensors", "matplotlib", "plotly"}
     code = "import sys, longrein.cli, longrein.jobs.worker; print(*sys.modules)"
     assert lacking.isdisjoint(subprocess.check_output([sys.executable, "-c", code], text=True).split())
