@@ -8,8 +8,6 @@ import asyncio
 import multiprocessing
 import random
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
@@ -51,24 +49,28 @@ def longrein(turns):
                         assert all(len(line.calls) == TURNS for line in lines)
                         turn.notes["tokens at the end"] = len(lines[0].calls[-1].prompt)
 
-    with _stand_in() as url, tempfile.TemporaryDirectory() as out:
+    with _serving(_stand_in, str(model().folder)) as url, tempfile.TemporaryDirectory() as out:
         asyncio.run(main(url, Path(out)))
 
 
 def rllm(turns):
     from rllm_model_gateway import GatewayClient
 
-    (port,) = free_ports(1)
-    with _stand_in() as url:
-        flags = ["--host=127.0.0.1", f"--port={port}", f"--worker={url}/v1", "--store=memory", "--log-level=warning"]
-        with subprocess.Popen([sys.executable, "-m", "rllm_model_gateway", *flags]) as server:
-            _await_port(port)
-            client = GatewayClient(f"http://127.0.0.1:{port}", timeout=600)
-            for turn in turns:
-                sessions = [f"{turn.seed}-{number}" for number in _agents(turn)]
-                _load([client.get_session_url(session) for session in sessions], turn)
-                assert [client.delete_session(session) for session in sessions] == [TURNS] * len(sessions)
-            server.terminate()
+    with _serving(_stand_in, str(model().folder)) as engine, _serving(_rllm_gateway, engine) as url:
+        client = GatewayClient(url, timeout=600)
+        for turn in turns:
+            sessions = [f"{turn.seed}-{number}" for number in _agents(turn)]
+            _load([client.get_session_url(session) for session in sessions], turn)
+            assert [client.delete_session(session) for session in sessions] == [TURNS] * len(sessions)
+
+
+def _rllm_gateway(port, engine):
+    """With its own command's keep-alive of 5 s, a stall of its loop resets the agents' connections."""
+    import uvicorn
+    from rllm_model_gateway import GatewayConfig, create_app
+
+    app = create_app(GatewayConfig(workers=[{"url": f"{engine}/v1", "worker_id": "0"}], store_worker="memory"))
+    uvicorn.run(app, host="127.0.0.1", port=port, log_level="warning", timeout_keep_alive=3600)
 
 
 def _agents(turn):
@@ -109,16 +111,18 @@ def _play(urls, seed):
 
 
 @contextmanager
-def _stand_in():
+def _serving(serve, *arguments):
     (port,) = free_ports(1)
-    server = multiprocessing.get_context("fork").Process(target=_serve, args=[port, str(model().folder)], daemon=True)
+    server = multiprocessing.get_context("fork").Process(target=serve, args=[port, *arguments], daemon=True)
     server.start()
-    _await_port(port)
-    yield f"http://127.0.0.1:{port}"
-    server.kill()
+    try:
+        _await_port(port)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
 
 
-def _serve(port, root):
+def _stand_in(port, root):
     """It parses no request, and its answers are ready."""
     ids, prompt_ids = [1000] * (REPLY - 1) + [2], b"1000," * _CONTEXT
     choice = {"index": 0, "finish_reason": "stop", "token_ids": ids}
