@@ -55,7 +55,8 @@ def test_reward_rises_sampler_and_learner_agree_and_the_model_loads(project):
     assert (project / "run/run.sqlite").read_bytes() == records
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.integration)])
+@pytest.mark.integration
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_resumes_and_ends_with_the_weights_of_an_unbroken_one(project, stop):
     serial = "rollout.concurrency=1"
     with started(project, "train", "job.yaml", serial, "learner.steps=1000", "checkpoint.every=3") as job:

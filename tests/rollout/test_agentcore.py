@@ -100,6 +100,7 @@ def test_a_training_step_through_our_worker(s3, tmp_path):
     ]
 
 
+@pytest.mark.integration
 def test_the_smoke_test_of_a_tau2_worker_needs_no_model(s3, tmp_path):
     config = str(Path(__file__).parents[2] / "examples/tau2-agentcore.yaml")
     job = [

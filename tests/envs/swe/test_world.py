@@ -137,6 +137,7 @@ async def test_a_rows_own_eval_script_applies_the_tests_and_runs_them(work):
     assert result.passed
 
 
+@pytest.mark.integration
 def test_the_template_is_sound_and_its_patches_export_as_predictions(tmp_path):
     longrein(tmp_path, "init", "swe")
     assert [task["status"] for task in result_of(tmp_path, "check", "longrein.yaml")["tasks"]] == ["sound"] * 3
