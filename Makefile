@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := 2
 
-.PHONY: demo test integration harnesses engines cluster product containers lint docs soak bench sandbox test-tools
+.PHONY: demo test integration harnesses engines cluster product containers lint docs soak bench gpu wheels sandbox test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
@@ -45,6 +45,18 @@ soak: .venv/installed-dev test-tools
 bench: .venv/installed-dev sandbox
 	for peer in vllm trl rllm; do benchmarks/install-peer $$peer >/dev/null || exit; done
 	.ci/offline $(BIN)/python -m benchmarks $(if $(JSON),--json "$(JSON)") $(ARGS)
+
+gpu:
+	PYTHON=$(PYTHON) benchmarks/gpu/run $(if $(JSON),--json "$(JSON)") $(ARGS)
+
+# For `make gpu` on an x86-64 machine with no network, whose Python has torch, peft, aiohttp, pyarrow and matplotlib.
+wheels: FOR ?= 3.12
+wheels: | $(BIN)/pip
+	rm -rf build/wheels build/site
+	$(BIN)/pip download --quiet --constraint constraints.txt --dest build/wheels --only-binary :all: \
+		--python-version $(FOR) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		transformers pydantic omegaconf orjson cachetools python-dotenv pyte
+	rm build/wheels/numpy-*
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("longrein needs Python 3.11 or later: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -19,9 +19,9 @@ from longrein.core.episode import Call
 from longrein.core.tokens import as_tokens
 from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
+from longrein.learner.planner import Planner
 from longrein.learner.ranks import Ranks
 from longrein.learner.ranks.local import local_places
-from longrein.learner.sizing import Shape, estimate
 
 SHAPE = {"vocab_size": 16384, "hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 1536}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 40960}
@@ -69,10 +69,11 @@ def main():
             AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **shape)).save_pretrained(Path(folder, name))
         for name, length, changes in CASES:
             model = Model(Path(folder, name), SHAPE["vocab_size"], length, "cpu", "fp32", Path(folder))
-            config, shape = LearnerConfig(**{"token_budget": 1024, "max_gap": 99, **changes}), Shape.read(model.folder)
-            expected = sum(estimate(shape, config, length, torch.float32, "cpu").values())
+            config = LearnerConfig(**{"token_budget": 1024, "max_gap": 99, **changes})
+            planner = Planner(config, model, torch.device("cpu"), torch.float32)
+            expected = sum(planner.plan_in(psutil.virtual_memory().total, length)[1].values())
             found = peak(model, config, length)
-            case = f"{name} {shape.weights / 1e6:.0f}M, {length} tokens, {changes}"
+            case = f"{name} {planner.shape.weights / 1e6:.0f}M, {length} tokens, {changes}"
             print(f"{case}: {found / 1e9:.2f} GB, estimate {expected / 1e9:.2f}")
 
 

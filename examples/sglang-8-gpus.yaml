@@ -35,4 +35,3 @@ learner:
   lr: 4.0e-5
   behaviour_cap: 5
   discount: 0.9
-  token_budget: 2048

@@ -112,6 +112,6 @@ def reference_model(model, dtype=torch.float32):
 
 def reference_logprobs(module, prompt, reply, temperature=1.0, vocabulary=VOCABULARY):
     """One call, as one sequence."""
-    tokens = torch.from_numpy(np.concatenate([prompt, reply])).long()
+    tokens = torch.from_numpy(np.concatenate([prompt, reply])).to(module.device, torch.long)
     logits = module(tokens[None, :-1], use_cache=False).logits[0, len(prompt) - 1 :, :vocabulary].float()
     return (logits / temperature).log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]

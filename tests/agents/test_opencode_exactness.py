@@ -16,10 +16,10 @@ from longrein.learner.advantages import examples
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from longrein.learner.terms import pack
+from tests.batches import gradient
 from tests.envs.folders import harbor
 from tests.episodes import native, play_once
 from tests.harnesses import harness
-from tests.learner.test_exactness import gradient
 from tests.records import episode
 from tests.scripted import write_tokenizer
 from tests.tiny import reference_logprobs, write_model

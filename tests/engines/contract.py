@@ -85,6 +85,24 @@ class Contract:
         assert np.where(across.versions == 2, gaps(new, across), gaps(old, across)).max() < bound
         assert not (model.out / "weights").exists()
 
+    @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+    async def test_a_reply_waits_while_the_server_sleeps_and_goes_on_with_the_next_weights(self, settings, model, lora):
+        weights, new = changed(model, 1, lora)
+        async with self.opened(settings, model):
+            pass
+        async with self.opened(settings, model, lora) as engine:
+            engine.replicas[0].colocated = True
+            long = asyncio.create_task(engine.generate(PROMPT, Sampling(self.long)))
+            await engine.generate(PROMPT, Sampling(3))
+            await engine.sleep()
+            late = asyncio.create_task(engine.generate(PROMPT, Sampling(3)))
+            assert not (await asyncio.wait([long, late], timeout=0.3))[0]
+            await engine.update(weights)
+            across = await long
+            assert ((await late).versions.tolist(), set(across.versions)) == ([1] * 3, {0, 1})
+        found = np.where(across.versions == 1, gaps(new, across), gaps(reference_model(model), across))
+        assert (len(found), found.max() < (self.adapter_bound if lora else self.bound)) == (self.long, True)
+
     async def test_a_server_that_an_earlier_job_trained_gets_the_models_own_weights_back(self, settings, model):
         async with self.opened(settings, model) as engine:
             await engine.update(changed(model, 1, lora=False)[0])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from longrein.core.engine import Sampling, Weights
+from longrein.core.engine import Colocation, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import as_tokens
 from longrein.engines.embedded import Embedded
@@ -57,6 +57,39 @@ async def test_long_prompts_and_replies_in_a_cache_that_must_evict_and_queue(tin
     async with Embedded(cache=1, max_batch=4).open(model) as engine:
         calls = await crowd(engine, preamble=1100, turns=2, most=90)
     assert max(gaps(reference_model(model), *call).max() for call in calls) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+async def test_as_on_an_accelerator_with_no_copies_of_the_keys_and_a_call_for_each_long_prompt(tiny, name, monkeypatch):
+    monkeypatch.setattr("longrein.engines.embedded.budget.free_memory", lambda _: 10**6)
+    monkeypatch.setattr("longrein.models.attention._WITHOUT_FLASH", ())
+    async with Embedded().open(replace(tiny(name), context=600)) as engine:
+        calls = await crowd(engine, preamble=300, turns=2, most=90)
+    assert max(gaps(reference_model(tiny(name)), *call).max() for call in calls) < 1e-4
+
+
+async def test_a_model_that_takes_no_tree_runs_only_the_replies_that_the_cache_holds(tiny):
+    async with Embedded(cache=1).open(replace(tiny("opt"), context=50)) as engine:
+        await engine.generate(as_tokens([5]), Sampling(1))
+        advance, together = engine.runner.advance, []
+        engine.runner.advance = lambda replies: together.append(len(replies)) or advance(replies)
+        await asyncio.gather(*(engine.generate(as_tokens(range(30)), Sampling(10)) for _ in range(6)))
+    assert (max(together), sum(together)) == (2, 60)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_next"])
+async def test_a_reply_waits_while_the_engine_sleeps_and_goes_on_with_the_next_weights(tiny, tmp_path, name):
+    old, new = reference_model(tiny(name)), reference_model(write_model(name, tmp_path, seed=1))
+    prompt = text(np.random.default_rng(0), 30)
+    async with Embedded().open(replace(tiny(name), colocation=Colocation((0,), 0.5))) as engine:
+        long = asyncio.create_task(engine.generate(prompt, Sampling(60)))
+        await engine.generate(prompt, Sampling(3))
+        await engine.sleep()
+        assert not (await asyncio.wait([long], timeout=0.3))[0]
+        await engine.update(Weights(1, new.state_dict()))
+        across = await long
+    assert set(across.versions) == {0, 1}
+    assert np.where(across.versions, gaps(new, prompt, across), gaps(old, prompt, across)).max() < 1e-4
 
 
 async def test_unrelated_prompts_of_very_different_lengths(tiny):
@@ -136,6 +169,7 @@ async def test_a_reply_ends_with_its_stop_token(tiny):
 async def test_cancelling_stops_a_reply_and_frees_its_place(tiny):
     finished = []
     async with Embedded(max_batch=1).open(tiny("llama")) as engine:
+        await engine.generate(as_tokens([5]), Sampling(1))
         advance = engine.runner.advance
         engine.runner.advance = lambda replies: finished.append(1) or advance(replies)
         endless = [asyncio.create_task(engine.generate(as_tokens([5]), Sampling(4000))) for _ in range(2)]

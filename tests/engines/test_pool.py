@@ -5,13 +5,15 @@ import os
 import re
 import signal
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from longrein.core.engine import Sampling
-from longrein.core.errors import Fault, InputError
-from longrein.engines.servers.launch import device_variables
+from longrein.core.engine import Colocation, Sampling
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.engines.servers.launch import device_ids, device_variables
 from longrein.engines.sglang import Sglang
 from longrein.engines.vllm import Vllm
 from tests.engines.contract import PROMPT, changed, gaps
@@ -125,7 +127,50 @@ async def test_a_server_that_longrein_starts_is_started_again_and_ends_with_the_
 
 def test_replicas_get_devices_of_their_own_among_those_that_we_see(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5,6")
-    assert device_variables("cuda", (), 2, 2) == [{"CUDA_VISIBLE_DEVICES": "3,4"}, {"CUDA_VISIBLE_DEVICES": "5,6"}]
-    assert device_variables("cuda", (0,), 1, 1) == [{"CUDA_VISIBLE_DEVICES": "2"}]
+    taken = [*device_ids("cuda", (), 2, 2), *device_ids("cuda", (0,), 1, 1)]
+    assert [device_variables("cuda", ids) for ids in taken] == [
+        {"CUDA_VISIBLE_DEVICES": s} for s in ("3,4", "5,6", "2")
+    ]
     with pytest.raises(InputError, match="need 6 cuda devices, and this machine shows 5"):
-        device_variables("cuda", (), 3, 2)
+        device_ids("cuda", (), 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [(Vllm, "--enable-sleep-mode --gpu-memory-utilization 0.60"), (Sglang, "--mem-fraction-static 0.50")],
+)
+def test_only_a_server_on_a_device_of_the_learner_is_made_to_sleep(model, monkeypatch, kind, flags):
+    def started(spare):
+        return kind(replicas=2)._processes(replace(model, colocation=Colocation((0,), spare)))
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    monkeypatch.setattr("longrein.models.device.choose", lambda *_: (torch.device("cuda"), torch.bfloat16))
+    assert [(each.colocated, flags in " ".join(each._command)) for each in started(0.6)] == [(True,) * 2, (False,) * 2]
+    with pytest.raises(InputError, match=r"shares device 0 with the learner, .* Take learner\.lora"):
+        started(0.1)
+
+
+async def test_a_server_that_cannot_sleep_stops_the_job_with_the_fix(model):
+    app = StandIn(model.folder).app(without=["release_memory_occupation"])
+    async with serving(app) as url, Sglang(urls=url).open(model) as engine:
+        engine.replicas[0].colocated = True
+        with pytest.raises(JobError, match=r"cannot sleep: .* 404.* Name another device"):
+            await engine.sleep()
+
+
+@pytest.mark.integration
+async def test_a_server_that_dies_in_its_sleep_is_started_again_only_once_the_learner_rests(model, tmp_path):
+    def processes():
+        return re.findall(r"process (\d+)", (tmp_path / "sglang-0.txt").read_text())
+
+    weights, new = changed(model, 1, lora=False)
+    shared = replace(model, out=tmp_path, colocation=Colocation((0,), 0.6))
+    async with Sglang(env=f"PYTHONPATH={STAND_IN}").open(shared) as engine:
+        await engine.sleep()
+        os.kill(int(processes()[0]), signal.SIGKILL)
+        await eventually(lambda: not engine.replicas[0].version)
+        await asyncio.sleep(0.5)
+        assert engine.replicas[0].process.why_ended() is not None
+        await engine.update(weights)
+        assert gaps(new, await engine.generate(PROMPT, Sampling(5))).max() < 1e-4
+    assert len(processes()) == 2

@@ -46,6 +46,7 @@ class Rig:
         yield SimpleNamespace(rules=rules, calls=[], endpoint=Endpoint("", "", native_tools=True))
 
     async def play(self, task, split, line):
+        assert split == "train" or not self.asleep
         self.running += 1
         try:
             for _ in range(self.rng.randint(1, 3)):
@@ -58,12 +59,16 @@ class Rig:
 
     async def update(self, weights):
         await asyncio.sleep(self.rng.random() * self.episode_time)
-        self.sampling = weights.version
+        self.sampling, self.asleep = weights.version, False
+
+    async def sleep(self):
+        self.asleep = True
 
     def weights(self):
         return Weights(self.learned, {})
 
     def step(self, batch):
+        assert self.asleep
         time.sleep(self.rng.random() * self.learner_time)
         if self.rng.random() < self.crashes:
             raise Crash
@@ -77,7 +82,7 @@ class Rig:
     async def train(self, run, *settings):
         config, start = load_config(None, ["checkpoint.every=3", "validation.every=4", *settings]), self.learned
         tokenizer = SimpleNamespace(save_pretrained=self.save)
-        policy = SimpleNamespace(engine=self, template=SimpleNamespace(tokenizer=tokenizer))
+        policy = SimpleNamespace(engine=self, sleep=self.sleep, template=SimpleNamespace(tokenizer=tokenizer))
         batches = Batches(config, TASKS, Scheduler(config.rollout, self, self.play, Progress()), None)
         with run.writing("train") as database:
             database.supersede_after(start)

@@ -9,53 +9,15 @@ import torch
 from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
+from tests.batches import expected, gradient, random_batch
 from tests.records import call
-from tests.tiny import PLAIN, TREE, VOCABULARY, reference_logprobs, reference_model
+from tests.tiny import PLAIN, TREE, VOCABULARY, reference_model
 
 
-def random_batch(seed, calls=9, scale=1):
-    """Calls that continue, edit, repeat and replace earlier ones, as harnesses do."""
-    rng = np.random.default_rng(seed)
-
-    def text(least, most):
-        return rng.integers(0, VOCABULARY, rng.integers(least, scale * most + 1)).tolist()
-
-    histories, batch = [text(8, 12)], []
-    for _ in range(calls):
-        history = histories[rng.integers(len(histories))]
-        cut = rng.integers(1, len(history))
-        prompt, reply = [
-            (history + text(0, 6), text(1, 8)),
-            (history + text(0, 6), text(1, 8)),
-            (history[:cut] + text(1, 6), text(1, 8)),
-            (history[:cut], history[cut:] + text(0, 2)),
-            (text(1, 9), text(1, 8)),
-        ][rng.integers(5)]
-        histories.append(prompt + reply)
-        sampled = -rng.uniform(2, 7, len(reply))
-        batch.append(Example(call(prompt, reply, sampled, rng.choice([1, 0.7])), rng.normal(), rng.uniform(0.5, 1)))
-    return batch
-
-
-def expected(module, batch):
-    module.zero_grad()
-    logprobs = []
-    for example in batch:
-        own = reference_logprobs(module, example.call.prompt, example.call.reply.ids, example.call.temperature)
-        behaviour = (own.detach() - torch.from_numpy(example.call.reply.logprobs)).exp().clamp(max=2)
-        (-example.weight * example.advantage * behaviour * own).sum().backward()
-        logprobs.append(own.detach().numpy())
-    return np.concatenate(logprobs), gradient(module)
-
-
-def gradient(module):
-    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in module.parameters()])
-
-
-def assert_exact(model, batch, budgets):
+def assert_exact(model, batch, budgets, **settings):
     logprobs, grad = expected(reference_model(model), batch)
     for budget in budgets:
-        learner = Learner(LearnerConfig(token_budget=budget), model)
+        learner = Learner(LearnerConfig(token_budget=budget, **settings), model)
         assert np.abs(learner.backward(batch) - logprobs).max() < 1e-4
         assert (gradient(learner.network.module) - grad).norm() < 1e-4 * grad.norm()
 
@@ -73,8 +35,32 @@ def test_more_trees_down_to_one_token_at_a_time(tiny, seed):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_a_tree_that_takes_several_attention_blocks_and_logit_chunks(tiny, name, monkeypatch):
-    monkeypatch.setattr("longrein.learner.head.LOGITS", 100 * VOCABULARY)
+    monkeypatch.setattr("longrein.learner.planner.LOGITS", 100 * VOCABULARY)
     assert_exact(tiny(name), random_batch(0, calls=14, scale=15), [300, 9999])
+
+
+@pytest.mark.parametrize("name", [*TREE, *PLAIN])
+def test_gradient_checkpointing_changes_nothing(tiny, name):
+    assert_exact(tiny(name), random_batch([2, *name.encode()]), [23], gradient_checkpointing=True)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+def test_a_call_for_each_long_branch_as_on_a_gpu(tiny, name, monkeypatch):
+    monkeypatch.setattr("longrein.models.attention._WITHOUT_FLASH", ())
+    monkeypatch.setattr("longrein.models.attention._LEAST_BRANCH", 6)
+    assert_exact(tiny(name), random_batch(4, calls=14, scale=2), [17, 999], gradient_checkpointing=True)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma2"])
+def test_an_fp32_lm_head_leaves_the_logits_unrounded_and_has_the_same_gradient(tiny, name):
+    model, batch = replace(tiny(name), precision="bf16"), random_batch(3)
+    rounded, wide = (Learner(LearnerConfig(), replace(model, fp32_lm_head=wanted)) for wanted in (False, True))
+    hidden = torch.randn(9, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    logits = [each.network.head(torch.bfloat16)(hidden) for each in (rounded, wide)]
+    assert [torch.equal(each, each.bfloat16().float()) for each in logits] == [True, False]
+    assert rounded.backward(batch) == pytest.approx(wide.backward(batch), abs=0.05)
+    one, other = (gradient(each.network.module) for each in (rounded, wide))
+    assert (one - other).norm() < 0.03 * one.norm()
 
 
 @pytest.mark.parametrize("name", [*TREE, *PLAIN])

@@ -6,7 +6,7 @@ import torch
 from longrein.core.errors import JobError
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
-from tests.learner.test_exactness import random_batch
+from tests.batches import random_batch
 
 LENIENT = LearnerConfig(lr=1e-3, max_gap=100)
 

@@ -23,7 +23,7 @@ from longrein.learner.ranks import Ranks
 from longrein.learner.ranks.local import local_places
 from longrein.learner.ranks.shares import share_out
 from longrein.learner.tensors import load_tensors
-from tests.learner.test_exactness import random_batch
+from tests.batches import random_batch
 
 pytestmark = pytest.mark.integration
 

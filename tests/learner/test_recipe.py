@@ -13,7 +13,7 @@ from longrein.engines.reference import Reference
 from longrein.learner.advantages import advantages, examples
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
-from tests.learner.test_exactness import gradient, random_batch
+from tests.batches import gradient, random_batch
 from tests.records import call, episode
 from tests.tiny import reference_logprobs, reference_model, write_model
 

@@ -1,14 +1,16 @@
+"""The estimate of the learner's memory, against the tensors that the real code allocates on a stand-in for a GPU."""
+
 import pytest
 import torch
-from transformers import AutoConfig
 
+from benchmarks.gpu.memory import Case, measure
+from benchmarks.gpu.meta import meta_gpu
+from benchmarks.gpu.shapes import describe
+from longrein.learner import sizing
 from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
-from longrein.learner.sizing import Shape, estimate, longest_context
 from tests.records import call
-
-QWEN3_8B = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_moe"])
@@ -16,7 +18,7 @@ QWEN3_8B = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 1228
 def test_the_state_is_that_of_a_real_learner(tiny, name, lora):
     weights = list(Learner(config := LearnerConfig(lora=lora), tiny(name)).network.module.parameters())
     held = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in weights)
-    assert estimate(Shape.read(tiny(name).folder), config, 100, torch.float32, "cpu")["state"] == held
+    assert sizing.state(sizing.Shape.read(tiny(name).folder), config, torch.float32) == held
 
 
 def test_what_the_backward_pass_keeps_does_not_grow_with_a_long_path(tiny):
@@ -25,7 +27,8 @@ def test_what_the_backward_pass_keeps_does_not_grow_with_a_long_path(tiny):
         learner.network.module.get_decoder().register_forward_pre_hook(lambda *_: kept.append({}))
 
         def note(tensor):
-            kept[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            if torch._C._current_graph_task_id() == -1:  # within the backward pass, a graph lasts for one block
+                kept[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
@@ -35,9 +38,20 @@ def test_what_the_backward_pass_keeps_does_not_grow_with_a_long_path(tiny):
     assert most_kept(400) < 1.1 * most_kept(80)
 
 
-def test_qwen3_8b_fits_8_gpus_at_40000_tokens_as_the_docs_say():
-    shape = Shape.of(AutoConfig.for_model("qwen3", **QWEN3_8B, num_key_value_heads=8))
-    config, how = LearnerConfig(devices=8), (torch.bfloat16, "cuda")
-    assert [round(size / 1e9) for size in estimate(shape, config, 40000, *how).values()] == [16, 17, 21, 20]
-    assert longest_context(shape, config, 80 * 10**9, *how) // 1000 == 51
-    assert longest_context(shape, LearnerConfig(), 80 * 10**9, *how) == 0
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("case", "memory", "means"),
+    [
+        (Case("Qwen3-8B", True, 131072, 1), 80e9, (True, True)),
+        (Case("Qwen3-8B", True, 4000, 14), 80e9, (False, False)),
+        (Case("Qwen3-4B", True, 32768, 2), 24e9, (True, True)),
+        (Case("Qwen3-0.6B", False, 8000, 28), 24e9, (True, False)),
+    ],
+    ids=str,
+)
+def test_at_real_shapes_a_step_fits_and_its_peak_is_within_15_percent_of_the_estimate(tmp_path, case, memory, means):
+    with meta_gpu(int(memory)) as gpu:
+        peak, estimate, plan = measure(case, describe(case.model, tmp_path, "cuda", "bf16"), gpu, gpu.memory)
+    assert (plan.checkpointing, plan.offload) == means
+    assert 0.7 * memory < peak < 0.9 * memory
+    assert estimate == pytest.approx(peak, rel=0.15)

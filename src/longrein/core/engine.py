@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,15 @@ Precision = Literal["auto", "bf16", "fp32"]
 
 _LEAST_LOGPROB = -1000.0
 """No sampler draws a token this unlikely. Servers write such a number where they have none."""
+
+
+@dataclass(frozen=True)
+class Colocation:
+    """A learner on this machine's accelerators. An engine that shares one of them sleeps while the learner works."""
+
+    devices: tuple[int, ...]
+    spare: float
+    """The share of each device's memory that the learner leaves free between its steps."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,9 @@ class Model:
     """The job's folder, for an engine's own files."""
     lora_rank: int | None = None
     """If new weights come as an adapter to this model."""
+    fp32_lm_head: bool = False
+    """Whether logits are computed in fp32."""
+    colocation: Colocation | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,14 @@ class Engine(Protocol):
 
     async def update(self, weights: Weights) -> None:
         """Sample from these weights from now on, also in replies under way."""
+
+
+@runtime_checkable
+class Sleeper(Protocol):
+    """An Engine that can give a colocated learner its memory."""
+
+    async def sleep(self) -> None:
+        """Free what it holds on the learner's devices. Replies there wait for the next `update`, which wakes it."""
 
 
 class EngineConfig(Settings, ABC):

@@ -59,12 +59,16 @@ class TokenTree:
         return [range(*bounds) for bounds in pairwise([nodes.start, *inside, nodes.stop])]
 
     def split(self, budget: int) -> list[range]:
-        """Runs of at most `budget` nodes. A branch is cut only if it is longer than that."""
+        """Runs of at most `budget` nodes. A branch is cut only if it is longer than that.
+
+        Its last pieces are then the full ones, which leaves the fewest nodes as context for another run.
+        """
         cuts = [0]
         for branch in self.branches(range(len(self))):
-            if branch.stop - cuts[-1] > budget and branch.start > cuts[-1]:
+            first_end = branch.start + 1 + (len(branch) - 1) % budget
+            if first_end - cuts[-1] > budget:
                 cuts.append(branch.start)
-            cuts += range(cuts[-1] + budget, branch.stop, budget)
+            cuts += range(first_end, branch.stop, budget)
         return [range(*bounds) for bounds in pairwise([*cuts, len(self)])]
 
 

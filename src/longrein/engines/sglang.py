@@ -1,12 +1,17 @@
 """SGLang."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from longrein.core.engine import Model, Sampling
+from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.servers import Servers
 from longrein.engines.servers.api import Api, Http, Part, Served, ServerError
+
+_ACTIVATIONS = 0.1
+"""The share of a device that SGLang needs beside the weights and the cache, which --mem-fraction-static counts."""
 
 
 class Sglang(Servers):
@@ -23,6 +28,11 @@ class Sglang(Servers):
         ]
         if model.lora_rank:
             arguments += ["--enable-lora", "--max-lora-rank", str(model.lora_rank), "--lora-target-modules", "all"]
+        if model.fp32_lm_head:
+            arguments += ["--enable-fp32-lm-head"]
+        if model.colocation:
+            static = f"{model.colocation.spare - _ACTIVATIONS:.2f}"
+            arguments += ["--enable-memory-saver", "--enable-weights-cpu-backup", "--mem-fraction-static", static]
         return arguments, {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
 
     def untempered_fix(self) -> str:
@@ -63,6 +73,8 @@ class _Api:
         }
         request = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True, "lora_path": adapter}
         match await self.http("/generate", request):
+            case {"meta_info": {"finish_reason": {"matched": "NaN happened"}}}:  # it then makes up a stop token
+                raise Fault(f"{self.http.url} met NaN logits in a reply")
             case {"meta_info": {"finish_reason": {"type": finish}} as meta} as answer:
                 entries = meta.get("output_token_logprobs") or []  # one that was aborted in the queue has none
                 return Part(answer.get("output_ids") or [], [entry[0] for entry in entries], finish == "abort")
@@ -70,6 +82,20 @@ class _Api:
 
     async def abort(self) -> None:
         await self.http("/abort_request", {"abort_all": True})
+
+    async def sleep(self) -> None:
+        """It refuses until its scheduler is idle, which may be a moment after the last answer."""
+        for pause in (0.1, 0.5, 2, 5, None):
+            try:
+                await self.http("/release_memory_occupation", {})
+                return
+            except ServerError as error:
+                if error.status != 400 or not pause:
+                    raise
+                await asyncio.sleep(pause)
+
+    async def wake(self) -> None:
+        await self.http("/resume_memory_occupation", {})
 
     async def load(self, folder: Path) -> None:
         request = {"model_path": str(folder), "flush_cache": True, "abort_all_requests": True}

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from longrein.core.engine import Model, Sampling
+from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.servers import Servers
 from longrein.engines.servers.api import Api, Http, Part, Served, ServerError
@@ -30,6 +31,10 @@ class Vllm(Servers):
         if rank := model.lora_rank:
             arguments += ["--enable-lora", "--max-lora-rank", str(next((n for n in _RANKS if n >= rank), rank))]
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if model.fp32_lm_head:
+            arguments += ["--hf-overrides", '{"head_dtype": "float32"}']
+        if model.colocation:
+            arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{model.colocation.spare:.2f}"]
         return arguments, variables
 
     def untempered_fix(self) -> str:
@@ -79,6 +84,8 @@ class _Api:
         }
         match await self.http("/v1/completions", request):
             case {"choices": [{"finish_reason": finish} as choice]}:
+                if finish not in ("stop", "length", "abort"):
+                    raise Fault(f"{self.http.url} ended a reply with the finish_reason {finish!r}")
                 logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
                 return Part(choice.get("token_ids") or [], logprobs or [], finish == "abort")
         raise ServerError("/v1/completions gave no choice", 200)
@@ -87,6 +94,12 @@ class _Api:
         """Older releases have no route that only aborts."""
         await self.http("/pause?mode=abort&clear_cache=false", {})
         await self.http("/resume", {})
+
+    async def sleep(self) -> None:
+        await self.http("/sleep?level=1", {})
+
+    async def wake(self) -> None:
+        await self.http("/wake_up", {})
 
     async def load(self, folder: Path) -> None:
         await self.http("/pause?mode=abort&clear_cache=true", {})

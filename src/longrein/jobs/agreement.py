@@ -34,6 +34,7 @@ async def refuse_disagreement(config: Config, sampler: Sampler, learner: Learnin
         samples = await asyncio.gather(*(sampler.engine.generate(prompt, probe) for probe in probes))
     except Fault as fault:
         raise JobError(f"engine: a trial request failed: {fault}") from None
+    await sampler.sleep()
     gaps = []
     for call in (Call(prompt, sample, temperature) for sample in samples):
         gap, untempered = [await in_own_thread(_gap, learner, c) for c in (call, replace(call, temperature=1.0))]
@@ -47,6 +48,8 @@ async def refuse_disagreement(config: Config, sampler: Sampler, learner: Learnin
                 "precision=fp32 shows whether rounding is the cause."
             )
         gaps.append(gap)
+    if sampler.model.colocation:
+        await sampler.engine.update(learner.weights())
     log.info("The engine's logprobs are within %.2g of the learner's.", max(gaps))
 
 

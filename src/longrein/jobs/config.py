@@ -55,6 +55,9 @@ class Config(Settings):
     precision: Precision = "auto"
     """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs where it is faster:
     AMD's with AVX-512 BF16, and Intel's with AMX."""
+    fp32_lm_head: bool = False
+    """Whether the learner and the engine compute logits in fp32 while the rest is bf16. It narrows the gap between
+    their logprobs."""
     trace: bool = False
     """Whether `train` writes a timeline for Perfetto into the run folder."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base

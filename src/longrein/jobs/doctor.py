@@ -10,7 +10,7 @@ from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.sandbox import SandboxConfig
 from longrein.jobs.config import Config
 from longrein.jobs.mix import load_mix
-from longrein.jobs.model import describe_model, find_model
+from longrein.jobs.model import find_model
 from longrein.sandboxes.auto import Auto
 from longrein.sandboxes.docker.compose import require_compose
 from longrein.sandboxes.images.store import require_buildah
@@ -99,23 +99,9 @@ async def _model(config: Config) -> str:
 async def _memory(config: Config) -> str:
     if isinstance(config.engine, Teacher) or not (folder := find_model(config)):
         return "no estimate without the model's files"
-    from longrein.learner.sizing import Shape, estimate, longest_context  # these import torch
-    from longrein.models.device import choose, memory_of
+    from longrein.jobs.memory import describe_memory  # imports torch
 
-    device, dtype = choose(config.device, config.precision)
-    shape, context, there = Shape.read(folder), describe_model(config, folder, 0).context, memory_of(device)
-    if device.type == "cpu":
-        there //= len(config.learner.device_ids)
-    parts = estimate(shape, config.learner, context, dtype, device.type)
-    longest = longest_context(shape, config.learner, there, dtype, device.type)
-    found = (
-        f"a rank of the learner needs about {sum(parts.values()) / 1e9:.1f} GB at {context:,} tokens "
-        f"({', '.join(f'{name} {size / 1e9:.1f}' for name, size in parts.items())}); "
-        f"{there / 1e9:.0f} GB hold {longest:,} tokens, with nothing else there"
-    )
-    if longest < context:
-        raise InputError(f"{found}. Raise learner.devices, take learner.lora, or lower learner.token_budget")
-    return found
+    return describe_memory(config, folder)
 
 
 async def _tasks(config: Config) -> str:

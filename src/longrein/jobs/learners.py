@@ -6,12 +6,27 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from longrein.core.background import in_own_thread
-from longrein.core.engine import Model
+from longrein.core.engine import Colocation, Model
 from longrein.jobs.config import Config
+from longrein.learner import sizing
 from longrein.learner.learner import Learner
 from longrein.learner.learning import Learning
 from longrein.learner.ranks import Ranks
 from longrein.learner.ranks.local import local_places
+from longrein.models.device import choose, memory_of, uses_host_memory
+
+_RUNTIME = 2 * 1024**3
+"""What the learner's process holds on a device beside its tensors."""
+
+
+def colocation(config: Config, folder: Path) -> Colocation | None:
+    """None where there is no accelerator to share, and where Ray places the ranks."""
+    (device, dtype), settings = choose(config.device, config.precision), config.learner
+    if uses_host_memory(device) or settings.runner == "ray":
+        return None
+    shape = sizing.Shape.read(folder)
+    resting = sizing.state(shape, settings, dtype) - sizing.gradients(shape, settings) + _RUNTIME
+    return Colocation(tuple(settings.device_ids), 1 - resting / memory_of(device))
 
 
 @asynccontextmanager

@@ -44,6 +44,7 @@ class Loop:
         started, taught = time.monotonic(), step <= self.config.learner.warm_steps
         groups, batch = await (self.batches.shown(step) if taught else ahead.take(step))
         played = time.monotonic()
+        await self.policy.sleep()
         metrics = await in_own_thread(self.learner.step, batch)
         learned = time.monotonic()
         await self.policy.engine.update(self.learner.weights())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from longrein.core.chat import Responder
-from longrein.core.engine import Engine, EngineConfig, Model
+from longrein.core.engine import Colocation, Engine, EngineConfig, Model, Sleeper
 from longrein.core.errors import InputError
 from longrein.jobs import hub
 from longrein.jobs.config import Config
@@ -32,16 +32,23 @@ class Sampler:
     engine: Engine
     responder: Responder
 
+    async def sleep(self) -> None:
+        """Leave the learner its devices, until the engine's next `update`."""
+        if self.model.colocation and isinstance(self.engine, Sleeper):
+            await self.engine.sleep()
+
 
 @asynccontextmanager
-async def open_sampler(config: Config, folder: Path, lora_rank: int | None = None) -> AsyncIterator[Sampler]:
+async def open_sampler(
+    config: Config, folder: Path, lora_rank: int | None = None, colocation: Colocation | None = None
+) -> AsyncIterator[Sampler]:
     # transformers takes seconds to import, so bad input is refused before it is.
     from longrein.gateway.responder import SamplingResponder
     from longrein.gateway.template import ChatTemplate
 
     assert isinstance(config.engine, EngineConfig)
     template = await asyncio.to_thread(ChatTemplate, folder, config.rollout.template_args)
-    model = replace(describe_model(config, folder, len(template.tokenizer)), lora_rank=lora_rank)
+    model = replace(describe_model(config, folder, len(template.tokenizer)), lora_rank=lora_rank, colocation=colocation)
     async with config.engine.open(model) as engine:
         yield Sampler(model, template, engine, SamplingResponder(template, engine, model.context))
 
@@ -85,4 +92,6 @@ def describe_model(config: Config, folder: Path, vocabulary: int) -> Model:
         log.warning("rollout.max_context is %d, but the model's context holds %d tokens, so that applies.", wanted, own)
     context = min(filter(None, [own, wanted]), default=_UNSTATED_CONTEXT)
     vocabulary = min(vocabulary, data.get("vocab_size") or vocabulary)
-    return Model(folder, vocabulary, context, config.device, config.precision, config.out)
+    return Model(
+        folder, vocabulary, context, config.device, config.precision, config.out, fp32_lm_head=config.fp32_lm_head
+    )

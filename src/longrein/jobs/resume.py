@@ -23,6 +23,7 @@ _MAY_CHANGE = frozenset(
         "learner.steps",
         "learner.epochs",
         "learner.token_budget",
+        "learner.gradient_checkpointing",
         "learner.max_gap",
         "learner.devices",
         "learner.runner",

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from pydantic import ByteSize
+
 from longrein.core.chat import Responder
 from longrein.core.errors import InputError
 from longrein.core.speaker import Speaker
@@ -13,6 +15,9 @@ from longrein.engines.openai import OpenAI
 from longrein.jobs.config import Config
 from longrein.jobs.model import fetch_model, open_sampler
 from longrein.rollout.config import RolloutConfig
+
+_CACHE = ByteSize(4 * 1024**3)
+"""A speaker never sleeps, so it must not take the free memory, which the policy and the learner need."""
 
 
 @asynccontextmanager
@@ -25,7 +30,7 @@ async def connect(config: Config, speaker: Speaker, place: str) -> AsyncIterator
             responder = await stack.enter_async_context(api.open(place))
         else:
             own = {"model": speaker.model or config.model, "rollout": RolloutConfig(template_args=speaker.extra)}
-            frozen = config.model_copy(update={**own, "engine": Embedded()})
+            frozen = config.model_copy(update={**own, "engine": Embedded(cache=_CACHE)})
             try:
                 folder = await asyncio.to_thread(fetch_model, frozen)
             except InputError as error:

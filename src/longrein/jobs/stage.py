@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.chat import Teacher
+from longrein.core.engine import Colocation
 from longrein.core.line import Rules
 from longrein.core.world import Task
 from longrein.gateway.server import Gateway
@@ -22,9 +23,11 @@ class Policy(Sampler):
 
 
 @asynccontextmanager
-async def open_policy(config: Config, folder: Path, lora_rank: int | None = None) -> AsyncIterator[Policy]:
+async def open_policy(
+    config: Config, folder: Path, lora_rank: int | None = None, colocation: Colocation | None = None
+) -> AsyncIterator[Policy]:
     async with (
-        open_sampler(config, folder, lora_rank) as sampler,
+        open_sampler(config, folder, lora_rank, colocation) as sampler,
         Gateway(sampler.responder).listening(config.gateway) as gateway,
     ):
         yield Policy(**vars(sampler), gateway=gateway)

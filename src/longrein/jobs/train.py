@@ -99,10 +99,10 @@ async def _run(
         val_tasks = runnable(await players.prepare_each(val_tasks, progress))
         refuse_idle_parts(config, train_tasks)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
-        async with open_policy(config, folder, lora.rank if lora else None) as policy:
-            refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
-            from longrein.jobs.learners import open_learner  # imports torch
+        from longrein.jobs.learners import colocation, open_learner  # imports torch
 
+        async with open_policy(config, folder, lora.rank if lora else None, colocation(config, folder)) as policy:
+            refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
             scheduler = Scheduler(config.rollout, policy.gateway, players.play, progress)
             teaching = (
                 Scheduler(config.rollout, taught_by(teacher, policy), players.play, progress) if teacher else None

@@ -87,8 +87,12 @@ class LearnerConfig(Settings):
     """The weight of the KL divergence from the initial model. It costs a forward pass, and without LoRA a copy."""
     behaviour_cap: PositiveFloat = 2.0
     """The most that a token's weight rises because the learner finds it likelier than the sampler did."""
-    token_budget: PositiveInt = 1536
-    """Tokens whose activations are held at once. It sets the memory, and never changes the gradient."""
+    token_budget: PositiveInt | None = None
+    """Tokens whose activations are held at once. It sets the memory, and never changes the gradient. By default as many
+    as the accelerator's free memory holds, and 1,536 on a CPU."""
+    gradient_checkpointing: bool | None = None
+    """Whether each layer's activations are computed again in the backward pass. By default only where an accelerator
+    has no room to keep them. A model that cannot take the tree always does so for a sequence past the budget."""
     max_gap: PositiveFloat = 0.3
     """The run stops when sampler and learner differ by more than this in mean logprob."""
     devices: PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = 1

@@ -1,4 +1,4 @@
-"""From hidden states to the loss and back, a few rows of logits at a time."""
+"""From hidden states to the loss and back, a chunk of logits at a time."""
 
 from collections.abc import Callable
 
@@ -8,42 +8,47 @@ from torch import Tensor
 
 from longrein.core.tokens import Indices
 from longrein.learner.terms import Terms
+from longrein.models.device import upload
 from longrein.models.network import Network
-
-LOGITS = 2**24
-"""How many logits exist at once."""
 
 Loss = Callable[[Tensor, Terms], Tensor]
 
 
 class Head:
-    """Serves one batch, and keeps the logprob that it found for each term."""
+    """Serves one batch, and keeps the logprob that it found for each term. It never waits for the device."""
 
-    def __init__(self, network: Network, dtype: torch.dtype, loss: Loss | None, size: int) -> None:
-        self.network, self.dtype, self._loss = network, dtype, loss
-        self.logprobs = np.full(size, np.nan, np.float32)
+    def __init__(self, network: Network, dtype: torch.dtype, loss: Loss | None, size: int, chunk: int) -> None:
+        self.network, self.dtype, self._loss, self._chunk = network, dtype, loss, chunk
+        self.logprobs = torch.full((size,), torch.nan, device=network.device)
 
     def autocast(self) -> torch.autocast:
-        """Multiply in the run's precision. Weights and their gradients stay fp32."""
-        return torch.autocast(self.network.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        """Multiply in the run's precision. Weights and their gradients stay fp32, and no cast of them is cached."""
+        mixed = self.dtype == torch.bfloat16
+        return torch.autocast(self.network.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False)
 
     def backward(self, hidden: Tensor, rows: Indices, terms: Terms) -> Tensor:
         """Add the terms' gradient to the head's weights, and give their gradient at `hidden` [n, hidden].
 
-        `rows` says which row of `hidden` predicts each term.
+        `rows` says which row of `hidden` predicts each term. Terms with the same row and temperature share logits.
         """
-        hidden = hidden.detach().requires_grad_()
+        gradient, device = torch.zeros_like(hidden), hidden.device
         keys, shared = np.unique(np.stack([rows, terms.temperature], 1), axis=0, return_inverse=True)
-        shared, chunk = shared.ravel(), max(1, LOGITS // self.network.vocabulary)
-        for start in range(0, len(keys), chunk):
-            row, temperature = torch.from_numpy(keys[start : start + chunk]).T
-            here = (shared >= start) & (shared < start + chunk)
+        shared, logits = shared.ravel(), self.network.head(self.dtype)
+        for start in range(0, len(keys), self._chunk):
+            row, temperature = keys[start : start + self._chunk].T
+            here = (shared >= start) & (shared < start + self._chunk)
+            own, places = terms[here], upload(row.astype(np.int64), device)
+            chunk = hidden.detach()[places].requires_grad_()
+            logit_row, target, index = upload(np.stack([shared[here] - start, own.target, own.index]), device)
             with self.autocast():
-                logits = self.network.logits(hidden[row.long()])
+                scores = logits(chunk)
             if (temperature != 1).any():
-                logits = logits / temperature[:, None].to(logits)
-            logprobs = logits.log_softmax(-1)[shared[here] - start, terms.target[here]]
+                scores = scores / upload(temperature.astype(np.float32), device)[:, None]
+            logprobs = scores.log_softmax(-1).view(-1).gather(0, logit_row * scores.shape[1] + target)
+            del scores
             if self._loss:
-                self._loss(logprobs, terms[here]).backward()
-            self.logprobs[terms.index[here]] = logprobs.numpy(force=True)
-        return torch.zeros_like(hidden) if hidden.grad is None else hidden.grad
+                self._loss(logprobs, own).backward()
+                assert chunk.grad is not None
+                gradient.index_add_(0, places, chunk.grad)
+            self.logprobs.index_copy_(0, index, logprobs.detach())
+        return gradient

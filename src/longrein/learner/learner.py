@@ -22,9 +22,11 @@ from longrein.learner.config import LearnerConfig
 from longrein.learner.head import Loss
 from longrein.learner.loss import divergence, policy_loss
 from longrein.learner.passes import run_pass
+from longrein.learner.plan import Plan
+from longrein.learner.planner import Planner
 from longrein.learner.tensors import held_like, load_tensors, whole
 from longrein.learner.terms import sampled_logprobs, sampled_versions
-from longrein.models.device import choose, keep_freed_memory
+from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
 
 if TYPE_CHECKING:
@@ -43,20 +45,21 @@ class Learner:
         """`initial` is the model that the run began with, if that is not `model`. With LoRA, `model` is that one."""
         self._config, self._version = config, version
         device, self._dtype = choose(model.device, model.precision)
-        if device.type == "cpu":
-            keep_freed_memory()
-        # What is trained is fp32, since bf16 would round a small update away.
-        self.network = self._load(model, device, self._dtype if config.lora else torch.float32)
+        tune(device)
+        self.planner = Planner(config, model, device, self._dtype)
         self._adapter: Adapter | None = None
         self._initial: Network | None = None
-        if config.lora:
-            from longrein.learner import lora  # peft is an extra
+        with self.planner.holding_state():
+            # What is trained is fp32, since bf16 would round a small update away.
+            self.network = self._load(model, device, self._dtype if config.lora else torch.float32)
+            if config.lora:
+                from longrein.learner import lora  # peft is an extra
 
-            self._adapter = lora.Adapter(self.network.module, config.lora, seed)
-        elif config.kl:
-            self._initial = self._load(replace(model, folder=initial or model.folder), device, torch.float32)
-        for network in filter(None, [self.network, self._initial]):
-            network.settle()
+                self._adapter = lora.Adapter(self.network.module, config.lora, seed)
+            elif config.kl:
+                self._initial = self._load(replace(model, folder=initial or model.folder), device, torch.float32)
+            for network in filter(None, [self.network, self._initial]):
+                network.settle()
         self._parameters = {name: w for name, w in self.network.module.named_parameters() if w.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._parameters.values(), lr=config.lr, betas=config.betas, weight_decay=config.weight_decay, fused=True
@@ -69,14 +72,17 @@ class Learner:
         self._version += 1
         if self._version == self._config.warm_steps:
             self._optimizer.state.clear()  # the moments of another loss would set the size of RL's first steps
+        release_memory(self.network.device)
         return metrics
 
     def logprobs(self, batch: Sequence[Example]) -> Logprobs:
         """Of each sampled token."""
-        return self._pass(self.network, batch)
+        logprobs = self._pass(self.network, batch)
+        release_memory(self.network.device)
+        return logprobs
 
     def backward(self, batch: Sequence[Example]) -> Logprobs:
-        """Also add the batch's gradient to the weights'."""
+        """Also set the weights' gradient to the batch's."""
         return self._pass(self.network, batch, partial(policy_loss, config=self._config))
 
     def weights(self) -> Weights:
@@ -107,7 +113,12 @@ class Learner:
         return Network(model, device, dtype)
 
     def _pass(self, network: Network, batch: Sequence[Example], loss: Loss | None = None) -> Logprobs:
-        return run_pass(network, self._dtype, batch, self._config.token_budget, loss)
+        def attempt(plan: Plan) -> Logprobs:
+            if loss:
+                self._optimizer.zero_grad()
+            return run_pass(network, self._dtype, batch, plan, loss)
+
+        return self.planner.retrying(attempt, batch)
 
     def _learn(self, batch: Sequence[Example]) -> dict[str, float]:
         taught = self._version < self._config.warm_steps
@@ -144,7 +155,8 @@ class Learner:
         if not math.isfinite(norm):
             raise JobError(f"the gradient of step {self._version + 1} is not finite. {_DIVERGED}")
         self._optimizer.param_groups[0]["lr"] = self._lr
-        self._optimizer.step()
+        with self.planner.holding_state():
+            self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
 

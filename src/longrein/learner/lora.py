@@ -30,13 +30,15 @@ class Adapter(Mapping[str, Tensor]):
             )
         module.eval()
         self._layers = {f"{name}.weight": part for name, part in module.named_modules() if isinstance(part, Linear)}
+        for layer in self._layers.values():
+            layer.cast_input_dtype_enabled = False  # peft would copy each input to fp32, and autocast back again
         trained = sum(weight.requires_grad for weight in module.parameters())
         assert trained == 2 * len(self._layers), "peft has adapted something that we would not merge"
 
     def __getitem__(self, name: str) -> Tensor:
-        weight: Tensor = getattr(*self._base[name]).detach().float()
+        weight: Tensor = getattr(*self._base[name]).detach()
         if layer := self._layers.get(name):
-            return weight + layer.get_delta_weight("default").detach()
+            return weight.float() + layer.get_delta_weight("default").detach()
         return weight
 
     def __iter__(self) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """The loss."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from longrein.learner.config import LearnerConfig
 from longrein.learner.terms import Terms
+from longrein.models.device import upload
 
 _WIDEST_LOG_RATIO = 20
 
@@ -15,7 +17,7 @@ def policy_loss(logprobs: Tensor, terms: Terms, config: LearnerConfig) -> Tensor
     The proximal policy is the one that the step began with. A teacher's tokens had no sampler, and get no correction.
     """
     columns = (terms.sampled, terms.proximal, terms.initial, terms.advantage, terms.weight)
-    sampled, proximal, initial, advantage, weight = (torch.from_numpy(c).to(logprobs.device) for c in columns)
+    sampled, proximal, initial, advantage, weight = upload(np.stack(columns), logprobs.device)
     proximal = torch.where(proximal.isnan(), logprobs.detach(), proximal)
     behaviour = torch.exp(proximal - sampled).clamp(max=config.behaviour_cap).nan_to_num(1.0)
     ratio = torch.exp((logprobs - proximal).clamp(max=_WIDEST_LOG_RATIO))
@@ -23,7 +25,7 @@ def policy_loss(logprobs: Tensor, terms: Terms, config: LearnerConfig) -> Tensor
     loss = -torch.minimum(ratio * advantage, clipped * advantage)
     if config.kl:
         loss = loss + config.kl * divergence(logprobs, torch.where(initial.isnan(), logprobs.detach(), initial))
-    return (weight * behaviour * loss).sum()
+    return torch.sum(weight * behaviour * loss)
 
 
 def divergence(logprobs: Tensor, initial: Tensor) -> Tensor:

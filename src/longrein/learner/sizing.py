@@ -1,6 +1,5 @@
 """An estimate of the memory that one rank of the learner needs. docs/scaling.md explains its terms."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from longrein.core.errors import InputError
 from longrein.learner.config import LearnerConfig
-from longrein.learner.head import LOGITS
-from longrein.learner.tree_pass import KEPT_KEYS
+from longrein.learner.plan import Plan
+
+LOGIT_BYTES = 12
+"""Of one logit in the backward pass: its logprob, the gradient at that, and its own gradient."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Shape:
     adapted: int
     """The inputs and outputs of all projections, which is the size of an adapter of rank 1."""
     layers: int
+    vocabulary: int
     hidden: int
     queries: int
     keys: int
@@ -38,19 +39,22 @@ class Shape:
         with torch.device("meta"):
             module = AutoModelForCausalLM.from_config(config)
         text, parts = config.get_text_config(), dict(module.named_modules())
-        layers = [part for part in parts.values() if isinstance(part, GradientCheckpointingLayer)]
         linear = [part for name, part in parts.items() if isinstance(part, nn.Linear) and name.endswith("_proj")]
-        head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        embeddings = {part.weight for part in (module.get_input_embeddings(), module.get_output_embeddings())}
+        weights, heads = sum(weight.numel() for weight in module.parameters()), getattr(text, "num_attention_heads", 1)
+        head = getattr(text, "head_dim", None) or text.hidden_size // heads
         visits = getattr(text, "num_experts_per_tok", None) or 0
-        inner = (visits and getattr(text, "moe_intermediate_size", None)) or text.intermediate_size
+        dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        inner = (visits and getattr(text, "moe_intermediate_size", None)) or dense
         return cls(
-            weights=sum(weight.numel() for weight in module.parameters()),
-            layer_weights=sum(weight.numel() for layer in layers for weight in layer.parameters()) // len(layers),
+            weights=weights,
+            layer_weights=(weights - sum(weight.numel() for weight in embeddings)) // text.num_hidden_layers,
             adapted=sum(part.in_features + part.out_features for part in linear),
-            layers=len(layers),
+            layers=text.num_hidden_layers,
+            vocabulary=text.vocab_size,
             hidden=text.hidden_size,
-            queries=text.num_attention_heads * head,
-            keys=(getattr(text, "num_key_value_heads", None) or text.num_attention_heads) * head,
+            queries=heads * head,
+            keys=(getattr(text, "num_key_value_heads", None) or heads) * head,
             inner=inner * (visits or 1),
             visits=visits,
         )
@@ -59,33 +63,54 @@ class Shape:
     def read(cls, folder: Path) -> "Shape":
         try:
             return cls.of(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-        except (AttributeError, OSError, ValueError, ZeroDivisionError) as error:
+        except (AttributeError, OSError, TypeError, ValueError) as error:
             raise InputError(f"no estimate for this model: {str(error).partition(chr(10))[0]}") from None
 
 
-def estimate(shape: Shape, config: LearnerConfig, context: int, dtype: torch.dtype, device: str) -> dict[str, int]:
-    """Bytes by their use, at the peak of a pass over a path of `context` tokens."""
-    b, ranks, run = dtype.itemsize, len(config.device_ids), config.token_budget
-    outer = shape.weights - shape.layers * shape.layer_weights
-    if config.lora:
-        state = b * shape.weights + 16 * config.lora.rank * shape.adapted
-        gathered = 2 * b * outer + 3 * b * shape.layer_weights if ranks > 1 else 0
-    else:
-        state = (20 if config.kl else 16) * shape.weights
-        gathered = 12 * outer + (3 * b + 4) * shape.layer_weights if ranks > 1 else 2 * outer + (4 - b) * shape.weights
-    read = 8 * shape.keys if device == "cpu" else 2 * b * shape.queries
-    """What attention holds of one earlier token in one layer."""
+def state(shape: Shape, config: LearnerConfig, dtype: torch.dtype) -> int:
+    """The bytes of one rank's weights, gradients and optimiser state."""
+    frozen = dtype.itemsize if config.lora else 4 if config.kl else 0
+    return (frozen * shape.weights + 16 * _trained(shape, config)) // len(config.device_ids)
+
+
+def gradients(shape: Shape, config: LearnerConfig) -> int:
+    """The part of the state that exists only during a step."""
+    return 4 * _trained(shape, config) // len(config.device_ids)
+
+
+def working(shape: Shape, config: LearnerConfig, plan: Plan, longest: int, dtype: torch.dtype) -> dict[str, int]:
+    """Bytes by their use, beside the state, at the peak of a pass whose longest path has `longest` tokens."""
+    b, run = dtype.itemsize, plan.budget
+    residual = b if config.lora or len(config.device_ids) > 1 else 4
     normed = 2 * shape.hidden + shape.queries + shape.keys
-    token = 8 * normed + b * (2 * (1 + shape.visits) * shape.hidden + 2 * shape.queries + 4 * shape.inner)
+    mixed = (1 + shape.visits) * shape.hidden + shape.queries + shape.keys
+    token = (4 if config.lora else 4 + residual) * normed + b * (2 * mixed + 4 * shape.inner)
+    """What one layer keeps of one token for its backward pass."""
+    kept = residual * shape.hidden + b * shape.queries if plan.checkpointing else token
+    layer = run * ((token if plan.checkpointing else 0) + b * (2 * shape.inner + 4 * shape.hidden))
+    head = run * 3 * residual * shape.hidden + plan.logit_rows * shape.vocabulary * LOGIT_BYTES
     return {
-        "state": state // ranks,
-        "gathered": gathered,
-        "activations": shape.layers * (run * token + min(KEPT_KEYS * run, context) * read) + 16 * LOGITS,
-        "path": context * (2 * shape.keys * (shape.layers * (b + 4) + 12) + 2 * read + 6 * min(run, context)),
+        "weight copies": _weight_copies(shape, config, plan, b),
+        "activations": shape.layers * run * kept + max(layer, head),
+        "path": longest * (2 * shape.keys * (8 + 2 * b) + 2 * b * shape.queries)
+        + (0 if plan.offload else context(shape, longest, dtype)),
     }
 
 
-def longest_context(shape: Shape, config: LearnerConfig, memory: int, dtype: torch.dtype, device: str) -> int:
-    """0 if none fits."""
-    lengths = range(1, 2**24)
-    return bisect_right(lengths, memory, key=lambda n: sum(estimate(shape, config, n, dtype, device).values()))
+def context(shape: Shape, longest: int, dtype: torch.dtype) -> int:
+    """The bytes of a path's keys and values, and of their gradient in fp32."""
+    return longest * shape.layers * 2 * shape.keys * (dtype.itemsize + 4)
+
+
+def _trained(shape: Shape, config: LearnerConfig) -> int:
+    return config.lora.rank * shape.adapted if config.lora else shape.weights
+
+
+def _weight_copies(shape: Shape, config: LearnerConfig, plan: Plan, b: int) -> int:
+    """What FSDP gathers, what is cast to the run's precision, and a gradient before it is added to the weight's."""
+    outer, output = shape.weights - shape.layers * shape.layer_weights, shape.vocabulary * shape.hidden
+    if len(config.device_ids) > 1:
+        gathered = 2 * b * outer + 3 * b * shape.layer_weights if config.lora else 12 * outer
+        return gathered + (0 if config.lora else (3 * b + 4) * shape.layer_weights)
+    cast = (4 - b) * shape.layer_weights * (1 if plan.checkpointing else shape.layers)
+    return 0 if config.lora else cast + (12 - 2 * b) * output

@@ -3,23 +3,34 @@
 Shapes are written with H for query heads, K for key heads, and D for a head's size.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from longrein.models import products
 from longrein.models.blocks import Block, Span, blocks
-from longrein.models.products import Products
+from longrein.models.device import upload
 
 IMPLEMENTATION = "longrein"
 
 CPU_ROWS = 192
 """New tokens in a block on a CPU, whose scores should stay in its cache. torch's kernel, for fp32, likes more."""
+_ROWS = 1024
+"""New tokens in a block that needs a mask, on an accelerator."""
+_LEAST_BRANCH = 128
+"""New tokens that are worth a call of their own to FlashAttention, which needs no mask."""
+_WITHOUT_FLASH = ("cpu", "mps", "npu")
+"""Devices on which torch builds the mask of `causal_lower_right`."""
+SCORES = 2**27
+"""How many scores exist at once where a layer has soft caps or sinks."""
 
 
 @dataclass(frozen=True)
@@ -48,51 +59,79 @@ class Scoring:
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 """Takes a layer's index, and queries [H, n, D], keys and values [K, n, D] of the new tokens. Gives [n, H, D]."""
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Takes one block's queries [H, n, D], keys and values [K, keys, D], and the sinks. Gives [n, H, D]."""
 
 
 class Paths:
     """Attention for the new tokens of some spans, which lie one after another."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, dtype: torch.dtype) -> None:
-        """`dtype` is what to multiply in."""
-        self._dtype, self._on_cpu = dtype, device.type == "cpu"
-        rows = CPU_ROWS * (1 if dtype == torch.bfloat16 else 3) if self._on_cpu else None
-        self._blocks = [Block(block, device) for block in blocks(spans, rows)]
-        self.positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
-
-    def kept(self, stored: int, scoring: Scoring) -> int:
-        """How many keys are kept for a backward pass, if so many are stored."""
-        return stored if self._takes_products(scoring) else sum(block.keys for block in self._blocks)
+        """`dtype` is that of the keys and values."""
+        self._spans, self._device, self._dtype = spans, device, dtype
+        self._blocks: dict[tuple[int | None, bool], list[Block]] = {}
+        self.positions = upload(np.concatenate([span.positions for span in spans]), device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Queries [H, new, D] against the stored keys and values [K, stored, D]. Gives [new, H, D]."""
-        with torch.autocast(queries.device.type, enabled=False):
-            if self._takes_products(scoring):
-                grouped = (queries * scoring.scale).to(self._dtype).unflatten(0, (len(keys), -1)).transpose(1, 2)
-                mixed: Tensor = Products.apply(grouped, keys, values, self._blocks, scoring.window)  # type: ignore[no-untyped-call]
-                return mixed.transpose(0, 1).flatten(1, 2)
-            pieces = queries.to(torch.float32 if self._on_cpu else self._dtype).split([b.size for b in self._blocks], 1)
-            heads = [_fused(*each, keys, values, scoring) for each in zip(self._blocks, pieces, strict=True)]
-            return torch.cat(heads).to(queries.dtype)
+        """Queries [H, new, D] against the stored keys and values [K, stored, D]. Gives [new, H, D], and no gradient."""
+        heads = []
+        with torch.autocast(self._device.type, enabled=False):
+            for block, own in self.split(queries, scoring):
+                inputs = own, block.take(keys), block.take(values)
+                if self.takes_products(scoring):
+                    heads.append(products.forward(block, *inputs, scoring.scale))
+                else:
+                    heads.append(self.kernel(block, scoring)(*inputs, scoring.sinks))
+        return torch.cat(heads)
 
-    def _takes_products(self, scoring: Scoring) -> bool:
-        return self._on_cpu and self._dtype == torch.bfloat16 and scoring.is_plain
+    def split(self, queries: Tensor, scoring: Scoring) -> Iterator[tuple[Block, Tensor]]:
+        """Each block, with its part of the queries [H, new, D]."""
+        longest = max(len(span.path) for span in self._spans)
+        window = scoring.window if scoring.window and scoring.window < longest else None
+        if (kind := (window, scoring.is_plain)) not in self._blocks:
+            rows = _ROWS if self._device.type != "cpu" else CPU_ROWS * (1 if self._dtype == torch.bfloat16 else 3)
+            if not scoring.is_plain:
+                rows = min(rows, 1 + SCORES // (len(queries) * min(longest, (window or longest) + rows)))
+            has_flash = self._device.type not in _WITHOUT_FLASH and scoring.is_plain and not window
+            cut = blocks(self._spans, rows, _LEAST_BRANCH if has_flash else None)
+            self._blocks[kind] = [Block(spans, window, self._device) for spans in cut]
+        return zip(self._blocks[kind], queries.split([block.size for block in self._blocks[kind]], 1), strict=True)
+
+    def takes_products(self, scoring: Scoring) -> bool:
+        return self._device.type == "cpu" and self._dtype == torch.bfloat16 and scoring.is_plain
+
+    def kernel(self, block: Block, scoring: Scoring) -> Kernel:
+        dtype = torch.float32 if self._device.type == "cpu" else self._dtype
+        if not scoring.is_plain:
+            return partial(_eager, scoring, block.mask(dtype), dtype)
+        # Of the fused GPU kernels only FlashAttention takes grouped heads, and it takes neither a mask nor fp32.
+        grouped = self._device.type == "cpu" or (block.is_causal and dtype == torch.bfloat16)
+        return partial(
+            _fused, scoring.scale, _lower_right(block) if block.is_causal else block.mask(dtype), dtype, grouped
+        )
 
 
-def _fused(block: Block, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-    """By torch's kernel, if that can score as the layer does."""
-    dtype = queries.dtype
-    keys, values, mask = block.take(keys).to(dtype), block.take(values).to(dtype), block.mask(scoring.window, dtype)
-    if not scoring.is_plain:
-        grouped = queries.unflatten(0, (len(keys), -1)) * scoring.scale
-        weights = scoring.weigh(torch.einsum("kgnd,ksd->kngs", grouped, keys).float(), mask)
-        return torch.einsum("kngs,ksd->nkgd", weights.to(dtype), values).flatten(1, 2)
-    if keys.device.type != "cpu":  # fused GPU kernels take a mask or grouped heads, not both
-        keys, values = (stored.repeat_interleave(len(queries) // len(stored), 0) for stored in (keys, values))
-    heads = scaled_dot_product_attention(
-        queries[None], keys[None], values[None], mask, scale=scoring.scale, enable_gqa=len(queries) != len(keys)
-    )
-    return heads[0].transpose(0, 1)
+def _fused(scale: float, mask: Tensor, dtype: torch.dtype, grouped: bool, *inputs: Any) -> Tensor:
+    queries, keys, values = (part.to(dtype)[None] for part in inputs[:3])
+    if not grouped:
+        keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], 1) for part in (keys, values))
+    heads = scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=grouped)
+    return heads[0].transpose(0, 1).to(inputs[2].dtype)
+
+
+def _eager(scoring: Scoring, mask: Tensor, dtype: torch.dtype, *inputs: Any) -> Tensor:
+    """No fused kernel of torch's has soft caps or sinks."""
+    queries, keys, values = (part.to(dtype) for part in inputs[:3])
+    scores = torch.einsum("kgnd,ksd->kngs", queries.unflatten(0, (len(keys), -1)) * scoring.scale, keys)
+    weights = replace(scoring, sinks=inputs[3]).weigh(scores.float(), mask)
+    return torch.einsum("kngs,ksd->nkgd", weights.to(dtype), values).flatten(1, 2).to(inputs[2].dtype)
+
+
+def _lower_right(block: Block) -> Tensor:
+    """The sizes are set afterwards, since torch would allocate an unused host tensor of queries by keys."""
+    bias = causal_lower_right(0, 0)
+    bias.seq_len_q, bias.seq_len_kv = block.size, block.keys
+    return bias
 
 
 def _attention(

@@ -1,11 +1,14 @@
-"""Which device and precision to use on this machine."""
+"""Which device and precision to use on this machine, and that device's memory."""
 
 import ctypes
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from longrein.core.engine import Device, Precision
 from longrein.core.errors import InputError
@@ -30,11 +33,34 @@ def describe(device: Device, precision: Precision) -> str:
     return f"{chosen.type} in {'bf16' if dtype == torch.bfloat16 else 'fp32'}, with torch {torch.__version__}"
 
 
+def uses_host_memory(device: torch.device) -> bool:
+    return device.type in ("cpu", "mps")
+
+
 def memory_of(device: torch.device) -> int:
     """In bytes."""
-    if device.type in ("cpu", "mps"):
+    if uses_host_memory(device):
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(torch.get_device_module(device).get_device_properties(0).total_memory)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that this process can still take, those in torch's cache too. None where it is the host's memory."""
+    if uses_host_memory(device):
+        return None
+    module = torch.get_device_module(device)
+    return int(module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated())
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand what torch has cached back to the driver, for another process."""
+    if not uses_host_memory(device):
+        torch.get_device_module(device).empty_cache()
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A blocking copy would wait for all the work that is queued on a GPU."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def _is_fast_at_bf16(device: torch.device) -> bool:
@@ -49,6 +75,14 @@ def _is_fast_at_bf16(device: torch.device) -> bool:
 
 def _is_intel() -> bool:
     return "GenuineIntel" in (_CPU_INFO.read_text() if _CPU_INFO.exists() else platform.processor())
+
+
+def tune(device: torch.device) -> None:
+    """Settings of the whole process, for a model that runs on this device."""
+    if device.type == "cpu":
+        keep_freed_memory()
+    elif device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and ours rarely repeat
 
 
 def keep_freed_memory() -> None:

@@ -2,14 +2,18 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.logging import disable_progress_bar
 
@@ -17,6 +21,7 @@ from longrein.core.engine import Model
 from longrein.core.errors import InputError
 from longrein.models.attention import IMPLEMENTATION, Attend, Paths
 from longrein.models.blocks import Span
+from longrein.models.output_layer import OutputLayer
 
 _TREE_MODELS = (
     *("gemma", "gemma2", "gemma3_text", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "phimoe"),
@@ -28,7 +33,7 @@ _TREE_MODELS = (
 class Network:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype | None) -> None:
         """Without a dtype, the weights keep that of their files."""
-        self.device, self.vocabulary = device, model.vocabulary
+        self.device, self.vocabulary, self._fp32_lm_head = device, model.vocabulary, model.fp32_lm_head
         self.module = _load(model, dtype).to(device).eval()  # eval: dropout and router noise stay off
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         self._buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
@@ -48,7 +53,9 @@ class Network:
     def along(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Hidden states [n, hidden] of tokens [n], whose attention is left to `attend`."""
         body = self.module.get_decoder()
-        output = body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+        # Without a padding mask, transformers would wait for the device to look for packed sequences.
+        mask = torch.ones_like(tokens[None], dtype=torch.bool)
+        output = body(tokens[None], attention_mask=mask, position_ids=positions[None], use_cache=False, attend=attend)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -57,10 +64,39 @@ class Network:
         hidden: Tensor = (self.module.get_decoder() if self._head else self.module)(tokens[None], use_cache=False)[0][0]
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """fp32 logits [n, vocabulary], capped or scaled as the model does it, and without padding ids."""
-        logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0] if self._head else hidden
-        return logits[:, : self.vocabulary].float()
+    def head(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """From hidden states to fp32 logits [n, vocabulary], capped or scaled as in the model, without padding ids.
+
+        It multiplies in `dtype`, and casts the output layer's weights once for all its calls.
+        """
+        head = self._head and self.with_output_layer(self._head, dtype)
+
+        def logits(hidden: Tensor) -> Tensor:
+            found: Tensor = head(inputs_embeds=hidden[None]).logits.squeeze(0) if head else hidden
+            return found[:, : self.vocabulary].float()
+
+        return logits
+
+    def with_output_layer(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
+        """The model or its head, with an output layer that multiplies in `dtype`, and heeds `fp32_lm_head`."""
+        layer = self.module.get_output_embeddings()
+        if type(layer) is not nn.Linear or (layer.weight.dtype == dtype and not self._fp32_lm_head):
+            return module
+        return _with_part(module, layer, OutputLayer(layer, dtype, fp32=self._fp32_lm_head))
+
+    @contextmanager
+    def checkpointing(self, wanted: bool) -> Iterator[None]:
+        """Gradient checkpointing of each layer. That of transformers needs training mode, which switches on dropout."""
+        layers = (
+            [part for part in self.module.modules() if isinstance(part, GradientCheckpointingLayer)] if wanted else []
+        )
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
 
     def save(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype, *, served: bool = False) -> None:
         """Write a model with these weights, by its parameters' names, as a folder that transformers loads.
@@ -77,14 +113,15 @@ class Network:
 
     def _separate_head(self) -> nn.Module | None:
         """The model's own forward, around a body that does nothing. Failing that, logits serve as hidden states."""
-        tokens, body = self._probe(4)[None], self.module.get_decoder()
-        head = copy.copy(self.module)
-        head._modules = {name: _NoBody() if part is body else part for name, part in head._modules.items()}
+        body, states = self.module.get_decoder(), []
+        head = _with_part(self.module, body, _NoBody())
+        # Both start from the same hidden states, since a kernel of the body may not repeat itself bit for bit.
+        with body.register_forward_hook(lambda _, __, output: states.append(output[0])):
+            expected = self.module(self._probe(4)[None], use_cache=False).logits
         try:
-            logits = head(inputs_embeds=body(tokens, use_cache=False)[0]).logits
-        except (AttributeError, TypeError, ValueError, RuntimeError):
+            return head if torch.equal(head(inputs_embeds=states[0]).logits, expected) else None
+        except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
             return None
-        return head if torch.equal(logits, self.module(tokens, use_cache=False).logits) else None
 
     def _refuse_tree(self) -> str | None:
         kind = self.module.config.model_type
@@ -106,6 +143,13 @@ class Network:
 
     def _probe(self, length: int) -> Tensor:
         return torch.linspace(self.vocabulary // 8, self.vocabulary // 2, length, device=self.device).long()
+
+
+def _with_part(module: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
+    """A shallow copy, with one of its children replaced."""
+    module = copy.copy(module)
+    module._modules = {name: new if part is old else part for name, part in module._modules.items()}
+    return module
 
 
 class _NoBody(nn.Module):

@@ -13,8 +13,9 @@ class Embedded(EngineConfig):
     kind: str = "embedded"
     max_batch: PositiveInt = 64
     """Replies that are sampled together."""
-    cache: ByteSize = ByteSize(2 * 1024**3)
-    """Memory for cached keys and values. It is raised to hold one whole context."""
+    cache: ByteSize | None = None
+    """Memory for the KV cache and for attention's working copies of it. By default three quarters of the accelerator's
+    free memory, and 4GiB on a CPU. It is raised to hold one whole context."""
 
     @asynccontextmanager
     async def open(self, model: Model) -> AsyncIterator[Engine]:

@@ -3,31 +3,38 @@
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from longrein.core.engine import Sampling
+from longrein.models.device import upload
 
 
 def draw(logits: Tensor, settings: Sequence[Sampling], rngs: Sequence[random.Random]) -> tuple[list[int], list[float]]:
-    """A token and its logprob for each row of fp32 logits. A row's own random number decides, by inverse CDF."""
-    if any(sampling.temperature not in (0, 1) for sampling in settings):
-        logits = logits / logits.new_tensor([[sampling.temperature or 1] for sampling in settings])
-    probabilities = logits.softmax(-1)
+    """A token and its logprob for each row of fp32 logits. A row's own random number decides, by inverse CDF.
+
+    It waits for the device once, at its end.
+    """
+    rows = [
+        (sampling.temperature or 1, sampling.top_p if sampling.temperature else 0, 1 - rng.random())
+        for sampling, rng in zip(settings, rngs, strict=True)
+    ]
+    columns = np.array(rows, np.float32)
+    temperatures, masses, shares = upload(columns, logits.device).split(1, 1)
+    probabilities = (logits / temperatures if (columns[:, 0] != 1).any() else logits).softmax(-1)
     allowed = probabilities
-    if narrowed := [row for row, sampling in enumerate(settings) if sampling.top_p < 1 or not sampling.temperature]:
-        allowed = probabilities.clone()
-        for row in narrowed:
-            _keep_likeliest(allowed[row], settings[row].top_p if settings[row].temperature else 0)
+    if len(narrowed := upload(np.flatnonzero(columns[:, 1] < 1), logits.device)):
+        allowed = probabilities.index_copy(0, narrowed, _nucleus(probabilities[narrowed], masses[narrowed]))
     cumulative = allowed.cumsum(-1)
     # A share in (0, 1] first reaches a token with mass, and never passes the last one.
-    shares = logits.new_tensor([[1 - rng.random()] for rng in rngs]) * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, shares).clamp_(max=logits.shape[1] - 1)
-    return tokens[:, 0].tolist(), probabilities.gather(1, tokens)[:, 0].log().tolist()
+    tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
+    ids, logprobs = torch.cat([tokens.float(), probabilities.gather(1, tokens).log()], 1).T.tolist()
+    return list(map(int, ids)), logprobs
 
 
-def _keep_likeliest(probabilities: Tensor, mass: float) -> None:
-    """Zero all but the fewest tokens that hold this much of the mass, and at least one."""
+def _nucleus(probabilities: Tensor, masses: Tensor) -> Tensor:
+    """Top-p: in each row, zero all but the fewest tokens that hold its mass, and at least one."""
     ordered, tokens = probabilities.sort(descending=True, stable=True)
-    kept = int((ordered.cumsum(0) < mass).sum()) + 1
-    probabilities[tokens[kept:]] = 0
+    ordered[:, 1:].masked_fill_(ordered.cumsum(-1)[:, :-1] >= masses, 0)
+    return probabilities.scatter(1, tokens, ordered)

@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 import torch
 from transformers import AutoTokenizer
 
-from longrein.core.background import OwnThread, in_background
+from longrein.core.background import OwnThread, in_background, in_own_thread
 from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
+from longrein.engines.embedded.budget import Budget
 from longrein.engines.embedded.packing import pack_linears
 from longrein.engines.embedded.plain_runner import PlainRunner
 from longrein.engines.embedded.reply import Reply, Runner
 from longrein.engines.embedded.sampling import draw
 from longrein.engines.embedded.tree_runner import TreeRunner
-from longrein.models.device import choose, keep_freed_memory
+from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
 
 log = logging.getLogger(__name__)
@@ -29,19 +30,17 @@ T = TypeVar("T")
 class Scheduler:
     """An Engine. The model, the runner and the two lists of replies are touched by one thread at a time."""
 
-    def __init__(self, model: Model, max_batch: int, cache_bytes: int) -> None:
-        self._model, self._max_batch = model, max_batch
+    def __init__(self, model: Model, max_batch: int, cache_bytes: int | None) -> None:
+        self._model, self._max_batch, self._cache_bytes = model, max_batch, cache_bytes
         device, dtype = choose(model.device, model.precision)
-        if device.type == "cpu":
-            keep_freed_memory()
+        tune(device)
         self._network = Network(model, device, dtype)
         pack_linears(self._network.module.requires_grad_(False))
-        self.runner: Runner
         if self._network.why_no_tree:
             log.info("Sampling each reply alone, with no shared prefixes: %s.", self._network.why_no_tree)
-            self.runner = PlainRunner(self._network)
-        else:
-            self.runner = TreeRunner(self._network, cache_bytes, model.context)
+        self.runner: Runner | None = None
+        """Made when it is first needed, and again after a sleep, so that its cache takes only what a learner leaves."""
+        self._is_asleep = False
         self._version = 0
         self._waiting: list[Reply] = []
         self._running: list[Reply] = []
@@ -58,8 +57,20 @@ class Scheduler:
         return await reply.future
 
     async def update(self, weights: Weights) -> None:
-        with OwnThread() as thread:
-            await self._in(thread, self._load, weights)
+        if not self._is_asleep:
+            await self._turn.acquire()
+        try:
+            await in_own_thread(self._load, weights)
+        finally:
+            self._is_asleep = False
+            self._turn.release()
+
+    async def sleep(self) -> None:
+        """It keeps the turn until `update`, which brings back all the weights that it drops."""
+        if self._model.colocation and 0 in self._model.colocation.devices and not self._is_asleep:
+            await self._turn.acquire()
+            self._is_asleep = True
+            await in_own_thread(self._free)
 
     async def _serve(self) -> None:
         while True:
@@ -90,6 +101,7 @@ class Scheduler:
         self._waiting += arrived
         ended = [reply for reply in self._waiting if reply.future.cancelled()]
         self._waiting = [reply for reply in self._waiting if reply not in ended]
+        self.runner = self.runner or self._new_runner()
         admitted = self.runner.admit(self._waiting[: self._max_batch - len(self._running)])
         self._running += admitted
         del self._waiting[: len(admitted)]
@@ -116,18 +128,32 @@ class Scheduler:
             return True
         return bool(sampling.stop_texts) and sampling.ends_with_text(reply.ids, self._tokenizer.decode)
 
+    def _new_runner(self) -> Runner:
+        budget = Budget.of(self._network, self._cache_bytes, self._model.context)
+        return (PlainRunner if self._network.why_no_tree else TreeRunner)(self._network, budget)
+
+    @torch.no_grad()
     def _load(self, weights: Weights) -> None:
         """Replies under way are prefilled again, since no cached key may outlive its weights."""
         self._waiting, self._running = self._running + self._waiting, []
-        self.runner.clear()
+        if self.runner:
+            self.runner.clear()
         for name, parameter in self._network.module.named_parameters():
-            parameter.copy_(weights.tensors[name])
+            new = weights.tensors[name]
+            if self._is_asleep:
+                parameter.data = parameter.new_empty(new.shape)
+            parameter.copy_(new)
         pack_linears(self._network.module)
         self._version = weights.version
 
+    def _free(self) -> None:
+        self.runner = None
+        for parameter in self._network.module.parameters():
+            parameter.data = parameter.new_empty(0)
+        release_memory(self._network.device)
+
     def _drop_all(self) -> None:
-        self._waiting, self._running = [], []
-        self.runner.clear()
+        self._waiting, self._running, self.runner = [], [], None
 
     async def _in(self, thread: OwnThread, work: Callable[..., T], *arguments: Any) -> T:
         async with self._turn:

@@ -7,32 +7,33 @@ import torch
 from torch import Tensor
 
 from longrein.core.tokens import Indices, Tokens
+from longrein.engines.embedded.budget import Budget, slot_shape
 from longrein.engines.embedded.cohort import Cohort, cohorts
 from longrein.engines.embedded.prefix_cache import PrefixCache
 from longrein.engines.embedded.reply import Reply
 from longrein.models.attention import Paths, Scoring
 from longrein.models.blocks import Span
+from longrein.models.device import upload
 from longrein.models.network import Network
 
-_PREFILL = 1024
+_PREFILL, _CPU_PREFILL = 4096, 1024
 """Prompt tokens in one forward pass."""
 
 
 class TreeRunner:
-    def __init__(self, network: Network, cache_bytes: int, context: int) -> None:
-        self._network = network
-        config, dtype = network.config, network.module.dtype
-        layers, heads = config.num_hidden_layers, config.num_key_value_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._capacity = max(context, min(cache_bytes // (layers * 2 * heads * size * dtype.itemsize), 64 * context))
-        self._store = torch.empty(layers, 2, heads, self._capacity, size, dtype=dtype, device=network.device)
+    def __init__(self, network: Network, budget: Budget) -> None:
+        self._network, self._budget = network, budget
+        self._chunk = _CPU_PREFILL if network.device.type == "cpu" else _PREFILL
+        (layers, heads, size), dtype = slot_shape(network), network.module.dtype
+        self._store = torch.empty(layers, 2, heads, budget.store, size, dtype=dtype, device=network.device)
+        self._logits = network.head(dtype)
         self._store[:, :, :, 0] = 0  # padding may read it before any token has
         self.prefilled = 0
         """How many prompt tokens it has had to compute."""
         self.clear()
 
     def clear(self) -> None:
-        self._cache = PrefixCache(self._capacity)
+        self._cache = PrefixCache(self._budget.store)
         self._slots: dict[Reply, Indices] = {}
         self._filled: dict[Reply, int] = {}
         self._cohorts: dict[tuple[Reply, ...], Cohort] = {}
@@ -52,11 +53,11 @@ class TreeRunner:
             self._cache.remember(tokens, slots[: len(tokens)])
             self._twin[reply] = twins.setdefault(tokens.tobytes(), reply)
             admitted.append(reply)
-            for start in range(cached, len(tokens), _PREFILL):
-                new = tokens[start : start + _PREFILL]
+            for start in range(cached, len(tokens), self._chunk):
+                new = tokens[start : start + self._chunk]
                 work.append((new, Span(slots[: start + len(new)], len(new))))
         while work:
-            count = int(np.searchsorted(np.cumsum([span.new for _, span in work]), _PREFILL, side="right"))
+            count = int(np.searchsorted(np.cumsum([span.new for _, span in work]), self._chunk, side="right"))
             self._prefill(np.concatenate([new for new, _ in work[:count]]), [span for _, span in work[:count]])
             del work[:count]
         return admitted
@@ -71,8 +72,9 @@ class TreeRunner:
             firsts.setdefault((self._twin[reply], reply.last), (len(firsts), place))
         row = {reply: firsts[self._twin[reply], reply.last] for reply in ordered}
         self._twin |= {reply: ordered[place] for reply, (_, place) in row.items()}
-        spread = torch.tensor([row[reply][0] for reply in ordered], device=device)
-        distinct, shared = torch.tensor([place for _, place in firsts.values()], device=device), len(firsts) < len(row)
+        rows = [(r.last, len(r) - 1, self._slots[r][len(r) - 1], row[r][0]) for r in ordered]
+        tokens, positions, slots, spread = upload(np.array(rows).T.copy(), device)
+        distinct, shared = upload(np.array([place for _, place in firsts.values()]), device), len(firsts) < len(row)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
             parts = (
@@ -82,12 +84,11 @@ class TreeRunner:
             mixed = torch.cat([cohort.attend(layer, q, k, v, scoring) for cohort, q, k, v in pieces])
             return mixed.index_select(0, distinct) if shared else mixed
 
-        rows = [(reply.last, len(reply) - 1, self._slots[reply][len(reply) - 1]) for reply in ordered]
-        tokens, positions, slots = torch.tensor(rows, device=device).T
         hidden = self._network.along(tokens[distinct], positions[distinct], attend)
-        self._store.index_copy_(3, slots, torch.cat([cohort.finish_step() for cohort in self._cohorts.values()], 3))
+        for cohort, own in zip(self._cohorts.values(), slots.split(sizes), strict=True):
+            cohort.finish_step(own)
         self._filled |= {reply: len(reply) for reply in replies}
-        return self._network.logits(hidden)[[row[reply][0] for reply in replies]]
+        return self._logits(hidden)[upload(np.array([row[reply][0] for reply in replies]), device)]
 
     def release(self, reply: Reply) -> None:
         slots, filled = self._slots.pop(reply), self._filled.pop(reply)
@@ -99,7 +100,7 @@ class TreeRunner:
     def _prefill(self, tokens: Tokens, spans: Sequence[Span]) -> None:
         device = self._network.device
         paths = Paths(spans, device, self._store.dtype)
-        slots = torch.from_numpy(np.concatenate([span.path[-span.new :] for span in spans])).to(device)
+        slots = upload(np.concatenate([span.path[-span.new :] for span in spans]), device)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
             stored_keys, stored_values = self._store[layer]
@@ -107,7 +108,7 @@ class TreeRunner:
             stored_values.index_copy_(1, slots, values)
             return paths.attend(queries, stored_keys, stored_values, scoring)
 
-        self._network.along(torch.from_numpy(tokens).to(device, torch.long), paths.positions, attend)
+        self._network.along(upload(tokens, device).long(), paths.positions, attend)
         self.prefilled += len(tokens)
 
     def _regroup(self, replies: Sequence[Reply]) -> None:
@@ -118,7 +119,9 @@ class TreeRunner:
             return
         path = {reply: self._slots[reply][: len(reply) - 1] for reply in replies}
         ordered = sorted(replies, key=lambda reply: path[reply].tobytes())
-        self._cohorts = {}
-        for rows in cohorts([path[reply] for reply in ordered]):
-            members = tuple(ordered[rows.start : rows.stop])
-            self._cohorts[members] = kept.get(members) or Cohort([path[reply] for reply in members], self._store)
+        runs = cohorts([path[reply] for reply in ordered], self._budget.fits)
+        groups = [tuple(ordered[rows.start : rows.stop]) for rows in runs]
+        self._cohorts = kept = {members: kept[members] for members in groups if members in kept}
+        for members in (members for members in groups if members not in kept):
+            room = self._budget.copies - sum(cohort.copied for cohort in kept.values())
+            kept[members] = Cohort([path[reply] for reply in members], self._store, room)

@@ -6,6 +6,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Annotated, Self
 
 import aiohttp
@@ -16,13 +17,14 @@ from longrein.core.errors import InputError
 from longrein.core.sandbox import Variables, assigned
 from longrein.core.settings import LocalPath, PathOrName, Seconds, as_list
 from longrein.engines.servers.api import Api, Http
-from longrein.engines.servers.launch import Process, device_variables, free_ports
+from longrein.engines.servers.launch import Process, device_ids, device_variables, free_ports
 from longrein.engines.servers.pool import Pool
 from longrein.engines.servers.replica import Replica
 
 Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
 
 _FOR_STARTING = {"replicas", "tensor_parallel", "devices", "args", "env", "python"}
+_LEAST_SPARE = 0.15
 
 
 class Servers(EngineConfig):
@@ -33,8 +35,8 @@ class Servers(EngineConfig):
     tensor_parallel: PositiveInt = 1
     """The devices of each."""
     devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list)] = ()
-    """Their ids, among those that longrein sees. By default the last ones, since the learner takes the first. Where the
-    two share one, limit the server's memory in `args`."""
+    """Their ids, among those that longrein sees. By default the last ones, since the learner takes the first. A server
+    that shares one with the learner sleeps while that works."""
     args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """More flags, which come after ours."""
     env: Variables = []
@@ -62,7 +64,7 @@ class Servers(EngineConfig):
 
     @abstractmethod
     def command(self, model: Model, dtype: str, port: int) -> tuple[Sequence[str], Mapping[str, str]]:
-        """The interpreter's arguments, and variables."""
+        """The interpreter's arguments, and variables. `model.colocation` is set only if this server shares a device."""
 
     @property
     def servers(self) -> int:
@@ -94,10 +96,19 @@ class Servers(EngineConfig):
         if not (python := shutil.which(self.python or sys.executable)):
             raise InputError(f"engine.python: there is no program {self.python}")
         device, dtype = choose(model.device, model.precision)
-        seen, processes = device_variables(device.type, self.devices, self.replicas, self.tensor_parallel), []
-        for number, port in enumerate(free_ports(self.replicas)):
-            arguments, variables = self.command(model, str(dtype).removeprefix("torch."), port)
-            variables = {**variables, **seen[number], **assigned(self.env)}
+        taken, processes = device_ids(device.type, self.devices, self.replicas, self.tensor_parallel), []
+        for number, (ids, port) in enumerate(zip(taken, free_ports(self.replicas), strict=True)):
+            shared = model.colocation if model.colocation and set(ids) & set(model.colocation.devices) else None
+            if shared and shared.spare < _LEAST_SPARE:
+                raise InputError(
+                    f"engine: a server shares device {min(set(ids) & set(shared.devices))} with the learner, "
+                    "whose weights and optimiser state leave no room there. "
+                    "Take learner.lora, or name another device in engine.devices"
+                )
+            arguments, variables = self.command(
+                replace(model, colocation=shared), str(dtype).removeprefix("torch."), port
+            )
+            variables = {**variables, **device_variables(device.type, ids), **assigned(self.env)}
             log = model.out / f"{self.kind}-{number}.txt"
-            processes.append(Process([python, *arguments, *self.args], variables, port, log))
+            processes.append(Process([python, *arguments, *self.args], variables, port, log, colocated=bool(shared)))
         return processes

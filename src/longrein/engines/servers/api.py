@@ -74,10 +74,16 @@ class Api(Protocol):
     async def ping(self, seconds: float) -> None: ...
 
     async def generate(self, prompt: Tokens, sampling: Sampling, adapter: str | None) -> Part:
-        """Cancelling stops the generation."""
+        """Cancelling stops the generation. Raises Fault if the server says that the reply failed."""
 
     async def abort(self) -> None:
         """Have all requests that it holds return what they have."""
+
+    async def sleep(self) -> None:
+        """Free its devices' memory, while it samples nothing. The weights wait in host memory."""
+
+    async def wake(self) -> None:
+        """It does nothing to one that is awake."""
 
     async def load(self, folder: Path) -> None:
         """New weights, with no cached prefix left of the old ones."""

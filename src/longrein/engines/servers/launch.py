@@ -23,9 +23,13 @@ _VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 
 
 class Process:
-    def __init__(self, command: Sequence[str], variables: Mapping[str, str], port: int, log: Path) -> None:
+    def __init__(
+        self, command: Sequence[str], variables: Mapping[str, str], port: int, log: Path, *, colocated: bool
+    ) -> None:
         self._command, self._variables, self._log = command, variables, log
         self.url = f"http://127.0.0.1:{port}"
+        self.colocated = colocated
+        """Whether it shares a device with the learner."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -71,18 +75,25 @@ def free_ports(count: int) -> list[int]:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def device_variables(kind: str, ids: Sequence[int], replicas: int, each: int) -> list[dict[str, str]]:
-    """For each replica, what shows it its own devices. Ids count among those that we see ourselves."""
-    if not (variable := _VISIBLE.get(kind)):
-        return [{}] * replicas
-    if variable in os.environ:
-        ours = os.environ[variable].split(",")
-    else:
-        import torch
+def device_ids(kind: str, ids: Sequence[int], replicas: int, each: int) -> list[Sequence[int]]:
+    """For each replica, its devices, among those that we see ourselves. By default they are the last ones."""
+    if kind not in _VISIBLE:
+        return [[0]] * replicas
+    needed, count = max(ids) + 1 if ids else replicas * each, len(_visible(kind))
+    if needed > count:
+        raise InputError(f"engine: its servers need {needed} {kind} devices, and this machine shows {count}")
+    taken = ids or range(count - needed, count)
+    return [taken[start : start + each] for start in range(0, len(taken), each)]
 
-        ours = list(map(str, range(torch.accelerator.device_count())))
-    needed = max(ids) + 1 if ids else replicas * each
-    if needed > len(ours):
-        raise InputError(f"engine: its servers need {needed} {kind} devices, and this machine shows {len(ours)}")
-    taken = [ours[number] for number in ids] or ours[-needed:]
-    return [{variable: ",".join(taken[start : start + each])} for start in range(0, len(taken), each)]
+
+def device_variables(kind: str, ids: Sequence[int]) -> dict[str, str]:
+    """What shows a process only these devices."""
+    return {_VISIBLE[kind]: ",".join(_visible(kind)[number] for number in ids)} if kind in _VISIBLE else {}
+
+
+def _visible(kind: str) -> list[str]:
+    if _VISIBLE[kind] in os.environ:
+        return os.environ[_VISIBLE[kind]].split(",")
+    import torch
+
+    return list(map(str, range(torch.accelerator.device_count())))

@@ -36,7 +36,8 @@ class Pool:
         self.replicas, self._model, self._folder, self._timeout = replicas, model, folder, timeout
         self._base = self._current = Version(0, model.folder)
         self._homes = LRUCache[int, Replica](2**16)
-        self._rejoined = asyncio.Event()
+        self._rejoined, self._learner_rests = asyncio.Event(), asyncio.Event()
+        self._learner_rests.set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -95,12 +96,23 @@ class Pool:
         except OSError as error:
             raise JobError(f"engine.folder: cannot write weights to {version.folder}: {error}") from None
         previous, self._current = self._current, version
+        self._learner_rests.set()
         live = [replica for replica in self.replicas if replica.version]
         for replica, failure in zip(live, await asyncio.gather(*map(self._catch_up, live)), strict=True):
             if failure and failure.status and previous is self._base:
                 raise self._cannot_load(replica, failure)
         if previous is not self._base and previous.folder != version.folder:
             await asyncio.to_thread(shutil.rmtree, previous.folder, ignore_errors=True)
+
+    async def sleep(self) -> None:
+        self._learner_rests.clear()
+        shared = [replica for replica in self.replicas if replica.colocated and replica.version]
+        for replica, failure in zip(shared, await asyncio.gather(*map(_put_to_sleep, shared)), strict=True):
+            if failure and failure.status:
+                raise JobError(
+                    f"engine: {replica.url} shares a device with the learner, and cannot sleep: {failure}. "
+                    "Name another device in engine.devices"
+                )
 
     def _end(self, ids: Sequence[int], start: int, sampling: Sampling) -> int:
         """The length at which the reply ends, or 0. A server cannot see a stop text that lies across two parts."""
@@ -178,6 +190,8 @@ class Pool:
                 failures += bool(replica.process) and failures < 5
 
     async def _rejoin(self, replica: Replica, restart: bool) -> None:
+        if replica.colocated:
+            await self._learner_rests.wait()
         if replica.process and restart:
             await replica.process.restart()
             await self._await_start(replica)
@@ -200,3 +214,11 @@ class Pool:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self._model.folder, trust_remote_code=False)
+
+
+async def _put_to_sleep(replica: Replica) -> ServerError | None:
+    try:
+        await replica.sleep()
+    except ServerError as error:
+        return error
+    return None

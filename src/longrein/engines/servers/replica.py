@@ -47,6 +47,8 @@ class Replica:
         self._requests: set[asyncio.Task[Part]] = set()
         self._steady, self._changing = asyncio.Event(), asyncio.Lock()
         self._steady.set()
+        self.colocated = bool(process and process.colocated)
+        self._may_be_asleep = False
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> tuple[Part, int]:
         """Some tokens, and their version. Raises ServerError if the replica is lost."""
@@ -76,6 +78,7 @@ class Replica:
 
     async def meet(self) -> None:
         """Raises InputError if this server cannot serve the job, and ServerError if it does not answer."""
+        await self._wake()
         served = await self.api.describe()
         self._refuse_other_model(served)
         if served.context < self._model.context - _RESERVED:
@@ -100,9 +103,8 @@ class Replica:
                 return
             self._steady.clear()
             try:
-                while under_way := [request for request in self._requests if not request.done()]:
-                    await self.api.abort()  # again and again, since a request may still be on its way there
-                    await asyncio.wait(under_way, timeout=0.2)
+                await self._drain()
+                await self._wake()
                 if not has_it:
                     await self._load(version)
                 self.version = version
@@ -112,10 +114,23 @@ class Replica:
             finally:
                 self._steady.set()
 
+    async def sleep(self) -> None:
+        """Its replies wait for the next `take`. Raises ServerError, and is then lost."""
+        async with self._changing:
+            self._steady.clear()
+            try:
+                await self._drain()
+                self._may_be_asleep = True
+                await self.api.sleep()
+            except ServerError as error:
+                self.lose(str(error))
+                raise
+
     def lose(self, cause: str) -> None:
         if self.version:
             log.warning("The server at %s is lost: %s", self.url, cause)
         self.version, self.cause = None, cause
+        self._steady.set()
         for request in self._requests:
             request.cancel()
 
@@ -125,6 +140,16 @@ class Replica:
             self._adapter = None
             with suppress(ServerError, TimeoutError):
                 await asyncio.wait_for(self.api.unload_adapter(name), 10)
+
+    async def _drain(self) -> None:
+        while under_way := [request for request in self._requests if not request.done()]:
+            await self.api.abort()  # again and again, since a request may still be on its way there
+            await asyncio.wait(under_way, timeout=0.2)
+
+    async def _wake(self) -> None:
+        if self._may_be_asleep:
+            await self.api.wake()
+            self._may_be_asleep = False
 
     async def _load(self, version: Version) -> None:
         if not version.is_adapter:

@@ -19,6 +19,7 @@ from longrein.core.tokens import Logprobs
 from longrein.learner.advantages import Example
 from longrein.learner.head import Loss
 from longrein.learner.learner import Learner
+from longrein.learner.passes import run_pass
 from longrein.learner.ranks.network import ShardedNetwork
 from longrein.learner.ranks.shares import share_out
 from longrein.learner.tensors import is_first, part_path, whole
@@ -48,7 +49,8 @@ class ShardedLearner(Learner):
         if share:  # FSDP takes the mean of the ranks' gradients, and we need their sum
             own = [replace(batch[number], weight=batch[number].weight * ranks) for number in share]
             places = np.concatenate([np.arange(bounds[number], bounds[number + 1]) for number in share])
-            logprobs[places] = super()._pass(network, own, loss)
+            # A rank cannot start again alone, so running out of memory ends the job.
+            logprobs[places] = run_pass(network, self._dtype, own, self.planner.plan_for(own), loss)
         network.finish()
         dist.all_reduce(torch.from_numpy(logprobs))
         return logprobs

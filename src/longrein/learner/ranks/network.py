@@ -18,7 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from longrein.core.engine import Model
-from longrein.models.attention import Attend, Paths
+from longrein.learner.run_attention import RunAttention
+from longrein.models.attention import Attend, Paths, Scoring
 from longrein.models.blocks import Span
 from longrein.models.network import Network
 
@@ -79,7 +80,12 @@ class ShardedNetwork(Network):
 
     def _idle(self, kind: _Pass) -> None:
         token, paths = self._probe(1), Paths([Span(np.arange(1), 1)], self.device, self._precision)
-        along = partial(Network.along, self, token, paths.positions, lambda _, *rest: paths.attend(*rest))
+
+        def attend(_: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+            own = torch.stack([keys, values]).to(self._precision)
+            return RunAttention(paths, scoring, torch.clone, torch.clone)(queries, own)
+
+        along = partial(Network.along, self, token, paths.positions, attend)
         mixed = torch.autocast(self.device.type, torch.bfloat16, self._precision == torch.bfloat16, cache_enabled=False)
         with torch.set_grad_enabled(kind == _Pass.WITH_GRADIENT), mixed:
             hidden = self._gathered(partial(Network.plain, self, token) if self.why_no_tree else along)

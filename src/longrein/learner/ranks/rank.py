@@ -50,7 +50,7 @@ class Rank:
         except (InputError, JobError):
             raise
         except Exception as error:
-            advice = "; lower learner.token_budget" if isinstance(error, torch.OutOfMemoryError) else ""
+            advice = "; set a lower learner.token_budget" if isinstance(error, torch.OutOfMemoryError) else ""
             failure = JobError(f"a rank of the learner failed: {type(error).__name__}: {error!s:.500}{advice}")
             failure.add_note(traceback.format_exc())
             raise failure from None

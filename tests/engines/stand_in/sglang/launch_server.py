@@ -23,13 +23,14 @@ class StandIn:
     def __init__(self, model_path, context_length=4096, enable_lora=False, untempered=False):
         self.path, self.context, self.lora, self.untempered = str(model_path), context_length, enable_lora, untempered
         self.model, self.tokenizer = self.read(model_path), AutoTokenizer.from_pretrained(model_path)
-        self.adapters, self.running, self.heard = {}, [], []
+        self.adapters, self.running, self.heard, self.released = {}, [], [], False
 
     def read(self, path):
         return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, local_files_only=True).eval()
 
     def app(self, without=()):
         posts = ["generate", "abort_request", "update_weights_from_disk", "load_lora_adapter", "unload_lora_adapter"]
+        posts += ["release_memory_occupation", "resume_memory_occupation"]
         app = web.Application()
         app.add_routes([web.get("/ready", self.ready), web.get("/server_info", self.server_info)])
         app.add_routes([web.post(f"/{name}", self.post) for name in posts if name not in without])
@@ -43,6 +44,8 @@ class StandIn:
 
     async def post(self, request):
         self.heard.append((request.path, body := await request.json()))
+        if self.released and request.path not in ("/resume_memory_occupation", "/abort_request"):
+            return web.Response(status=500, text="It has released its memory, and SGLang itself would crash.")
         return await getattr(self, request.path[1:])(**body)
 
     async def generate(self, input_ids, sampling_params, return_logprob=False, lora_path=None):
@@ -56,7 +59,7 @@ class StandIn:
             finish, entries = await self.sample(self.adapters.get(lora_path, self.model), input_ids, settings, aborted)
         finally:
             self.running.remove(aborted)
-        meta = {"finish_reason": {"type": finish}}
+        meta = {"finish_reason": {"type": "stop", "matched": "NaN happened"} if finish == "nan" else {"type": finish}}
         if return_logprob and entries:
             meta["output_token_logprobs"] = entries
         return web.json_response({"text": "", "output_ids": [entry[1] for entry in entries], "meta_info": meta})
@@ -85,6 +88,16 @@ class StandIn:
         for aborted in self.running if abort_all else ():
             aborted.set()
         return web.Response()
+
+    async def release_memory_occupation(self):
+        if self.running:
+            return refusal("release_memory_occupation should be called only when server is idle.")
+        self.released = True
+        return web.json_response(None)
+
+    async def resume_memory_occupation(self):
+        self.released = False
+        return web.json_response(None)
 
     async def update_weights_from_disk(self, model_path, flush_cache=True, abort_all_requests=False):
         await self.abort_request(abort_all_requests)
@@ -117,9 +130,11 @@ if __name__ == "__main__":
         "context-length",
         "max-lora-rank",
         "lora-target-modules",
+        "mem-fraction-static",
     ):
         parser.add_argument(f"--{flag}")
-    parser.add_argument("--enable-lora", action="store_true")
+    for switch in ("lora", "memory-saver", "weights-cpu-backup"):
+        parser.add_argument(f"--enable-{switch}", action="store_true")
     flags = parser.parse_args()
     os.write(1, f"process {os.getpid()}\n".encode())
     server = StandIn(flags.model_path, int(flags.context_length), flags.enable_lora)

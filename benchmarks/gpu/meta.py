@@ -1,0 +1,133 @@
+"""A stand-in for a GPU: torch's meta device, whose tensors have shapes and no values.
+
+The real learner and engine run on it at real sizes. It counts the bytes of live tensors, the copies to the host, and
+the attention kernels that CUDA would take. It knows nothing of a kernel's own workspace, of fragmentation, or of time.
+"""
+
+import weakref
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.gpu.shapes import random_weights
+from longrein.learner.sizing import Shape
+
+aten, META = torch.ops.aten, torch.device("meta")
+
+
+class MetaGpu(TorchDispatchMode):
+    def __init__(self, memory):
+        super().__init__()
+        self.memory, self.live, self.peak, self.largest = memory, 0, 0, 0
+        self.syncs, self.calls = 0, Counter()
+        self._sizes = {}
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        options = options or {}
+        self.calls[function.overloadpacket.__name__] += 1
+        on_gpu = any(isinstance(part, torch.Tensor) and part.is_meta for part in arguments)
+        if on_gpu and (result := self._on_host(function, arguments, options)) is not None:
+            return result
+        result = function(*arguments, **options)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                self._note(tensor.untyped_storage())
+        return result
+
+    def _on_host(self, function, arguments, options):
+        """What crosses to the host reads as zeros there, and a host buffer takes no memory."""
+        to_host = options.get("device") == torch.device("cpu")
+        if function is aten.new_empty.default and to_host:
+            return torch.zeros((), dtype=arguments[0].dtype).expand(arguments[1])
+        if function is aten._local_scalar_dense.default:
+            result = torch.zeros((), dtype=arguments[0].dtype).item()
+        elif function is aten._to_copy.default and to_host:
+            result = torch.zeros(arguments[0].shape, dtype=options.get("dtype") or arguments[0].dtype)
+        elif function is aten.copy_.default and not arguments[0].is_meta:
+            self._note(arguments[1].contiguous().untyped_storage())  # as CUDA lays it out first
+            result = arguments[0]
+        else:
+            return None
+        self.syncs += 1
+        return result
+
+    def _note(self, storage):
+        if id(storage) not in self._sizes:
+            if self.live + storage.nbytes() > self.memory:
+                raise torch.OutOfMemoryError(f"Out of memory. Tried to allocate {storage.nbytes() / 2**30:.2f} GiB")
+            self._sizes[id(storage)] = storage.nbytes()
+            self.live += storage.nbytes()
+            self.peak, self.largest = max(self.peak, self.live), max(self.largest, storage.nbytes())
+            weakref.finalize(storage, self._forget, id(storage))
+
+    def _forget(self, key):
+        self.live -= self._sizes.pop(key)
+
+    # What longrein asks of torch.cuda.
+    def mem_get_info(self):
+        return self.memory - self.live, self.memory
+
+    def memory_reserved(self):
+        return self.live
+
+    memory_allocated = memory_reserved
+
+    def max_memory_allocated(self):
+        return self.peak
+
+    def reset_peak_memory_stats(self):
+        self.peak, self.largest, self.syncs, self.calls = self.live, 0, 0, Counter()
+
+    def empty_cache(self):
+        pass
+
+
+def _sdpa(queries, keys, values, mask, *, scale, enable_gqa):
+    """CUDA's choice among its fused kernels. Where neither fits, it would hold all scores."""
+    causal = not isinstance(mask, torch.Tensor)
+    if causal and queries.dtype == torch.bfloat16:
+        return aten._scaled_dot_product_flash_attention(queries, keys, values, is_causal=True, scale=scale)[0]
+    assert not enable_gqa
+    bias = None if causal else mask.expand(*queries.shape[:3], -1)
+    return aten._scaled_dot_product_efficient_attention(queries, keys, values, bias, True, scale=scale)[0]
+
+
+def _linear(inputs, weight, bias=None, linear=torch.nn.functional.linear):
+    """The meta device has no autocast, so the CPU's stands for it."""
+    if not torch.is_autocast_enabled("cpu"):
+        return linear(inputs, weight, bias)
+    return linear(inputs.bfloat16(), weight.bfloat16(), bias if bias is None else bias.bfloat16())
+
+
+@contextmanager
+def meta_gpu(memory):
+    """In its block, models of this thread have random weights, and run in bf16 on a GPU with this many bytes."""
+    gpu, autocast, module_of = MetaGpu(memory), torch.autocast, torch.get_device_module
+    patches = {
+        "longrein.learner.learner.choose": lambda *_: (META, torch.bfloat16),
+        "longrein.engines.embedded.scheduler.choose": lambda *_: (META, torch.bfloat16),
+        "longrein.models.attention.scaled_dot_product_attention": _sdpa,
+        "longrein.models.attention.causal_lower_right": lambda *_: SimpleNamespace(),
+        "torch.get_device_module": lambda device=None: gpu if device == META else module_of(device),
+        "torch.nn.functional.linear": _linear,
+        "torch.autocast": lambda device_type, *rest, **options: autocast("cpu", *rest, **options),
+        "longrein.learner.sizing.Shape.of": _disable_current_modes()(Shape.of),  # its model is not on the GPU
+        "torch.equal": lambda *_: True,
+        "torch.optim.adam._device_dtype_check_for_fused": lambda *_, **__: None,
+        "longrein.models.network.Network._refuse_tree": _take_tree,
+    }
+    with ExitStack() as stack:
+        for name, replacement in patches.items():
+            stack.enter_context(mock.patch(name, replacement))
+        stack.enter_context(random_weights(META))
+        yield stack.enter_context(gpu)
+
+
+def _take_tree(network):
+    """The real trial compares values."""
+    network.module.set_attn_implementation("longrein")

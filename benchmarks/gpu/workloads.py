@@ -1,0 +1,43 @@
+"""The long agent workloads, as sequences from a root to a leaf. Lengths are in tokens."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from longrein.core.engine import Unsampled
+from longrein.core.episode import Call
+from longrein.core.tokens import as_tokens
+
+
+@dataclass(frozen=True)
+class Long:
+    tasks: int = 4
+    episodes: int = 8
+    turns: int = 20
+    system: int = 8000
+    task: int = 900
+    answer: int = 300
+    observation: int = 740
+    reasoning: int = 500
+    """Before each answer in `comb`, which drops it from the history."""
+
+    def sequences(self, kind, vocabulary):
+        """Each is a list of calls that continue each other. `kind` is append, comb or unshared."""
+        rng, found = np.random.default_rng(0), []
+
+        def text(length):
+            return as_tokens(rng.integers(0, vocabulary, length))
+
+        system, tasks = text(self.system), [text(self.task) for _ in range(self.tasks)]
+        for task, _ in product(tasks, range(self.episodes)):
+            prompt, calls = np.concatenate([system, task]), []
+            if kind == "unshared":
+                prompt = text((self.system // self.tasks + self.task) // self.episodes)
+            for _ in range(self.turns):
+                answer = text(self.answer)
+                reply = np.concatenate([text(self.reasoning), answer]) if kind == "comb" else answer
+                calls.append(Call(prompt, Unsampled.of(reply), 1.0))
+                prompt = np.concatenate([prompt, answer, text(self.observation)])
+            found += [[call] for call in calls] if kind == "comb" else [calls]
+        return found

@@ -1,0 +1,46 @@
+"""How `engine.cache` is spent."""
+
+from dataclasses import dataclass
+
+from longrein.models.device import free_memory
+from longrein.models.network import Network
+
+HOST_CACHE = 4 * 1024**3
+_SHARE = 0.75
+"""Of an accelerator's free memory. The rest is for a prefill's activations, and for logits."""
+_WORKING = 7
+"""Attention's working memory in a decoding step is one part in this many of the store."""
+_SCORE_BYTES = 12
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In slots. A slot holds one token's keys and values in all layers."""
+
+    store: int
+    copies: int
+    """For the cohorts' dense copies. They save a CPU much time, and an accelerator little, so that has none."""
+    layers: int
+    score: float
+    """What scoring one key for one sequence takes."""
+
+    @classmethod
+    def of(cls, network: Network, cache: int | None, context: int) -> "Budget":
+        layers, heads, size = slot_shape(network)
+        slot, free = layers * 2 * heads * size * network.module.dtype.itemsize, free_memory(network.device)
+        slots = (cache or (HOST_CACHE if free is None else int(_SHARE * free))) // slot
+        store = slots // 2 if free is None else slots * _WORKING // (_WORKING + 1)
+        copies = max(context, store) * (_WORKING - 1) // _WORKING if free is None else 0
+        score = getattr(network.config, "num_attention_heads", 1) * _SCORE_BYTES / slot
+        return cls(max(context, min(store, 64 * context)), copies, layers, score)
+
+    def fits(self, rows: int, common: int, width: int) -> bool:
+        """Whether one layer's keys and scores of such a cohort fit the working memory."""
+        return (common + rows * width) / self.layers + rows * (common + width) * self.score <= self.store / _WORKING
+
+
+def slot_shape(network: Network) -> tuple[int, int, int]:
+    """Layers, key heads, and a head's size."""
+    config, heads = network.config, getattr(network.config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, size
