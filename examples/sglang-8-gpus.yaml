@@ -31,7 +31,7 @@ rollout:
 learner:
   epochs: 10
   devices: 4
-  lora: {rank: 32} # For all weights at this context, see docs/scaling.md.
+  lora: {rank: 32} # For all weights at this context, see docs/gpu.md.
   lr: 4.0e-5
   behaviour_cap: 5
   discount: 0.9

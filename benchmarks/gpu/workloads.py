@@ -1,4 +1,8 @@
-"""The long agent workloads, as sequences from a root to a leaf. Lengths are in tokens."""
+"""The long agent workloads, as sequences from a root to a leaf. Lengths are in tokens.
+
+In `append`, each prompt extends the last. In `comb`, each turn's reasoning is dropped from the history, so each turn is
+a leaf. `unshared` is as many tokens as `append` has distinct ones, in sequences that share nothing.
+"""
 
 from dataclasses import dataclass
 from itertools import product
@@ -20,7 +24,6 @@ class Long:
     answer: int = 300
     observation: int = 740
     reasoning: int = 500
-    """Before each answer in `comb`, which drops it from the history."""
 
     def sequences(self, kind, vocabulary):
         """Each is a list of calls that continue each other. `kind` is append, comb or unshared."""

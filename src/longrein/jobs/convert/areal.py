@@ -43,7 +43,7 @@ _REASONS = {
         "valid_dataset.batch_size",
     ],
     "a run always resumes from its last checkpoint": ["recover.mode", "recover.freq_*"],
-    "learner.token_budget sets the memory; `longrein doctor` estimates it": ["*.mb_spec", "*.gradient_checkpointing"],
+    "the learner plans its passes from the free memory": ["*.mb_spec", "*.gradient_checkpointing"],
     "weights travel through a folder": ["actor.weight_update_mode"],
     "the prefix cache is emptied at each update, so it can stay on": ["sglang.disable_radix_cache"],
     "no task is left out for its length": ["train_dataset.max_length"],
