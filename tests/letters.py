@@ -1,6 +1,7 @@
 """An environment of a user's own, which a tiny random model learns in seconds: say `a` as often as you can."""
 
 from contextlib import asynccontextmanager
+from typing import ClassVar
 
 from longrein.core.world import Environment, Grade, Task, World
 
@@ -19,6 +20,8 @@ class Saying(World):
 
 class Letters(Environment):
     letter: str = "a"
+
+    needs_sandbox: ClassVar[bool] = False
 
     def load(self, split):
         return [Task(f"{split}-{number}") for number in range(4)]
