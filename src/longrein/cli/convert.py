@@ -14,8 +14,7 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Print the config that matches another trainer's, and list each key that could not be carried over."""
-    import yaml
-
+    from longrein.core.yaml_text import dump
     from longrein.jobs import convert as job
 
     result = job.convert(file)
@@ -26,7 +25,7 @@ def convert(
     for reason in dict.fromkeys(result.left_out.values()):
         lines += [f"  {reason}:", *(f"    {key}" for key, own in result.left_out.items() if own == reason)]
     lines = ["".join(c if c.isprintable() else "?" for c in line) for line in lines]
-    typer.echo(yaml.safe_dump(result.config, sort_keys=False, allow_unicode=True))
+    typer.echo(dump(result.config))
     typer.echo("\n".join(f"# {line}".rstrip() for line in lines))
     if not sys.stdout.isatty():  # the comments have gone to a file
         typer.echo("\n".join(lines), err=True)

@@ -37,8 +37,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved conf
 
 def read_config(arguments: Sequence[str] | None, dry_run: bool = False, as_json: bool = False) -> "Config":
     """The config that the arguments name. A dry run prints it and ends the command."""
-    import yaml
-
+    from longrein.core.yaml_text import dump
     from longrein.jobs.config import load_config
 
     overrides = list(arguments or ())
@@ -46,7 +45,7 @@ def read_config(arguments: Sequence[str] | None, dry_run: bool = False, as_json:
     config = load_config(overrides.pop(0) if names_file else None, overrides)
     if dry_run:
         data = config.model_dump(mode="json")
-        typer.echo(json.dumps(data) if as_json else yaml.safe_dump(data, sort_keys=False, allow_unicode=True).rstrip())
+        typer.echo(json.dumps(data) if as_json else dump(data).rstrip())
         raise typer.Exit
     return config
 

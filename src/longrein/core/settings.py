@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -19,6 +19,12 @@ class Written(str):
     """A config value that remembers the folder it was written in, since paths are relative to that."""
 
     folder: Path
+
+    @classmethod
+    def at(cls, text: str, folder: Path) -> Self:
+        written = cls(text)
+        written.folder = folder
+        return written
 
 
 def locate(value: str | Path) -> Path:

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from longrein.core.errors import InputError
-from longrein.core.yaml_text import FAST_LOADER, invalid, refuse_bombs
+from longrein.core.yaml_text import for_type, invalid, load
 
 
 class Foreign(BaseModel):
@@ -48,11 +48,11 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> Any:
+    """Numbers and booleans stay as they were typed, until `validate` knows their fields."""
     text = read_text(path)
     try:
-        refuse_bombs(text)
-        return yaml.load(text, FAST_LOADER)
-    except (yaml.YAMLError, ValueError) as error:  # ValueError is for a date that does not exist.
+        return load(text)
+    except (yaml.YAMLError, ValueError) as error:  # ValueError is for a number of thousands of digits.
         raise invalid(path, text, error) from None
 
 
@@ -68,7 +68,7 @@ def validate(model: type[ForeignT], data: Any, place: Path | str) -> ForeignT:
     if not isinstance(data, dict):
         raise InputError(f"{place}: expected keys with values, found {'nothing' if data is None else repr(data)[:40]}")
     try:
-        return model.model_validate(data)
+        return model.model_validate(for_type(data, model))
     except ValidationError as error:
         first = error.errors()[0]
         found = "" if first["type"] == "missing" else f" (found {first['input']!r:.60})"

@@ -16,6 +16,7 @@ from longrein.core.errors import InputError
 from longrein.core.sandbox import SandboxConfig
 from longrein.core.settings import LocalPath, PathOrName, Settings, located_in
 from longrein.core.world import Environment
+from longrein.core.yaml_text import for_type
 from longrein.gateway.config import GatewayConfig
 from longrein.jobs.config_file import ConfigFile, Key
 from longrein.jobs.kinds import BASES, KINDS, default_kind, find_kind
@@ -176,7 +177,7 @@ def _build_teacher(file: ConfigFile, values: Any) -> Settings:
 
 def _validate(file: ConfigFile, cls: type[SettingsT], values: dict[str, Any], at: Key) -> SettingsT:
     try:
-        return cls.model_validate(values)
+        return cls.model_validate(for_type(values, cls))
     except ValidationError as error:
         problems = [file.error((*at, *problem["loc"]), _explain(cls, problem)) for problem in error.errors()]
         raise InputError("\n".join(map(str, problems))) from None

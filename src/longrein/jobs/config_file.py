@@ -1,11 +1,10 @@
 """A config as it was written: a YAML file and overrides, and where each value came from."""
 
 import codecs
-import json
 import os
 import re
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from longrein.core.errors import InputError
 from longrein.core.settings import Written
-from longrein.core.yaml_text import invalid, refuse_bombs
+from longrein.core.yaml_text import Loader, Scalar, invalid, load, refuse_duplicate_keys
 
 Key = tuple[str | int, ...]
 
@@ -37,7 +36,10 @@ class ConfigFile:
             self._apply(override)
 
     def values(self) -> dict[str, Any]:
-        """Plain data with interpolations resolved. Each string knows the folder that its paths start from."""
+        """Plain data with interpolations resolved. Each string knows the folder that its paths start from.
+
+        Numbers and booleans are Scalars, which `for_type` resolves.
+        """
         try:
             data = self._mark(OmegaConf.to_container(self._tree, resolve=True, throw_on_missing=True), ())
         except MissingMandatoryValue as error:
@@ -83,9 +85,9 @@ class ConfigFile:
 
     def _parse(self) -> DictConfig:
         try:
-            refuse_bombs(self._text)
-            if isinstance(yaml.compose(self._text), yaml.MappingNode):
-                return DictConfig(OmegaConf.create(self._text))
+            if isinstance(data := load(self._text), dict):
+                refuse_duplicate_keys(self._root)
+                return DictConfig(data, flags={"allow_objects": True})
         except OmegaConfBaseException as error:
             raise self.error(_split(error.full_key), rf"{_first_line(error)}; a literal ${{ is written \${{") from None
         except (yaml.YAMLError, ValueError) as error:
@@ -96,29 +98,33 @@ class ConfigFile:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise InputError(f"command line: expected key=value, got {override!r}")
-        if value.startswith("*"):  # a glob; YAML would take it for an alias
-            override = f"{key}={json.dumps(value)}"
         try:
-            self._tree.merge_with_dotlist([override])
-            given = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={override.partition('=')[2]}"]))
+            OmegaConf.update(self._tree, key, given := _given(value))
         except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
             cause = getattr(error, "problem", None) or _first_line(error)
             raise InputError(f"command line: {key}: {cause}") from None
-        assert isinstance(given, dict)
-        self._overridden += _leaves(_split(key), given["value"])
+        self._overridden += _leaves(_split(key), given)
 
     def _mark(self, value: Any, key: Key) -> Any:
         if isinstance(value, dict):
             return {name: self._mark(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
             return [self._mark(item, (*key, index)) for index, item in enumerate(value)]
-        if isinstance(value, str):
-            value = Written(value)
-            value.folder = Path.cwd() if self.is_overridden(key) else self.path.absolute().parent
-        return value
+        if not isinstance(value, str):
+            return value
+        folder = Path.cwd() if self.is_overridden(key) else self.path.absolute().parent
+        if not isinstance(value, Scalar):
+            return Written.at(value, folder)
+        scalar = Scalar.at(value, folder)
+        scalar.value = value.value
+        return scalar
+
+    @cached_property
+    def _root(self) -> Any:
+        return yaml.compose(self._text, Loader)
 
     def _line(self, key: Key) -> int | None:
-        node, line = yaml.compose(self._text), None
+        node, line = self._root, None
         for part in key:
             children = {}
             if isinstance(node, yaml.MappingNode):
@@ -144,6 +150,16 @@ def _read(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def _given(text: str) -> Any:
+    """An override's value. Outside brackets and quotes, `#` starts no comment and `*` no alias."""
+    if text.startswith("*"):
+        return text
+    value, node = load(text), yaml.compose(text, Loader)
+    refuse_duplicate_keys(node)
+    is_bare = node is None or (isinstance(node, yaml.ScalarNode) and not node.style and not text.startswith("!!"))
+    return text if is_bare and text.strip() != (node.value if node else "") else value
 
 
 def _leaves(key: Key, value: Any) -> list[Key]:

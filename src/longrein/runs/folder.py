@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from longrein.core.errors import InputError, JobError
+from longrein.core.yaml_text import dump
 from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.database import Database
 from longrein.runs.durable import explaining_a_full_disk, write_whole
@@ -85,8 +85,7 @@ class RunFolder:
                 yield database
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        text = yaml.safe_dump({**config, "out": "."}, sort_keys=False, allow_unicode=True)
-        write_whole(self.config_file, text.encode())
+        write_whole(self.config_file, dump({**config, "out": "."}).encode())
 
     def draw_rewards(self, database: Database) -> None:
         write_whole(self.path / "reward.png", reward_figure(database.metric("reward"), database.metric("val_reward")))

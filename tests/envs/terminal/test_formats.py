@@ -93,6 +93,12 @@ def test_compose_variables(tmp_path, written, value):
     assert task.blueprint.env == {"X": value}
 
 
+def test_text_that_looks_like_a_number_or_a_boolean(tmp_path):
+    compose = "services: {client: {image: host, environment: {A: no, B: True, 010: 3.10}}}"
+    task = read(tbench(tmp_path, {"docker-compose.yaml": compose}, "tags: [007, 1.10, no]\n"))
+    assert (tuple(task.tags), task.blueprint.env) == (("007", "1.10", "no"), {"A": "no", "B": "true", "010": "3.1"})
+
+
 def test_a_task_reads_only_the_host_variables_that_the_config_names(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "hush")
     compose = "services: {client: {image: host, environment: [TOKEN, 'A=${TOKEN}', 'B=${FROM_FILE}']}}"
@@ -126,7 +132,7 @@ def test_descriptions_saved_on_windows_read_the_same(tmp_path, make, encoding):
         (harbor, {"instruction.md": "\n"}, "instruction is empty"),
         (harbor, {"tests/test.sh": None}, "test.sh: No such file"),
         (tbench, {"task.yaml": "instruction: a\n  b: [\n"}, "task.yaml, line 2: not valid YAML"),
-        (tbench, {"task.yaml": "instruction: a\nwritten: 2025-13-45\n"}, "task.yaml: not valid YAML"),
+        (tbench, {"task.yaml": "instruction: a\nwritten: !!int soon\n"}, "task.yaml: not valid YAML"),
         (tbench, {"task.yaml": ""}, "task.yaml: expected keys with values, found nothing"),
         (tbench, {"task.yaml": "tags: []"}, "task.yaml: instruction: Field required"),
         (tbench, {"task.yaml": "instruction: a\nparser_name: junit"}, "parser_name: Input should be 'pytest'"),

@@ -14,6 +14,7 @@ from pydantic import BeforeValidator
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Compose, Dockerfile
 from longrein.core.settings import as_list
+from longrein.core.yaml_text import Scalar
 from longrein.envs.files import Foreign, read_text, read_yaml, validate
 from longrein.envs.terminal.task import Copy
 
@@ -143,6 +144,8 @@ def interpolate(value: Any, variables: Mapping[str, str], path: Path) -> Any:
             return _VARIABLE.sub(expand, match["word"])
         return variables.get(name, "")
 
+    if isinstance(value, Scalar):  # Compose reads YAML 1.2, in which 3.10 is a number too, and these words are text.
+        return str(value) if value.lower() in ("yes", "no", "on", "off") else value.value
     if isinstance(value, dict):
         return {key: interpolate(item, variables, path) for key, item in value.items()}
     if isinstance(value, list):

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
-
 from longrein.core.agent import Endpoint
 from longrein.core.episode import Call, Outcome
 from longrein.core.line import Refused, Rules
 from longrein.core.progress import Progress
 from longrein.core.world import Broken, Split
+from longrein.core.yaml_text import dump
 from longrein.jobs.config import load_config
 from longrein.jobs.mix import load_mix
 from longrein.jobs.players import open_local
@@ -23,7 +22,7 @@ class Node:
     async def open(self, written: Mapping[str, Any]) -> None:
         """It reads config and tasks itself, since a user's classes and generated tasks cannot be sent."""
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "config.yaml")).write_text(yaml.safe_dump(written), encoding="utf-8")
+            (path := Path(folder, "config.yaml")).write_text(dump(written), encoding="utf-8")
             config = load_config(path)
         self._tasks = {(split, task.id): task for split in get_args(Split) for task in load_mix(config, split)}
         self._lines: dict[str, _Line] = {}

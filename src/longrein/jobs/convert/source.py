@@ -5,9 +5,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from longrein.core.errors import InputError
+from longrein.core.yaml_text import for_type
 from longrein.jobs.config_file import ConfigFile, Key
 
 MISSING = "???"
@@ -25,16 +26,16 @@ class Source:
         """The keys that a glob matches, or that lie in a section which it matches."""
         return [key for key in self._keys if _matches(key, pattern)]
 
-    def peek(self, key: str) -> Any:
-        return self._file.loosely(self._keys[key]) if key in self._keys else None
+    def peek(self, key: str, kind: Any = Any) -> Any:
+        return for_type(self._file.loosely(self._keys[key]), kind) if key in self._keys else None
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
         """Raises InputError if it is of another kind. A text may stay open as ???."""
         self._taken.add(key)
-        if (value := self.peek(key)) is None:
+        if (value := self.peek(key, kind)) is None:
             return default
         try:
-            return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
+            return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
             raise self.error(key, f"{error.errors()[0]['msg'].removeprefix('Input ')}, got {value!r:.80}") from None
 
