@@ -6,6 +6,7 @@ from omegaconf import OmegaConf
 
 from longrein.core.errors import InputError
 from longrein.jobs.config import load_config
+from longrein.jobs.kinds import BASES, KINDS, find_kind
 from longrein.jobs.resume import refuse_changes
 from longrein.runs.folder import RunFolder
 
@@ -46,6 +47,48 @@ def test_a_kind_of_the_users_own_has_keys_of_its_own(load, tmp_path):
     source = "from longrein.agents.basic import Basic\nclass Mine(Basic):\n    mood: str = 'calm'\n"
     (tmp_path / "mine.py").write_text(source)
     assert load("agent: {kind: ../mine.py:Mine, mood: keen}").agent.mood == "keen"
+
+
+TYPED = ("007", "010", "1.10", "0755", "1e3", "0x1F", "1_000", "12:30", "no", "True", ".5", "2024-01-01", "=")
+
+
+def test_a_text_field_gets_what_was_typed(load, tmp_path):
+    listed = f"[{', '.join(TYPED)}]"
+    text = f"x-v: 3.10\nout: 007\nenv: {{exclude: {listed}, train: 2024.10}}\nagent:\n  kind: command\n"
+    config = load(text + "  command:\n  - ${x-v}\n  - python${x-v}\n  files: {010: 1.50}", f"env.only={listed}")
+    assert config.env.exclude == config.env.only == TYPED
+    assert config.agent.command == ("3.10", "python3.10")
+    assert (config.out, config.env.train) == (tmp_path / "configs/007", (f"{tmp_path}/configs/2024.10",))
+    assert config.agent.files == {"010": tmp_path / "configs/1.50"}
+    RunFolder(tmp_path).write_config(config.written())
+    assert load_config(tmp_path / "config.yaml").env == config.env
+
+
+@pytest.mark.parametrize("line", ["true", "echo a #b", "#!x", "one\ntwo"])
+def test_an_override_has_no_comments_and_keeps_its_lines(load, line):
+    assert load("agent: {kind: command}", f"agent.command={line}").agent.command == ("sh", "-c", line)
+
+
+def test_a_field_of_any_type_gets_numbers_and_booleans(load, tmp_path):
+    config = load("rollout: {template_args: {a: 1.10, b: [no, '1e5'], c: {7: 1e-5}}}", "rollout.template_args.d=3")
+    assert config.rollout.template_args == {"a": 1.1, "b": [False, "1e5"], "c": {7: 1e-5}, "d": 3}
+    RunFolder(tmp_path).write_config(config.written())
+    assert load_config(tmp_path / "config.yaml").rollout.template_args["b"] == [False, "1e5"]
+
+
+def test_a_list_of_20000_ids_loads(load):
+    assert len(load(f"env: {{exclude: {list(range(20_000))}}}").env.exclude) == 20_000
+
+
+@pytest.mark.parametrize("section", KINDS)
+def test_a_key_that_all_our_kinds_have_is_one_of_a_users_own_kind_too(section):
+    shared = set.intersection(*(set(find_kind(section, kind).model_fields) for kind in KINDS[section]))
+    assert shared - {"train", "val"} <= BASES[section][0].model_fields.keys()
+
+
+def test_an_entry_of_another_kind_in_a_mix_does_not_take_the_filters(load):
+    same, other = load("env: {only: a}\nmix: [{name: same}, {name: other, env: {kind: tau2}}]").mix
+    assert (same.env.only, other.env.only) == (("a",), ())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

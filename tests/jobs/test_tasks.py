@@ -1,8 +1,13 @@
+from typing import Any
+
 import pytest
 
 from longrein.core.errors import InputError, JobError
+from longrein.core.filters import matches
 from longrein.core.progress import Progress
+from longrein.core.world import Environment, Task
 from longrein.envs.terminal import Terminal
+from longrein.jobs.findings import Finding, update_report
 from longrein.jobs.tasks import load_tasks, prepare_each, runnable
 from longrein.sandboxes.bubblewrap import Bubblewrap
 from tests.envs.folders import CLIENT, harbor, tbench
@@ -43,3 +48,55 @@ async def test_a_job_in_which_no_task_can_run_fails(tmp_path):
     async with Bubblewrap().open() as runtime:
         with pytest.raises(JobError, match=r"no task can run here\. needy: .*the service db"):
             runnable(await prepare_each(env, load_tasks(env, "val"), runtime, Progress()))
+
+
+class Listing(Environment):
+    kind: str = "listing"
+    given: Any = [Task(name) for name in ("a1", "a2", "a3", "b[1]", "b1", 7)]
+
+    def load(self, split):
+        return self.given
+
+    def open(self, task, runtime):
+        raise NotImplementedError
+
+
+def ids(env):
+    return [task.id for task in load_tasks(env, "val")]
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ({"limit": 2}, ["a1", "a2"]),
+        ({"only": ["a*", "7"], "exclude": ["a[12]", "absent"]}, ["a3", 7]),
+        ({"exclude": ["a?", "b[1]"], "limit": 1}, ["b1"]),
+    ],
+)
+def test_the_filters_apply_to_an_environment_of_the_users_own(filters, expected):
+    assert ids(Listing(**filters)) == expected
+
+
+def test_so_does_a_report_of_check(tmp_path):
+    update_report(tmp_path / "report.json", [Finding("a1", "idle_passes"), Finding("7", "flaky")])
+    assert ids(Listing(check_report=tmp_path / "report.json")) == ["a2", "a3", "b[1]", "b1"]
+
+
+def test_a_key_that_the_class_declares_itself_keeps_its_own_meaning():
+    class Budgeted(Listing):
+        limit: float = 1.5
+
+    assert ids(Budgeted(only="a*")) == ["a1", "a2", "a3"]
+
+
+def test_an_absent_id_is_compared_with_no_task(monkeypatch):
+    monkeypatch.delattr("fnmatch.translate")
+    assert matches(["absent", "absent-*", "b[1]"], ["a", "b[1]"]) == {"absent": [], "absent-*": [], "b[1]": ["b[1]"]}
+
+
+def test_what_load_gives_is_checked(caplog):
+    assert ids(Listing(given=(Task("a") for _ in range(2)))) == ["a", "a"]
+    assert "tasks that share an id count as one in the records: a" in caplog.text
+    for given in (None, [{"id": "a"}]):
+        with pytest.raises(InputError, match=r"load\('val'\) gave .*, and must give a list of Tasks"):
+            ids(Listing(given=given))

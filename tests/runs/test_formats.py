@@ -1,12 +1,16 @@
 """Run folders as each released format wrote them. Add one for a new format, and never change an old one."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 import longrein
+from longrein.jobs.compare import held_out_rewards
 from longrein.runs.export import export
 from longrein.runs.folder import FORMAT, RunFolder
 
@@ -31,3 +35,28 @@ def test_a_stored_run_opens_and_resumes(tmp_path, version):
     assert list(export(run))[: len(stored)] == stored
     optimizer = load_file(RunFolder(run).checkpoints.latest().optimizer)
     assert {float(count) for name, count in optimizer.items() if name.startswith("step/")} == {3}
+
+
+def test_numpys_scalars_that_were_stored_as_bytes_open_with_their_values(tmp_path):
+    run = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    stored = [
+        ("a", np.float32(0.25), np.False_),
+        ("b", np.int64(-2), np.True_),
+        (np.int64(7), np.True_, np.float32(0)),
+        ("d", np.array(0.5), np.int32(1)),
+    ]
+    with closing(sqlite3.connect(run / "run.sqlite")) as connection, connection:
+        for group, row in enumerate(stored):
+            changes = "task = ?, reward = ?, passed = ? WHERE split = 'val' AND step = 2 AND group_index = ?"
+            connection.execute(f"UPDATE episodes SET {changes}", [*row, group])
+
+    def assert_right():
+        read = [(episode["task"], episode["reward"], episode["passed"]) for episode in export(run)][-4:]
+        assert read == [("a", 0.25, False), ("b", -2, True), ("7", 1, False), ("d", 0.5, True)]
+        assert held_out_rewards(run) == {"a": 0.25, "b": -2, "7": 1, "d": 0.5}
+
+    before = (run / "run.sqlite").read_bytes()
+    assert_right()
+    assert (run / "run.sqlite").read_bytes() == before
+    with RunFolder(run).writing("train"):
+        assert_right()

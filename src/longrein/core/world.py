@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
 
+from longrein.core.filters import TaskFilters
 from longrein.core.sandbox import Runtime, Sandbox
-from longrein.core.settings import Settings
 
 if TYPE_CHECKING:
     from longrein.core.speaker import Connect
@@ -47,6 +47,14 @@ class Tool:
     """Takes arguments and a time limit. Bad arguments give a text that says so. Cancelling stops the work."""
     is_shell: bool = False
     """Whether it only gives access to the sandbox, which an agent that runs inside has anyway."""
+
+    def __post_init__(self) -> None:
+        call = self.call
+
+        async def giving_text(arguments: Mapping[str, Any], timeout: float) -> str:
+            return as_text(await call(arguments, timeout))
+
+        object.__setattr__(self, "call", giving_text)
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -127,15 +135,19 @@ class World(ABC):
         return await self.grade()
 
 
+def as_text(value: Any) -> str:
+    return "" if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 def fill(template: str, fields: Mapping[str, str]) -> str:
     """Replace each `{name}` that is known. Other braces stay, also those in what is put in."""
-    return re.sub(r"\{(\w+)\}", lambda found: fields.get(found[1], found[0]), template)
+    return re.sub(r"\{(\w+)\}", lambda found: as_text(fields.get(found[1], found[0])), template)
 
 
 TaskT = TypeVar("TaskT", bound=Task)
 
 
-class Environment(Settings, ABC, Generic[TaskT]):
+class Environment(TaskFilters, ABC, Generic[TaskT]):
     """The `env` section. It holds settings and no state, so it can be sent to another machine."""
 
     kind: str
@@ -153,6 +165,10 @@ class Environment(Settings, ABC, Generic[TaskT]):
 
     def preamble(self, task: TaskT) -> Preamble | None:
         """If it is known, a job can tell at its start that it does not fit the context."""
+        return None
+
+    def version_of(self, task: TaskT) -> str | None:
+        """The release of the benchmark that the task is from, which its scores then name."""
         return None
 
     def payload(self, task: TaskT) -> Mapping[str, Any]:

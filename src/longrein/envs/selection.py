@@ -1,39 +1,54 @@
-"""The keys of the `env` section that choose among tasks by their ids."""
+"""Applying `env.only`, `env.exclude` and `env.limit` to an environment's tasks."""
 
+import inspect
 import logging
-from collections.abc import Collection
-from fnmatch import fnmatchcase
-from typing import Annotated
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import Any
 
-from pydantic import BeforeValidator, PositiveInt
+from longrein.core.filters import Names, TaskFilters, matches
+from longrein.core.returned import checked_tasks
+from longrein.core.world import Broken, Environment, Split, Task
 
-from longrein.core.settings import LocalPath, Settings, as_list
-from longrein.core.world import Split
+__all__ = ["Names", "Selection", "filters_of", "load_selected", "some"]
 
 log = logging.getLogger(__name__)
 
-Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+_NAMED = 5
 
 
-class Selection(Settings):
-    only: Names = ()
-    """Take only the tasks whose ids match one of these ids or globs."""
-    exclude: Names = ()
-    """Leave out the tasks whose ids match one of these ids or globs."""
-    limit: PositiveInt | None = None
-    """Of the tasks that the other filters leave, take the first so many of each split."""
-    check_report: LocalPath | None = None
-    """A report of `longrein check`. The tasks that it did not find sound are left out."""
+class Selection(TaskFilters):
+    """For an environment whose `load` applies the filters itself, so that it reads only the tasks that it takes."""
 
     def select(self, ids: Collection[str], split: Split) -> set[str]:
         """The ids that `only` and `exclude` leave."""
-        chosen = set() if self.only else set(ids)
-        for pattern in self.only:
-            if not (found := _matches(pattern, ids)):
-                log.warning("env.only: %r matches no task of env.%s", pattern, split)
-            chosen |= found
-        return chosen.difference(*(_matches(pattern, ids) for pattern in self.exclude))
+        return _select(self, ids, split)
 
 
-def _matches(pattern: str, ids: Collection[str]) -> set[str]:
-    return {pattern} if pattern in ids else {name for name in ids if fnmatchcase(name, pattern)}
+def load_selected(env: Environment[Any], split: Split) -> list[Task | Broken]:
+    """What `load` gives, checked, and with the filters applied whatever the environment's kind."""
+    tasks = checked_tasks(env.load(split), f"env.kind: {env.kind}: load({split!r})")
+    if isinstance(env, Selection) or not tasks:
+        return tasks
+    filters = filters_of(env)
+    chosen = _select(filters, {str(task.id) for task in tasks}, split)
+    return [task for task in tasks if str(task.id) in chosen][: filters.limit]
+
+
+def filters_of(env: Environment[Any]) -> TaskFilters:
+    """A key that the environment's own class declares has that class's meaning, and is left to it."""
+    own = {name for cls in type(env).__mro__ if cls is not TaskFilters for name in inspect.get_annotations(cls)}
+    names = TaskFilters.model_fields.keys() - (() if isinstance(env, Selection) else own)
+    return TaskFilters(**{name: getattr(env, name) for name in names})
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def _select(filters: TaskFilters, ids: Collection[str], split: Split) -> set[str]:
+    only = matches(filters.only, ids)
+    if idle := [repr(pattern) for pattern, found in only.items() if not found]:
+        log.warning("env.only: %s %s no task of env.%s", some(idle), "match" if idle[1:] else "matches", split)
+    return set(chain(*only.values()) if only else ids).difference(*matches(filters.exclude, ids).values())

@@ -11,6 +11,7 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.progress import Progress
 from longrein.core.sandbox import Runtime
 from longrein.core.world import Broken, Split, Task
+from longrein.envs.selection import load_selected
 from longrein.jobs.config import Config
 from longrein.jobs.findings import Finding, read_report, update_report
 from longrein.jobs.players import open_runtime
@@ -58,9 +59,9 @@ async def _check(config: Config, report: Path, progress: Progress, repeat: int) 
         async def work() -> None:
             for index, (task, splits) in waiting:
                 finding, log = await _examine(ready.get(index, task), config, runtime, repeat)
-                path = _log_path(report.parent / "logs", task.id, splits)
+                path = _log_path(report.parent / "logs", str(task.id), splits)
                 path.write_text(log, encoding="utf-8", errors="replace")
-                findings[index] = replace(finding, log=str(path), splits=splits)
+                findings[index] = replace(finding, id=str(task.id), log=str(path), splits=splits)
                 progress.count("checking tasks", len(findings), len(entries))
 
         progress.count("checking tasks", 0, len(entries))
@@ -74,7 +75,7 @@ async def _check(config: Config, report: Path, progress: Progress, repeat: int) 
 
 def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
     """Each task with its splits. One that is in both is checked once."""
-    train, val = config.env.load("train"), config.env.load("val")
+    train, val = load_selected(config.env, "train"), load_selected(config.env, "val")
     if not train and not val:
         raise InputError("there is no task to check: set env.train or env.val, or loosen the filters")
     refuse_if_all_broken([*train, *val], "env")

@@ -13,6 +13,7 @@ from longrein.core.agent import Agent
 from longrein.core.chat import Teacher
 from longrein.core.engine import Device, EngineConfig, Precision
 from longrein.core.errors import InputError
+from longrein.core.filters import TaskFilters
 from longrein.core.sandbox import SandboxConfig
 from longrein.core.settings import LocalPath, PathOrName, Settings, located_in
 from longrein.core.world import Environment
@@ -126,14 +127,17 @@ def _refuse_unknown_sections(file: ConfigFile, data: dict[str, Any]) -> None:
 
 
 def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: Any = None) -> Settings:
-    """`above` are the values that an entry of a mix starts from. Of another kind's, those stay that all kinds have."""
+    """`above` are the values that an entry of a mix starts from.
+
+    Of another kind's, those stay that all kinds have, but for the filters, which were written for other tasks.
+    """
     if not isinstance(values, dict):
         raise file.error(at, f"expected keys and values, such as `kind: {default}`")
     default = (above or {}).get("kind") or default
     kind = values.get("kind") or default
     cls = _kind_of(file, at, kind)
     if above is not None:
-        shared = above if kind == default else BASES[str(at[-1])][0].model_fields
+        shared = above if kind == default else BASES[str(at[-1])][0].model_fields.keys() - TaskFilters.model_fields
         values = {key: value for key, value in above.items() if key in shared} | values
     elif kind != (file.own_value((*at, "kind")) or default):
         values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}

@@ -63,9 +63,9 @@ def keep_sound(tasks: Sequence[Task], split: Split, report: Path) -> list[Task]:
         raise InputError(f"env.check_report: {report} is no file; `longrein check` writes it")
     findings = sorted(read_report(report), key=lambda finding: split in finding.splits)
     statuses = {finding.id: finding.status for finding in findings}
-    if unknown := [task.id for task in tasks if task.id not in statuses]:
+    if unknown := [task.id for task in tasks if str(task.id) not in statuses]:
         log.warning("env.%s: %d tasks, such as %s, are not in %s, and stay", split, len(unknown), unknown[0], report)
-    kept = [task for task in tasks if statuses.get(task.id, "sound") == "sound"]
+    kept = [task for task in tasks if statuses.get(str(task.id), "sound") == "sound"]
     if not kept:
         raise InputError(f"env.{split} has no usable task: {report} finds none of its {len(tasks)} tasks sound")
     if len(kept) < len(tasks):

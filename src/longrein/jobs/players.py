@@ -85,7 +85,8 @@ class _Elsewhere:
                 await brief(line, agent, world)
         except Fault as fault:
             return Result("void", None, str(fault))
-        hints = Hints(task.id, split, line.rules.seed, endpoint.native_tools, endpoint.context, line.needs_reference)
+        name = str(task.id)
+        hints = Hints(name, split, line.rules.seed, endpoint.native_tools, endpoint.context, line.needs_reference)
         return await self.app.play(env.payload(task), hints, line, agent.timeout or DEFAULT_TIMEOUT)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.progress import Progress
 from longrein.core.sandbox import Runtime
 from longrein.core.world import Broken, Environment, Split, Task
-from longrein.envs.selection import Selection
+from longrein.envs.selection import filters_of, load_selected, some
 from longrein.jobs.findings import keep_sound
 
 log = logging.getLogger(__name__)
@@ -22,11 +23,13 @@ _NAMED = 3
 
 def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
     """The usable tasks of a split. Empty if the split is not configured, or if the filters leave nothing of it."""
-    loaded = env.load(split)
+    loaded = load_selected(env, split)
     refuse_if_all_broken(loaded, f"env.{split}")
     tasks = _leave_out_broken(loaded)
-    if tasks and isinstance(env, Selection) and env.check_report:
-        return keep_sound(tasks, split, env.check_report)
+    if twice := [name for name, count in Counter(str(task.id) for task in tasks).items() if count > 1]:
+        log.warning("env.%s: tasks that share an id count as one in the records: %s", split, some(twice))
+    if tasks and (report := filters_of(env).check_report):
+        return keep_sound(tasks, split, report)
     return tasks
 
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from longrein.core.errors import Fault
+from longrein.core.returned import checked_grade, checked_reference
 from longrein.core.sandbox import SandboxLost
 from longrein.core.world import REPLY, Grade, World
 from longrein.jobs.findings import Finding, Status
@@ -44,12 +46,12 @@ class Trial:
 
 
 async def try_idle(world: World) -> Trial:
-    return Trial("doing nothing", await world.grade_untouched())
+    return Trial("doing nothing", checked_grade(await world.grade_untouched()))
 
 
 async def try_reference(world: World, seconds: float) -> Trial | None:
     """None if there is no reference solution. It gets the agent's whole time, as one script may do all the work."""
-    actions = await world.reference()
+    actions = checked_reference(await world.reference())
     if actions is None:
         return None
     tools = {tool.name: tool for tool in world.tools}
@@ -58,12 +60,14 @@ async def try_reference(world: World, seconds: float) -> Trial | None:
         for action in actions:
             if action.tool == REPLY:
                 transcript += f"#### the user\n{await world.respond(action.arguments['text'])}\n"
+            elif action.tool not in tools:
+                raise Fault(f"the reference calls {action.tool!r}, and the tools are: {', '.join(tools) or 'none'}")
             elif (left := deadline - time.monotonic()) > 0:
                 transcript += f"#### {action.tool}\n{await tools[action.tool].call(action.arguments, left)}\n"
     except SandboxLost as error:
         transcript += f"#### {error}\n"
     overran = time.monotonic() >= deadline
-    return Trial("the reference", await world.grade(), transcript, overran)
+    return Trial("the reference", checked_grade(await world.grade()), transcript, overran)
 
 
 def judge(name: str, references: Sequence[Trial], idles: Sequence[Trial]) -> Finding:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from longrein.core.chat import Responder
 from longrein.core.errors import InputError
+from longrein.core.filters import matches
 from longrein.core.line import Switchboard
 from longrein.core.world import Task
 from longrein.jobs.config import Config
@@ -31,7 +31,8 @@ def tasks_to_show(config: Config, tasks: Sequence[Task]) -> list[Task]:
     """Raises InputError if there is none."""
     only = config.learner.warm_start.only if config.learner.warm_start else ()
     tasks = [task for task in tasks if not isinstance(task, Mixed) or task.weight]
-    shown = [task for task in tasks if not only or any(task.id == glob or fnmatchcase(task.id, glob) for glob in only)]
+    wanted = set[str]().union(*matches(only, [str(task.id) for task in tasks]).values())
+    shown = [task for task in tasks if not only or str(task.id) in wanted]
     if not shown:
         raise InputError("learner.warm_start.only: it matches no task of env.train that can run")
     return shown

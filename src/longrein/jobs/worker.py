@@ -42,7 +42,7 @@ async def work(config: Config, host: str, port: int, announce: Callable[[Working
     """Answer until cancelled. Episodes under way are then stopped, and reported as void."""
     if config.mix:
         raise InputError("mix: a worker plays one environment, so give it a config without one")
-    tasks = {split: {task.id: task for task in load_tasks(config.env, split)} for split in ("train", "val")}
+    tasks = {split: {str(task.id): task for task in load_tasks(config.env, split)} for split in ("train", "val")}
     with open_service("s3", "worker", region=config.rollout.runner.region) as s3, suppress(asyncio.CancelledError):
         async with open_here(config) as here, asyncio.TaskGroup() as episodes:
             worker = _Worker(here, tasks, s3, episodes, asyncio.Semaphore(config.rollout.concurrency))

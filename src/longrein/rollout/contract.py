@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 from longrein.core.episode import Outcome
 from longrein.core.errors import Fault
 from longrein.core.line import CONTEXT_FULL, Line
+from longrein.core.returned import checked_grade
 from longrein.core.world import Grade, Split
 from longrein.rollout.play import Result
 
@@ -93,13 +94,13 @@ def read_report(data: bytes, line: Line, required: Sequence[str]) -> Result:
         raise Fault(f"the agent made no model call: {line.refusal or failure or 'can the app reach the gateway?'}")
     limit = limit_met(line)
     if own:
-        return Result(limit or own.outcome, own.grade, own.detail, own.usage)
+        return Result(limit or own.outcome, own.grade and checked_grade(own.grade), own.detail, own.usage)
     if failure and not (limit or line.cut):
         raise Fault(failure)
     if failure or report.rewards is None:
         return lost(limit or "agent_error", failure)
     log = TypeAdapter(Any).dump_json(report.reward_info, indent=1).decode() if report.reward_info else ""
-    return Result(limit or "done", Grade(report.rewards, report.rewards >= 1, log=log))
+    return Result(limit or "done", checked_grade(Grade(report.rewards, report.rewards >= 1, log=log)))
 
 
 def limit_met(line: Line) -> Outcome | None:

@@ -1,7 +1,6 @@
 """Playing one episode."""
 
 import asyncio
-import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,8 +11,9 @@ from longrein.core.agent import Agent, AgentError
 from longrein.core.episode import Outcome
 from longrein.core.errors import Fault
 from longrein.core.line import CONTEXT_FULL, Line
+from longrein.core.returned import check_prompts, checked_grade, checked_message, checked_reference, checked_usage
 from longrein.core.sandbox import Runtime, SandboxLost
-from longrein.core.world import Environment, Grade, Task, World
+from longrein.core.world import Environment, Grade, Task, World, as_text
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -42,16 +42,17 @@ async def play(
         async with env.open(task, runtime) as world:
             await brief(line, agent, world)
             await world.begin(line.rules.seed)
+            check_prompts(world)
             outcome, detail = await _act(agent, world, line)
             if recorded and not line.calls:
                 raise Fault(no_model_call(line, detail or outcome))
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
             acted, grade = time.monotonic(), await _grade(world)
-        return Result(outcome, grade, detail, dict(world.usage), grading=time.monotonic() - acted)
+        return Result(outcome, grade, detail, checked_usage(world.usage), grading=time.monotonic() - acted)
     except (Fault, OSError, SandboxLost) as fault:  # a sandbox that is lost here was lost before the agent began
         cause = str(fault) if isinstance(fault, Fault) else f"{type(fault).__name__}: {fault}"
-        return Result("void", None, cause, dict(world.usage) if world else {})
+        return Result("void", None, cause, checked_usage(world.usage) if world else {})
 
 
 async def _grade(world: World) -> Grade:
@@ -59,14 +60,12 @@ async def _grade(world: World) -> Grade:
         grade = await world.grade()
     except SandboxLost as error:
         return Grade(0.0, False, "no_result", log=str(error))
-    if not math.isfinite(grade.reward):
-        raise Fault(f"the environment gave the reward {grade.reward}")
-    return grade
+    return checked_grade(grade)
 
 
 async def brief(line: Line, agent: Agent, world: World | None) -> None:
     """Tell the Line the tools' names, and the solution if it needs it."""
-    reference = await world.reference() if world and line.needs_reference else ()
+    reference = checked_reference(await world.reference()) if world and line.needs_reference else ()
     if reference is None:
         raise Fault("it has no reference solution")
     actions = [agent.translate(action) for action in reference]
@@ -119,4 +118,5 @@ async def _converse(agent: Agent, world: World, line: Line, started: asyncio.Eve
         while message is not None:
             reply = await answer(message)
             with line.waiting():
-                message = await world.respond(reply)
+                said = await world.respond(as_text(reply))
+            message = None if said is None else checked_message(said, "respond()")

@@ -124,7 +124,7 @@ class Scheduler:
             log.debug("%s: void: %s", task.id, result.detail)
             voids, losses = voids + (not result.lost), losses + result.lost
         return Episode(
-            task=task.id,
+            task=str(task.id),  # a user's own may be a number
             split=round.split,
             step=round.step,
             outcome=result.outcome,

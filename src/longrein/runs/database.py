@@ -13,6 +13,7 @@ from longrein.core.episode import Episode
 from longrein.core.errors import JobError
 from longrein.core.world import Grade
 from longrein.runs.calls import decode_calls, encode_calls
+from longrein.runs.numpy_bytes import repair
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
@@ -48,6 +49,7 @@ class Database:
             self._connection.row_factory = sqlite3.Row
             if create:
                 self._connection.executescript(_SCHEMA)
+            repair(self._connection, in_place=create)
 
     def close(self) -> None:
         self._connection.close()
