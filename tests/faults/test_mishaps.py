@@ -9,6 +9,8 @@ import torch
 
 import longrein
 from longrein import InputError, JobError
+from longrein.jobs.config import load_config
+from longrein.jobs.model import fetch_model
 from longrein.runs.export import export
 from longrein.runs.folder import RunFolder
 from tests.faults.disks import with_small_disk
@@ -88,6 +90,10 @@ def cut_short(path):
     path.write_bytes(path.read_bytes()[:-9])
 
 
+def empty(path):
+    path.write_bytes(b"")
+
+
 @pytest.mark.parametrize(
     ("name", "harm", "checksums"),
     [
@@ -95,6 +101,9 @@ def cut_short(path):
         ("optimizer.safetensors", lambda path: path.unlink(), True),
         ("model/tokenizer.json", cut_short, True),
         ("checksums.json", cut_short, True),
+        ("model/chat_template.jinja", empty, True),
+        ("model/chat_template.jinja", flip_a_bit, True),
+        ("model/chat_template.jinja", empty, False),
         ("model/model.safetensors", cut_short, False),
         ("optimizer.safetensors", lambda path: path.unlink(), False),
     ],
@@ -108,6 +117,33 @@ def test_a_damaged_last_checkpoint_is_set_aside(train, run, assert_as_unbroken, 
     assert f"step-000006/{name}" in caplog.text
     assert (run / "checkpoints/damaged-step-000006").is_dir()
     assert_as_unbroken(run)
+
+
+def test_a_run_as_the_model_stands_for_its_latest_whole_checkpoint(job, train, run, caplog):
+    train("learner.steps=4")
+    config, (earlier, last) = load_config(job, [f"model={run}"]), sorted(run.glob("checkpoints/step-*"))
+    (last / "model/generation_config.json").write_text('{"top_k": 5}')
+    assert fetch_model(config) == last / "model"
+    assert "generation_config.json has changed since it was written, and is used as it is" in caplog.text
+    cut_short(last / "model/chat_template.jinja")
+    assert fetch_model(config) == earlier / "model"
+    for checkpoint in (earlier, last):
+        empty(checkpoint / "model/chat_template.jinja")
+    with pytest.raises(InputError, match=r"no checkpoint is whole: .*step-000004/model/chat_template\.jinja"):
+        fetch_model(config)
+    with pytest.raises(InputError, match=r"chat_template\.jinja is empty"):
+        longrein.evaluate(job, [f"model={last}/model"])
+
+
+def test_training_goes_on_with_an_edit_whose_checksum_is_null(train, run):
+    train("learner.steps=2")
+    last = run / "checkpoints/step-000002"
+    (last / "model/generation_config.json").write_text("{}")
+    with pytest.raises(JobError, match=r"set its entry in checksums\.json to null"):
+        train("learner.steps=3")
+    sums = json.loads((last / "checksums.json").read_text())
+    (last / "checksums.json").write_text(json.dumps({**sums, "model/generation_config.json": None}))
+    assert train("learner.steps=3")["steps"] == 3
 
 
 def test_with_no_whole_checkpoint_nothing_is_changed(train, run):

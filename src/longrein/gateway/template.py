@@ -168,6 +168,8 @@ def _load(folder: Path) -> Any:
     except Exception as error:
         raise InputError(f"model: cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from error
     if not tokenizer.chat_template:
+        if (file := folder / "chat_template.jinja").exists():
+            raise InputError(f"model: {file} is empty; put it back, or take an earlier checkpoint")
         raise InputError(f"model: {folder} has no chat template; take the model's instruct or chat version")
     return tokenizer
 

@@ -68,13 +68,13 @@ def find_model(config: Config) -> Path | None:
 
 
 def _usable(folder: Path) -> Path:
-    """A run folder stands for its latest checkpoint."""
+    """A run folder stands for its latest whole checkpoint."""
     if not folder.is_dir():
         raise InputError(f"model: there is no folder {folder}")
     if (run := RunFolder(folder)).job():
-        if (checkpoint := run.checkpoints.latest()) is None:
+        if (model := run.checkpoints.latest_model()) is None:
             raise InputError(f"model: the run in {folder} has no checkpoint")
-        return checkpoint.model
+        return model
     if not (folder / "config.json").is_file():
         raise InputError(f"model: {folder} has no config.json, so it is neither a model nor a run")
     return folder

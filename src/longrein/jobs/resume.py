@@ -10,6 +10,7 @@ from longrein.core.errors import InputError
 from longrein.core.settings import located_in
 from longrein.jobs.config import Config, load_config
 from longrein.jobs.config_file import ConfigFile
+from longrein.runs.durable import write_whole
 from longrein.runs.folder import RunFolder
 
 _MAY_CHANGE = frozenset(
@@ -59,8 +60,8 @@ def refuse_other_initial(run: RunFolder, initial: Path) -> None:
     """An adapter and a KL term need the model that the run began with, whose name may mean other weights by now."""
     mark = run.path / "initial.sha256"
     if not run.checkpoints.latest():
-        mark.write_text(fingerprint(initial))
-    elif mark.is_file() and mark.read_text() != fingerprint(initial):
+        write_whole(mark, fingerprint(initial).encode())
+    elif mark.is_file() and mark.read_text() not in ("", fingerprint(initial)):
         raise InputError(
             f"model: {initial} no longer has the weights that the run in {run.path} began with. Put them back, or take "
             f"a new `out`, and add model={run.path} to go on from this run's weights."

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from longrein.core.errors import JobError
+from longrein.core.errors import InputError, JobError
 from longrein.runs.config import CheckpointConfig
 from longrein.runs.durable import sync
 
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"step-(\d+)")
 _PARTIAL, _CHECKSUMS = "partial", "checksums.json"
+_MODEL_FILES = ("config.json", "model.safetensors", "tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,30 @@ class Checkpoint:
         return self.folder / "optimizer.safetensors"
 
     def damage(self, *, only_model: bool = False) -> str | None:
-        """What is wrong with it. Files other than tensors may have been edited, so they need only be readable."""
-        from safetensors import SafetensorError, safe_open  # a worker has none
+        """What is wrong with it. To train on from it, each file must match its checksum.
+
+        With `only_model`, as for a job that only reads it, the files other than tensors may have been edited. Those,
+        and any file with no checksum, need only be readable.
+        """
+        from safetensors import SafetensorError  # a worker has none
 
         path = self.folder / _CHECKSUMS
         try:
-            sums = dict(json.loads(path.read_bytes())) if path.exists() else self._expected_without_checksums()
-            for name, expected in sums.items():
+            sums = dict(json.loads(path.read_bytes())) if path.exists() else {}
+            for name, expected in (sums or self._expected_without_checksums()).items():
                 path = self.folder / name
                 if only_model and self.model not in path.parents:
                     continue
-                if path.suffix != ".safetensors":
-                    (json.loads if path.suffix == ".json" else bytes)(path.read_bytes())
-                elif expected is None:
-                    with safe_open(path, "numpy"):
-                        pass
-                elif _checksum(path) != expected:
-                    return f"{path} has changed since it was written"
+                if expected is not None and _checksum(path) == expected:
+                    continue
+                changed = f"{path} has changed since it was written"
+                if expected is not None and path.suffix == ".safetensors":
+                    return changed
+                _read(path)
+                if expected is not None and only_model:
+                    log.warning("%s, and is used as it is.", changed)
+                elif expected is not None:
+                    return f"{changed} (to train on with an edit of your own, set its entry in {_CHECKSUMS} to null)"
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             return f"{path} cannot be read: {getattr(error, 'strerror', None) or error}"
         return None
@@ -65,7 +73,7 @@ class Checkpoint:
         return {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*") if path.is_file()}
 
     def _expected_without_checksums(self) -> dict[str, None]:
-        usual = ["model/config.json", "model/model.safetensors", self.optimizer.name]
+        usual = [*(f"model/{name}" for name in _MODEL_FILES), self.optimizer.name]
         lacking = [name for name in usual if not any(self.folder.glob(name.replace(".", "*.")))]
         return dict.fromkeys([*lacking, *self.files()])
 
@@ -76,6 +84,20 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         return next(reversed(self._all()), None)
+
+    def latest_model(self) -> Path | None:
+        """The latest that is whole, for a job that only reads it. Raises InputError if all are damaged."""
+        damages = []
+        for checkpoint in reversed(self._all()):
+            if damage := checkpoint.damage(only_model=True):
+                damages.append(damage)
+                continue
+            if damages:
+                log.warning("%s. The model is that of step %d instead.", damages[0], checkpoint.step)
+            return checkpoint.model
+        if damages:
+            raise InputError(f"model: no checkpoint is whole: {damages[0]}")
+        return None
 
     def recover(self, last_step: int) -> None:
         """Set aside those after the latest that is whole. Raises JobError, and changes nothing, if none is."""
@@ -119,6 +141,26 @@ class Checkpoints:
     def _all(self) -> list[Checkpoint]:
         names = [(_NAME.fullmatch(path.name), path) for path in self._folder.glob("step-*")]
         return sorted((Checkpoint(int(name[1]), path) for name, path in names if name), key=lambda each: each.step)
+
+
+def _read(path: Path) -> None:
+    if path.suffix == ".safetensors":
+        from safetensors import safe_open
+
+        with safe_open(path, "numpy"):
+            return
+    if not (data := path.read_bytes()).strip(b"\0 \r\n"):
+        raise ValueError("it is empty")
+    if path.suffix == ".json":
+        json.loads(data)
+    elif path.suffix == ".jinja":
+        import jinja2
+
+        text = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", data.decode())  # transformers' own tag
+        try:
+            jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(error.message) from None
 
 
 def _checksum(path: Path) -> int:
