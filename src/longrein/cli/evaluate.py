@@ -42,7 +42,8 @@ def evaluate(
         raise
     if not as_json:
         typer.echo(printable("\n".join(_report(result, config.validation.group_size))))
-    comparison = comparing.compare(against, Path(result.out)) if against else None
+    with display():
+        comparison = comparing.compare(against, Path(result.out)) if against else None
     if as_json:
         typer.echo(json.dumps(asdict(result) | ({"against": asdict(comparison)} if comparison else {})))
     elif comparison:
@@ -51,10 +52,11 @@ def evaluate(
 
 def compare(first: Run, second: Run, as_json: Json = False) -> None:
     """Compare two runs' latest held-out rewards, on the tasks that both have."""
-    from longrein.cli.display import printable
+    from longrein.cli.display import display, printable
     from longrein.jobs import compare as job
 
-    result = job.compare(first, second)
+    with display():
+        result = job.compare(first, second)
     print_json(result) if as_json else typer.echo(printable("\n".join(_differences(result, str(first), str(second)))))
 
 
@@ -72,6 +74,8 @@ def _report(result: "Evaluated", k: int) -> Iterator[str]:
         yield f"pass@{k} {result.pass_at_k:.3f}{_within(result.pass_at_k_interval)}{hats}"
     for name, part in result.mix.items():
         yield f"{name}: mean reward {_number(part.mean_reward)} over {part.episodes - part.void} episodes"
+    if result.tasks_version:
+        yield f"The tasks are from {result.tasks_version}"
     if result.usage:
         yield "Used: " + ", ".join(f"{count} {name}" for name, count in result.usage.items())
     yield "Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items())

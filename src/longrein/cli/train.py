@@ -46,5 +46,8 @@ def _report(result: "Trained") -> str:
             for title, text in example.items():
                 lines += ["", title, textwrap.indent(printable(text.strip()[:_SHOWN]), "    ")]
         lines += ["", f"Held-out reward: {first['mean_reward']:.2f} before, {last['mean_reward']:.2f} after."]
+    if result.tasks_version:
+        lines.append(printable(f"The held-out tasks are from {result.tasks_version}."))
+    lines += [printable(f"Changed after step {change.step}: {change.what}.") for change in result.changes]
     view = f"See its curves and episodes: longrein view {shlex.quote(result.out)}"
     return "\n".join([*lines, f"The model after {result.steps} steps is in {result.model}", view])

@@ -14,6 +14,8 @@ from longrein.core.world import Broken, Split, Task
 from longrein.envs.selection import load_selected
 from longrein.jobs.config import Config
 from longrein.jobs.findings import Finding, read_report, update_report
+from longrein.jobs.hashing import Hasher
+from longrein.jobs.inputs import warn_of_shared_tasks
 from longrein.jobs.players import open_runtime
 from longrein.jobs.tasks import prepare_each, refuse_if_all_broken, run_workers
 from longrein.jobs.trials import Trial, judge, try_idle, try_reference
@@ -79,7 +81,8 @@ def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
     if not train and not val:
         raise InputError("there is no task to check: set env.train or env.val, or loosen the filters")
     refuse_if_all_broken([*train, *val], "env")
-    held_out = {task.id: task for task in val}
+    held_out, hash_of = {task.id: task for task in val}, Hasher().of
+    warn_of_shared_tasks([str(t.id) for t in train if t.id in held_out and hash_of(held_out[t.id]) == hash_of(t)])
     shared = {task.id for task in train if held_out.get(task.id) == task}
     return [
         *((task, ("train", "val") if task.id in shared else ("train",)) for task in train),

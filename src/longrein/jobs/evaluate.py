@@ -11,6 +11,7 @@ from longrein.core.errors import InputError, JobError
 from longrein.core.progress import Progress
 from longrein.jobs.config import Config
 from longrein.jobs.fit import refuse_overlong
+from longrein.jobs.inputs import describe_inputs, differences
 from longrein.jobs.mix import by_part, load_mix
 from longrein.jobs.players import open_players
 from longrein.jobs.resume import fingerprint, refuse_changes
@@ -21,6 +22,7 @@ from longrein.rollout.scores import Scores, score
 from longrein.rollout.uncertainty import Interval, mean_interval
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
+from longrein.runs.inputs import Inputs, read_inputs, write_inputs
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +46,15 @@ class Evaluated(Scores):
     mean_reward_interval: Interval | None
     pass_at_k_interval: Interval | None
     tasks: list[TaskScore]
+    tasks_version: str | None
 
 
 async def evaluate(config: Config, progress: Progress) -> Evaluated:
     tasks = load_mix(config, "val", config.validation.limit)
     if not tasks:
         raise InputError("env.val: there is no task to evaluate on")
-    folder = model_to_sample(config)
-    with _own_folder(config, fingerprint(folder) if folder else "") as (run, database):
+    folder, inputs = model_to_sample(config), describe_inputs(config, {"val": tasks})
+    with _own_folder(config, inputs, fingerprint(folder) if folder else "") as (run, database):
         async with open_players(config) as players:
             tasks = runnable(await players.prepare_each(tasks, progress))
             async with open_gateway(config, folder, run.path) as gateway:
@@ -60,23 +63,27 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
                 scheduler = Scheduler(config.rollout, gateway, players.play, progress)
                 groups = await scheduler.finish(round, _played(database, round), lambda e: database.add(0, [e], {}))
         scheduler.account_for_voids(groups)
-    return _summed_up(config, run, groups)
+    return _summed_up(config, run, groups, inputs)
 
 
 @contextmanager
-def _own_folder(config: Config, weights: str) -> Iterator[tuple[RunFolder, Database]]:
-    """That of an unfinished eval of the same config and weights, or else a new one."""
+def _own_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[RunFolder, Database]]:
+    """That of an unfinished eval of the same config, weights, tasks and code, or else a new one."""
     with ExitStack() as stack:
         for mark in sorted(config.out.glob(f"eval-*/{_UNFINISHED}"), reverse=True):
             with suppress(InputError, JobError, FileNotFoundError):  # another config's, or still running
                 if mark.read_text() == weights:
                     refuse_changes(run := RunFolder(mark.parent), config)
+                    if changed := "; ".join(differences(read_inputs(run.path) or inputs, inputs)):
+                        log.warning("The unfinished eval in %s is not resumed: %s.", run.path, changed)
+                        continue
                     database = stack.enter_context(run.writing("eval"))
                     break
         else:
             run = RunFolder(config.out).beside("eval")
             database = stack.enter_context(run.writing("eval"))
         run.write_config(config.written())
+        write_inputs(run.path, inputs)
         (run.path / _UNFINISHED).write_text(weights)
         yield run, database
         (run.path / _UNFINISHED).unlink()
@@ -84,13 +91,13 @@ def _own_folder(config: Config, weights: str) -> Iterator[tuple[RunFolder, Datab
 
 def _played(database: Database, round: Round) -> list[Episode]:
     """What an interrupted eval has stored of this round. Void episodes are played again."""
-    database.supersede_but([task.id for task in round.tasks])
+    database.supersede_but([str(task.id) for task in round.tasks])
     if played := list(database.episodes()):
         log.info("Resuming an eval that has played %d episodes.", len(played))
     return played
 
 
-def _summed_up(config: Config, run: RunFolder, groups: Sequence[Group]) -> Evaluated:
+def _summed_up(config: Config, run: RunFolder, groups: Sequence[Group], inputs: Inputs) -> Evaluated:
     rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
     tasks = [
         TaskScore(g[0].task, len(g), sum(not e.grade for e in g), sum(e.passed for e in g), fmean(own) if own else None)
@@ -103,4 +110,5 @@ def _summed_up(config: Config, run: RunFolder, groups: Sequence[Group]) -> Evalu
         mean_reward_interval=mean_interval(list(filter(None, rewards))),
         pass_at_k_interval=mean_interval([[task.passed > 0] for task in tasks if task.mean_reward is not None]),
         tasks=tasks,
+        tasks_version=inputs.tasks_version,
     )

@@ -14,6 +14,7 @@ from longrein.core.world import Task
 from longrein.jobs.batches import Batches
 from longrein.jobs.config import Config
 from longrein.jobs.fit import refuse_overlong
+from longrein.jobs.inputs import describe_inputs, record_inputs
 from longrein.jobs.loop import Loop
 from longrein.jobs.mix import load_mix, refuse_idle_parts
 from longrein.jobs.model import fetch_model
@@ -25,6 +26,7 @@ from longrein.jobs.tasks import runnable
 from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
+from longrein.runs.inputs import Change, read_inputs
 from longrein.runs.trace import Trace
 from longrein.runs.trackers import open_trackers, require_trackers
 
@@ -39,6 +41,9 @@ class Trained:
     val: list[dict[str, float]]
     """`step` and `mean_reward` of each validation."""
     out: str
+    tasks_version: str | None
+    changes: list[Change]
+    """To the tasks or the user's code, while the run was under way."""
 
 
 async def train(config: Config, progress: Progress) -> Trained:
@@ -76,7 +81,9 @@ async def train(config: Config, progress: Progress) -> Trained:
         last = run.checkpoints.latest()
         assert last
         val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
-        return Trained(last.step, str(last.model), val, str(run.path))
+        inputs = read_inputs(run.path)
+        version, changes = (inputs.tasks_version, inputs.changes) if inputs else (None, [])
+        return Trained(last.step, str(last.model), val, str(run.path), version, changes)
 
 
 async def _run(
@@ -93,6 +100,7 @@ async def _run(
     if checkpoint:
         log.info("Resuming %s after step %d.", run.path, start)
     records.database.supersede_after(start)
+    record_inputs(run.path, records.database, describe_inputs(config, {"train": train_tasks, "val": val_tasks}), start)
 
     async with open_teacher(config, start) as teacher, open_players(config) as players:
         train_tasks = runnable(await players.prepare_each(train_tasks, progress))

@@ -85,6 +85,11 @@ class Database:
         rows = self.select("SELECT step, value FROM metrics WHERE name = ? ORDER BY step", name)
         return {row["step"]: row["value"] for row in rows}
 
+    def tasks(self, split: str) -> set[str]:
+        """Those that have been played."""
+        rows = self.select("SELECT DISTINCT task FROM episodes WHERE superseded = 0 AND split = ?", split)
+        return {task for (task,) in rows}
+
     def last_step(self, split: str) -> int | None:
         [(step,)] = self.select("SELECT MAX(step) FROM episodes WHERE NOT superseded AND split = ?", split)
         return None if step is None else int(step)
