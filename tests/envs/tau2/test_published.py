@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from longrein import check
+from longrein import InputError, check, evaluate
 from longrein.envs.tau2 import Tau2
-from longrein.envs.tau2.domains import domain_named
+from longrein.envs.tau2.domains import Domain, domain_named
 from tests.cli.commands import exported, longrein, metric, result_of
 from tests.envs.tau2.talks import Says
 from tests.harnesses import settings_of
@@ -39,6 +39,46 @@ def test_the_tasks_that_pass_idle_are_the_known_ones(checked):
     known = json.loads(shared_data("tau2/idle-passes.json").read_text())
     found = {task["id"] for task in checked if task["status"] == "idle_passes"}
     assert found == {f"{domain}/{name}" for domain, names in known.items() for name in names}
+
+
+def test_tasks_whose_answers_sierra_corrected_are_not_trained_on(caplog):
+    env = Tau2(domain=["airline", "retail"], train="base", val="base")
+    train, val = ({task.id for task in env.load(split)} for split in ("train", "val"))
+    corrected = {"airline": [2, 7, 9, 14, 23, 27, 29, 33, 35, 37, 38, 44], "retail": [12, 13, 18, 33, 34, 91, 107]}
+    assert val - train == {f"{domain}/{name}" for domain, names in corrected.items() for name in names}
+    for message, fate in zip(caplog.messages, ("env.train leaves out", "The score of env.val counts"), strict=True):
+        assert message.startswith(fate)
+        assert "1.0.0: airline/2, airline/7," in message
+
+
+def test_a_copy_of_such_a_task_is_known_by_its_answer(tmp_path):
+    [old] = (task.spec.model_dump(mode="json") for task in Tau2(domain="airline", val="base", only="14").load("val"))
+    new = {**old, "evaluation_criteria": {**old["evaluation_criteria"], "communicate_info": ["327", "1000", "1786"]}}
+    for task, versions in ((old, []), (new, ["own.json"])):
+        (tmp_path / "own.json").write_text(json.dumps([task]))
+        env = Tau2(domain="airline", train=tmp_path / "own.json")
+        assert [env.version_of(task) for task in env.load("train")] == versions
+
+
+def test_a_score_names_the_release_of_its_tasks(tmp_path):
+    settings = ["env.domain=[airline, retail]", "env.val=test", "env.only=[airline/19, retail/5]", f"out={tmp_path}"]
+    result = evaluate(None, [*TAU2, *settings, "engine.kind=reference", "agent.max_calls=20", "agent.tools=null"])
+    assert (result["mean_reward"], result["tasks_version"]) == (1, "tau2-bench 0.2 airline, tau2-bench 0.2 retail")
+
+
+def test_a_worker_refuses_a_task_of_another_release():
+    env = Tau2(domain="retail", val="test", limit=1)
+    [task] = env.load("val")
+    sent = env.payload(task)["_task"]
+    assert env.task_in({"_task": sent}) == env.task_in({"_task": task.spec.model_dump(mode="json")}) == task
+    refused = env.task_in({"_task": {**sent, "release": "tau2-bench 1.0 retail"}})
+    assert "the trainer has tau2-bench 1.0 retail and the worker tau2-bench 0.2 retail" in refused.cause
+
+
+def test_a_package_without_its_data_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setattr("longrein.envs.tau2.domains.DATA_DIR", tmp_path)
+    with pytest.raises(InputError, match="set TAU2_DATA_DIR"):
+        Domain("retail")
 
 
 async def test_recorded_conversations_get_their_official_rewards_and_tool_results(talk):

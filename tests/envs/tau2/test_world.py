@@ -81,6 +81,12 @@ async def test_markup_that_leaks_to_the_user_can_be_penalised(talk, tmp_path, pe
     assert ending(await talk(env, Says(CANCEL, f"{REFUND} <tool_call>{{"), Says("Hi.", STOP))) == ("done", reward)
 
 
+@pytest.mark.parametrize("turns", [(CANCEL, f"{REFUND} <tool_call>{{"), ("<tool_call>{",)])
+async def test_or_end_the_conversation_with_0(talk, tmp_path, turns):
+    result = await talk(own(tmp_path, {"end_on_markup": True}), Says(*turns), user := Says("Hi.", STOP))
+    assert (*ending(result), result.grade.tests["MARKUP"], len(user.requests)) == ("done", 0, "failed", 1)
+
+
 async def test_a_sum_that_would_never_end_is_refused(talk, tmp_path):
     assistant = Says([("calculate", {"expression": text}) for text in ("9**9**9**9", "2 * (3 + 4)")], "Done.")
     await talk(own(tmp_path), assistant, Says("Hi.", STOP))

@@ -1,17 +1,22 @@
 """tau2's own domains, each loaded once, and the state of one conversation in them."""
 
 import gc
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal
 
 from loguru import logger
 
 from longrein.core.chat import Tool
+from longrein.core.errors import InputError
 from longrein.envs.tau2.tables import Table, copied, fingerprint, fork
+from longrein.envs.tau2.versions import release_of
 
 logger.disable("tau2")  # it speaks as it is imported
+os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing tau2 may download a price list
 
 from tau2.data_model.message import ToolCall  # noqa: E402
 from tau2.data_model.tasks import Task as Spec  # noqa: E402
@@ -26,8 +31,19 @@ _LONGEST_SUM = 10_000
 
 class Domain:
     def __init__(self, name: str) -> None:
-        self._module = import_module(f"tau2.domains.{name.removesuffix('-workflow')}.environment")
+        self._name = name.removesuffix("-workflow")
+        self._tasks: Path = DATA_DIR / "tau2/domains" / self._name / "tasks.json"
+        if not self._tasks.is_file():
+            raise InputError(
+                f"tau2 has no {self._tasks}. Sierra's package leaves its data in the clone: install that with "
+                "`pip install -e`, or set TAU2_DATA_DIR to its folder `data`"
+            )
+        self._module = import_module(f"tau2.domains.{self._name}.environment")
         self._options = {"policy_type": "workflow"} if name.endswith("-workflow") else {}
+
+    @cached_property
+    def version(self) -> str:
+        return release_of(self._name, self._tasks)
 
     @cached_property
     def splits(self) -> Mapping[str, Sequence[Spec]]:

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from longrein.core.chat import Tool
 from longrein.core.errors import Fault, InputError
 from longrein.core.world import Broken, Task
 from longrein.envs.files import validate
 from longrein.envs.rows import read_rows
 from longrein.envs.tau2.domains import Spec, State, domain_named
+from longrein.envs.tau2.versions import has_outdated_answer
 
 _KNOWN = ("airline", "retail", "telecom")
 
@@ -19,6 +21,18 @@ _KNOWN = ("airline", "retail", "telecom")
 class Scenario(Task):
     domain: str
     spec: Spec
+    version: str = field(compare=False)
+    """The release that it is from, or the name of its file."""
+
+    @property
+    def is_outdated(self) -> bool:
+        return has_outdated_answer(self.domain, self.spec)
+
+    @property
+    def user_tools(self) -> Sequence[Tool]:
+        """From tau2 1.0 on, a task may name the ones that its customer has."""
+        tools, names = domain_named(self.domain).tools["user"], getattr(self.spec, "user_tools", None)
+        return [tool for tool in tools if names is None or tool["function"]["name"] in names]
 
     @property
     def needs_judge(self) -> bool:
@@ -49,20 +63,20 @@ def read_scenarios(source: str, domains: Sequence[str]) -> Iterator[Scenario | B
         for domain in domains:
             if source not in (splits := domain_named(domain).splits):
                 raise InputError(f"{source} is no file, and no split of {domain}; it has {', '.join(splits)}")
-            yield from (_scenario(spec, domain, domains) for spec in splits[source])
+            yield from (_scenario(spec, domain, domains, domain_named(domain).version) for spec in splits[source])
         return
     for row in read_rows(Path(source), ("user_scenario", "_task", "tasks")):
         listed = row.cells.get("tasks")
         for number, cells in enumerate(listed if isinstance(listed, list) else [row.cells.get("_task", row.cells)], 1):
             place = f"{row.place}, task {number}" if listed else row.place
             try:
-                if scenario := scenario_from(cells, domains, place):
+                if scenario := scenario_from(cells, domains, place, Path(source).name):
                     yield scenario
             except InputError as error:
                 yield Broken(str(cells.get("id", place)) if isinstance(cells, dict) else place, str(error))
 
 
-def scenario_from(cells: Any, domains: Sequence[str], place: str) -> Scenario | None:
+def scenario_from(cells: Any, domains: Sequence[str], place: str, version: str = "") -> Scenario | None:
     """None if it belongs to a domain that was not asked for."""
     try:
         cells = json.loads(cells) if isinstance(cells, str) else cells
@@ -76,8 +90,8 @@ def scenario_from(cells: Any, domains: Sequence[str], place: str) -> Scenario | 
     fitting = [domain for domain in domains if own not in _KNOWN or domain.startswith(own)]
     if len(fitting) > 1:
         raise InputError(f"{place}: it names no domain, so env.domain must name one")
-    return _scenario(spec, fitting[0], domains) if fitting else None
+    return _scenario(spec, fitting[0], domains, version) if fitting else None
 
 
-def _scenario(spec: Spec, domain: str, domains: Sequence[str]) -> Scenario:
-    return Scenario(f"{domain}/{spec.id}" if len(domains) > 1 else spec.id, domain, spec)
+def _scenario(spec: Spec, domain: str, domains: Sequence[str], version: str) -> Scenario:
+    return Scenario(f"{domain}/{spec.id}" if len(domains) > 1 else spec.id, domain, spec, version)

@@ -52,6 +52,7 @@ class Terms:
     max_turns: int
     max_errors: int
     markup_penalty: float
+    end_on_markup: bool
     user_prompt: str
     voices: Mapping[str, Voice]
     """`user` and `judge`, where the job has them."""
@@ -78,7 +79,7 @@ class Tau2World(World):
         if self._customer:
             return
         self._seed, prompt = seed, customer_prompt(self._terms.user_prompt, self._scenario)
-        self._customer = Simulated(self._terms.voices["user"], prompt, self._domain.tools["user"], seed, self.usage)
+        self._customer = Simulated(self._terms.voices["user"], prompt, self._scenario.user_tools, seed, self.usage)
         try:
             self.opening = await self._hear(_GREETING)
         except Refused as refusal:
@@ -88,7 +89,7 @@ class Tau2World(World):
 
     async def respond(self, text: str) -> str | None:
         self._replies.append(text := _THOUGHTS.sub("", text).strip())
-        if self._state.errors >= self._terms.max_errors:
+        if self._state.errors >= self._terms.max_errors or (self._terms.end_on_markup and _MARKUP.search(text)):
             return None
         try:
             said = await self._hear(text or "(says nothing)")
@@ -109,7 +110,8 @@ class Tau2World(World):
         if not self._left:
             misses["ENDING"] = [f"the customer had not ended the conversation; {self._state.errors} tool calls failed"]
         passed = not any(misses.values())
-        if leaks := [found[0] for found in map(_MARKUP.search, self._replies) if found and self._terms.markup_penalty]:
+        leaks = [found[0] for found in map(_MARKUP.search, self._replies) if found]
+        if leaks and (self._terms.markup_penalty or self._terms.end_on_markup):
             misses["MARKUP"] = leaks
         reward = passed - (self._terms.markup_penalty if leaks else 0.0)
         log = [f"{basis}: {miss}" for basis, found in misses.items() for miss in found]

@@ -12,6 +12,7 @@ env:
   user: {kind: embedded, max_tokens: 48} # A frozen copy of the model plays the customer, so no key is needed.
   # user: {kind: openai, base_url: "https://api.openai.com/v1", model: gpt-4.1}
   # user: {kind: bedrock, region: us-west-2, model: global.anthropic.claude-opus-4-6-v1}
+  # judge: {kind: openai, base_url: "https://api.openai.com/v1", model: gpt-4.1} # 40 of Sierra's retail tasks need one.
 
 agent:
   kind: basic # Or strands.
