@@ -117,3 +117,17 @@ async def test_camel_offers_the_terminal_toolkits_own_schemas(played):
     assert len(tools_of(line.calls[0])) == 6
     assert list(line.calls[0].tools[0]["function"]["parameters"]["properties"]) == ["id", "command", "block", "timeout"]
     assert "non-blocking mode" in line.calls[0].tools[0]["function"]["description"]
+
+
+async def test_camel_is_told_of_a_tool_call_that_does_not_parse(played):
+    broken, right = shell("camel", "touch done").replace('"}}', '"}'), shell("camel", "touch done")
+    result, line = await played(harness("camel", parse_retries=1), broken, right, "Done.")
+    assert ending(result) == ("done", 1)
+    assert "not valid JSON" in line.calls[1].messages[-2]["content"]
+
+
+@pytest.mark.parametrize(("settings", "whole"), [({}, False), ({"options": {"context_manager": False}}, True)])
+async def test_strands_window_can_be_switched_off(played, settings, whole):
+    replies = [*[native("add", amount=0)] * 21, "Two.", "Five."]
+    _, line = await played(harness("strands", **settings), *replies, env=Counting())
+    assert (len(line.calls[-1].messages) == 1 + 1 + 2 * 21 + 3) == whole

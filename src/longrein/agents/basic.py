@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import aiohttp
 
+from longrein.agents.reprompting import Reprompting
 from longrein.core.agent import Agent, AgentError, Conversation, Endpoint, pick_tools
 from longrein.core.errors import Fault
 from longrein.core.world import World
@@ -21,7 +22,7 @@ _FENCED_SYSTEM = (
 )
 
 
-class Basic(Agent):
+class Basic(Reprompting, Agent):
     kind: str = "basic"
     tool_style: Literal["auto", "native", "fenced"] = "auto"
     """Tool calls, or the first `bash` block of each reply. `auto` takes tool calls if the model's template has them."""
@@ -31,7 +32,8 @@ class Basic(Agent):
     @asynccontextmanager
     async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as session:
-            yield _Loop(self, world, endpoint, session).answer
+            loop = _Loop(self, world, endpoint, session)
+            yield self.reprompting(loop.answer, fenced=loop.fenced)
 
 
 class _Loop:
@@ -39,22 +41,22 @@ class _Loop:
         self._endpoint, self._session, self._timeout = endpoint, session, agent.command_timeout
         self._tools = {tool.name: tool for tool in pick_tools(world.tools, agent.tools)}
         wants_fences = agent.tool_style == "fenced" or (agent.tool_style == "auto" and not endpoint.native_tools)
-        self._fenced = wants_fences and _SHELL in self._tools
-        system = agent.system_prompt(world, _FENCED_SYSTEM if self._fenced else _NATIVE_SYSTEM)
+        self.fenced = wants_fences and _SHELL in self._tools
+        system = agent.system_prompt(world, _FENCED_SYSTEM if self.fenced else _NATIVE_SYSTEM)
         self._messages: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
 
     async def answer(self, text: str) -> str:
         self._messages.append({"role": "user", "content": text})
         while True:
             reply = await self._ask()
-            results = await (self._run_block(reply) if self._fenced else self._run_calls(reply))
+            results = await (self._run_block(reply) if self.fenced else self._run_calls(reply))
             self._messages += [reply, *results]
             if not results:
                 return str(reply["content"] or "")
 
     async def _ask(self) -> Mapping[str, Any]:
         request: dict[str, Any] = {"model": self._endpoint.model, "messages": self._messages}
-        if self._tools and not self._fenced:
+        if self._tools and not self.fenced:
             request["tools"] = [tool.schema for tool in self._tools.values()]
         try:
             async with self._session.post(f"{self._endpoint.base_url}/chat/completions", json=request) as response:

@@ -1,15 +1,22 @@
 """CAMEL's ChatAgent. The part that imports CAMEL is `python/worker/camel_agent.py`."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 from longrein.agents.camel.terminal import terminal_tools
 from longrein.agents.python import InWorker
-from longrein.core.agent import pick_tools
+from longrein.agents.reprompting import Reprompting
+from longrein.core.agent import Conversation, Endpoint, pick_tools
 from longrein.core.world import Action, Tool, World
 
 
-class Camel(InWorker):
+class Camel(Reprompting, InWorker):
     kind: str = "camel"
+
+    @asynccontextmanager
+    async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
+        async with super().open(world, endpoint) as answer:
+            yield self.reprompting(answer)
 
     def _function(self) -> str:
         return "longrein_worker.camel_agent:run"

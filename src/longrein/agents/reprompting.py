@@ -1,0 +1,45 @@
+"""Telling the model that its tool call did not parse. Such a call reaches an agent as text, and would end its turn."""
+
+import json
+import re
+
+from pydantic import NonNegativeInt
+
+from longrein.core.agent import Conversation
+from longrein.core.settings import Settings
+
+_CALL = re.compile(
+    r'<tool_call>|<function=|<\|python_tag\|>|\[TOOL_CALLS\]|\A\s*(?=\{\s*"(?:name|type)":.*"parameters")', re.DOTALL
+)
+_OPEN_FENCE = re.compile(r"```(?:bash|sh|shell)\b")
+
+
+class Reprompting(Settings):
+    parse_retries: NonNegativeInt = 0
+    """How often in a turn the model is told that its tool call did not parse, and may write it again."""
+
+    def reprompting(self, answer: Conversation, *, fenced: bool = False) -> Conversation:
+        async def patient(message: str) -> str:
+            reply = await answer(message)
+            for _ in range(self.parse_retries):
+                if not (problem := _unclosed_block(reply) if fenced else _unparsed_call(reply)):
+                    break
+                reply = await answer(f"{problem}, so nothing was run. Write it again.")
+            return reply
+
+        return patient
+
+
+def _unclosed_block(reply: str) -> str | None:
+    return "Your code block could not be read" if _OPEN_FENCE.search(reply) else None
+
+
+def _unparsed_call(reply: str) -> str | None:
+    if not (opening := _CALL.search(reply)):
+        return None
+    if (body := reply[opening.end() :].partition("</tool_call>")[0].strip()).startswith("{"):
+        try:
+            json.loads(body)
+        except (ValueError, RecursionError) as error:
+            return f"Your tool call is not valid JSON ({error})"
+    return "Your tool call could not be parsed"
