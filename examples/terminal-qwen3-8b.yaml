@@ -1,4 +1,4 @@
-# The published SETA recipe for terminal agents. docs/terminal.md says what this file has not met.
+# AReaL's published recipe for SETA's tasks. docs/terminal.md says what this file has not met.
 #   longrein check examples/terminal-qwen3-8b.yaml env.train=seta/train.parquet env.val=terminal-bench/tasks
 #   longrein train examples/terminal-qwen3-8b.yaml env.train=seta/train.parquet env.val=terminal-bench/tasks \
 #       env.check_report=runs/terminal-qwen3-8b/check/report.json
@@ -9,12 +9,14 @@ env:
   train: ??? # A folder of tasks, or a list with the columns task_name, task_path and instruction.
   val: ???
   reward: share
-  pass_bonus: 1
+  test_timeout: 1200
 
 agent:
   kind: camel
   tools: [shell_exec, shell_view, shell_write_to_process, shell_write_content_to_file]
-  max_calls: 10
+  max_calls: 3 # AReaL's default, which its configs keep. Longer tasks need more.
+  parse_retries: 2
+  timeout: 300
   command_timeout: 20
 
 engine:
@@ -25,7 +27,8 @@ engine:
 rollout:
   max_staleness: 2
   tasks_per_step: 16
-  group_size: 4
+  group_size: 8 # AReaL's n_samples times its n_trajs
+  concurrency: 512
   max_context: 40000
   max_reply_tokens: 1024
   template_args: {enable_thinking: false}
@@ -33,13 +36,15 @@ rollout:
 learner:
   devices: 8 # On a Ray cluster, since the engine takes four more: see docs/scaling.md.
   runner: ray
-  steps: 400
+  epochs: 200
   lr: 1.7e-5
   betas: [0.9, 0.999]
   weight_decay: 0.017
   clip: 0.4
   behaviour_cap: 5
-  discount: 0.9
+  reward_discount: 0.9
+  baseline: batch
+  normalise: batch
 
 validation:
   every: 20

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -36,13 +38,13 @@ AREAL = """
 {model: Qwen/Qwen3-8B, seed: 1, precision: bf16, trace: true, env.kind: terminal, env.reward: share, env.pass_bonus: 0,
 agent.kind: camel, agent.command_timeout: 20, agent.max_calls: 3, agent.timeout: 300, env.test_timeout: 1200,
 agent.tools: [shell_exec, shell_view, shell_write_to_process, shell_write_content_to_file], engine.tensor_parallel: 2,
-rollout.tasks_per_step: 16, rollout.group_size: 4, rollout.concurrency: 256, rollout.max_staleness: 2,
-rollout.temperature: 1, rollout.max_reply_tokens: 1024, rollout.max_context: 40000, rollout.replacements: 3,
+rollout.tasks_per_step: 16, rollout.group_size: 8, rollout.concurrency: 512, rollout.max_staleness: 2,
+rollout.temperature: 1, rollout.max_reply_tokens: 1024, rollout.max_context: 40000, rollout.replacements: 0,
 rollout.template_args.enable_thinking: false, learner.epochs: 200, learner.lr: 1.7e-5, learner.weight_decay: 0.017,
 learner.betas: [0.9, 0.999], learner.schedule: constant, learner.max_grad_norm: 1, learner.clip: 0.4, learner.kl: 0,
 learner.reward_scale: 10, learner.reward_bias: -0.5, learner.minibatches: 1, learner.behaviour_cap: 5,
-learner.lora: null,
-learner.baseline: batch, learner.normalise: batch, learner.discount: 0.9, learner.runner: local, tracking.wandb: null}
+learner.lora: null, learner.reward_discount: 0.9, agent.parse_retries: 2, validation.group_size: 8,
+learner.baseline: batch, learner.normalise: batch, learner.discount: 1, learner.runner: local, tracking.wandb: null}
 """
 
 
@@ -62,7 +64,7 @@ def test_areals_configs(tmp_path, name, own):
     assert values["env.val"] == [f"{tmp_path}/path/to/val.parquet"]
     assert values["out"].startswith(f"{tmp_path}/areal-runs/experiments/terminal_bench_")
     for key in (
-        "gconfig.n_samples",
+        "async_training",
         "actor.optimizer.warmup_steps_proportion",
         "saver.freq_epochs",
         "ref.optimizer.lr",
@@ -126,9 +128,40 @@ def test_other_settings_and_unknown_keys(tmp_path):
     (tmp_path / "theirs.yaml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-8-sig"))
     values, done = converted(tmp_path, "theirs.yaml")
     assert_has(values, {"learner.steps": 7, "learner.lr": 1e-5, "learner.devices": 4, "learner.runner": "ray"})
-    assert_has(values, {"learner.lora.rank": 32, "learner.baseline": "group", "learner.normalise": "none"})
+    assert_has(values, {"learner.lora.rank": 32, "learner.baseline": "group", "learner.normalise": "batch"})
     assert_has(values, {"agent.max_calls": 25, "checkpoint.every": 5, "tracking.wandb.mode": "offline"})
     assert all(text in done.stdout for text in ("${oc.env:HOME}/m", "actor.optimizer.eps", "#     novel?key: x"))
+
+
+def test_what_the_file_leaves_out_has_areals_defaults(tmp_path):
+    text = """
+    rollout: {backend: "sglang:d2", max_head_offpolicyness: 3}
+    actor: {path: m, backend: "fsdp:d2", adv_norm: {std_level: null}, rejection_sampling: {upper: 3}}
+    train_dataset: {path: t.parquet, batch_size: 4}
+    gconfig: {n_samples: 2}
+    async_training: false
+    filter_uniform_reward: true
+    trial_name: 007
+    """
+    (tmp_path / "theirs.yaml").write_text(text)
+    values, _ = converted(tmp_path, "theirs.yaml")
+    expected = """
+    {seed: 1, precision: bf16, engine.replicas: 2, learner.devices: 2, rollout.group_size: 2, rollout.concurrency: 8,
+    rollout.max_staleness: 3, rollout.replacements: 3, rollout.max_reply_tokens: 16384, learner.minibatches: 4,
+    learner.kl: 0.1, learner.lr: 0.001, learner.weight_decay: 0.01, learner.baseline: batch, learner.normalise: none,
+    learner.behaviour_cap: 3}
+    """
+    assert_has(values, {**yaml.safe_load(expected), "out": f"{tmp_path}/runs/007"})
+
+
+def test_the_terminal_example_follows_areals_recipe(tmp_path):
+    converted(tmp_path, shared_data("configs/areal-terminal-sglang.yaml"))
+    theirs = load_config(tmp_path / "job.yaml")
+    ours = load_config(Path(__file__).parents[2] / "examples/terminal-qwen3-8b.yaml", ["env.train=a", "env.val=b"])
+    assert (ours.agent, ours.rollout) == (theirs.agent, theirs.rollout)
+    # The baseline undoes the bias, and normalising the scale.
+    for section, own in (("env", {"train", "val"}), ("learner", {"devices", "runner", "reward_bias", "reward_scale"})):
+        assert getattr(ours, section).model_dump(exclude=own) == getattr(theirs, section).model_dump(exclude=own)
 
 
 def test_a_prompt_template_that_is_there_is_taken_in(tmp_path):
@@ -139,6 +172,7 @@ def test_a_prompt_template_that_is_there_is_taken_in(tmp_path):
     values, _ = converted(tmp_path, "theirs.yaml", "model=m")
     assert values["agent.prompts"] == [{"system": None, "user": (tmp_path / "user.txt").read_text()}]
     assert (values["agent.vary"], values["env.image"]) == ("random", ["/a/{instance_id}.sif"])
+    assert (values["rollout.concurrency"], values["sandbox.memory"]) == (256, 64 * 2**30)  # NeMo Gym's defaults
     assert convert(tmp_path / "theirs.yaml").left_out == {}
 
 

@@ -44,6 +44,18 @@ def test_the_discount_and_the_two_averages():
     assert [example.weight for example in by_episode] == [1 / 12] * 3 + [1 / 4]
 
 
+def test_a_discounted_reward_is_whitened_over_tokens():
+    groups = [[episode(1, [call([1], [2] * length) for length in (2, 1)])], [episode(0, [call([1], [2])])]]
+
+    def found(**settings):
+        return [example.advantage for example in examples(groups, LearnerConfig(reward_discount=0.5, **settings))]
+
+    assert found(baseline="none", normalise="none", reward_bias=-0.25, reward_scale=4) == [1, 3, -1]
+    # The tokens' rewards are 0.5, 0.5, 1 and 0. The first call's is their mean, so it needs no pass.
+    assert found(baseline="batch", normalise="batch") == pytest.approx([2**0.5, -(2**0.5)], abs=1e-5)
+    assert found(normalise="none") == pytest.approx([-1 / 6, 1 / 3])
+
+
 def test_a_group_without_signal_gets_a_pass_only_for_the_kl_term():
     assert [len(examples([[episode(1)] * 2], LearnerConfig(kl=kl))) for kl in (0, 0.1)] == [0, 2]
 

@@ -1,7 +1,10 @@
 """From groups of graded episodes to the calls to train on, each with its episode's advantage."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
 from statistics import fmean, mean
 
 from longrein.core.episode import Call, Episode, Group
@@ -47,11 +50,15 @@ def examples(groups: Sequence[Group], config: LearnerConfig = _GRPO) -> list[Exa
     """Calls whose advantage is 0 count in the weights. With no KL term they are left out, since their gradient is 0."""
     graded = list(filter(None, ([(e, e.grade.reward) for e in group if e.grade] for group in groups)))
     episodes = [episode for group in graded for episode, _ in group]
-    found = advantages([[reward for _, reward in group] for group in graded], config)
+    if config.reward_discount:
+        found = _discounted_advantages(graded, config.reward_discount, config)
+    else:
+        values = advantages([[reward for _, reward in group] for group in graded], config)
+        found = [[value] * len(e.calls) for e, value in zip(episodes, chain(*values), strict=True)]
     tokens, batch = sum(map(_tokens, episodes)), []
-    for episode, advantage in zip(episodes, (value for group in found for value in group), strict=True):
+    for episode, of_calls in zip(episodes, found, strict=True):
         share = tokens if config.average == "token" else len(episodes) * _tokens(episode)
-        for number, call in enumerate(episode.calls, 1):
+        for number, (call, advantage) in enumerate(zip(episode.calls, of_calls, strict=True), 1):
             if advantage or config.kl:
                 batch.append(Example(call, advantage * config.discount ** (len(episode.calls) - number), 1 / share))
     return batch
@@ -62,6 +69,35 @@ def demonstrations(episodes: Sequence[Episode]) -> list[Example]:
     calls = [call for episode in episodes for call in episode.calls if len(call.reply.ids)]
     tokens = sum(len(call.reply.ids) for call in calls)
     return [Example(call, 1.0, 1 / tokens) for call in calls]
+
+
+def _discounted_advantages(
+    graded: Sequence[Sequence[tuple[Episode, float]]], discount: float, config: LearnerConfig
+) -> list[list[float]]:
+    """For each call of each episode. Means are over tokens, and exact, so that equal rewards give zeros."""
+    calls = [
+        (number, len(call.reply.ids), (reward * discount**later + config.reward_bias) * config.reward_scale)
+        for number, group in enumerate(graded)
+        for episode, reward in group
+        for call, later in zip(episode.calls, reversed(range(len(episode.calls))), strict=True)
+    ]
+
+    def means(values: Sequence[float], level: str) -> list[float]:
+        pools = [number if level == "group" else 0 for number, _, _ in calls]
+        sums, sizes = defaultdict[int, Fraction](Fraction), Counter[int]()
+        for pool, (_, tokens, _), value in zip(pools, calls, values, strict=True):
+            sums[pool] += tokens * Fraction(value)
+            sizes[pool] += tokens
+        return [float(sums[pool] / (sizes[pool] or 1)) for pool in pools]
+
+    values = [reward for _, _, reward in calls]
+    if config.baseline != "none":
+        values = [value - baseline for value, baseline in zip(values, means(values, config.baseline), strict=True)]
+    if config.normalise != "none":
+        squares = means([value**2 for value in values], config.normalise)
+        values = [value / (square**0.5 + _EPSILON) for value, square in zip(values, squares, strict=True)]
+    found = iter(values)
+    return [[next(found) for _ in episode.calls] for group in graded for episode, _ in group]
 
 
 def _tokens(episode: Episode) -> int:

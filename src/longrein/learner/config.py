@@ -75,6 +75,9 @@ class LearnerConfig(Settings):
     """It is then divided by its root mean square over these. With the same baseline, that is the standard deviation."""
     discount: Annotated[float, Field(gt=0, le=1)] = 1.0
     """A call's advantage is multiplied by this for each later call of its episode."""
+    reward_discount: Annotated[float, Field(gt=0, le=1)] | None = None
+    """As AReaL's `turn_discount`: a call's reward is its episode's, multiplied by this for each later call. The bias,
+    the scale, the baseline and the normalising then apply to each sampled token, and not to each episode."""
     average: Literal["token", "episode"] = "token"
     """What weighs the same in the loss."""
     minibatches: PositiveInt = 1

@@ -1,4 +1,4 @@
-"""AReaL's config for Terminal-Bench. What its example leaves to Python code is filled in with that code's values."""
+"""AReaL's config for Terminal-Bench. What the file leaves to AReaL's code and defaults is filled in from those."""
 
 import math
 import re
@@ -19,6 +19,10 @@ _AS_OURS = {
     "actor.disable_dropout": True,
     "actor.recompute_logprob": True,
     "actor.use_decoupled_loss": True,
+    "actor.discount": 1,
+    "actor.gae_lambda": 1,
+    "actor.rejection_sampling.level": "token",
+    "actor.rejection_sampling.metric": "ratio",
     "actor.optimizer.type": "adam",
     "actor.optimizer.eps": 1e-8,
     "actor.optimizer.warmup_steps_proportion": 0,
@@ -33,7 +37,7 @@ _AS_OURS = {
     "scheduler.type": "local",
 }
 _REASONS = {
-    "n_trajs takes its place, as in AReaL's example": ["gconfig.n_samples"],
+    "AReaL reads it nowhere, and max_head_offpolicyness alone decides": ["async_training"],
     "it is a share of all steps, which the tasks decide; set learner.warmup": [
         "actor.optimizer.warmup_steps_proportion"
     ],
@@ -65,10 +69,10 @@ def from_areal(source: Source) -> Json:
         source.agree(key, ours)
     for reason, patterns in _REASONS.items():
         source.leave(reason, *patterns)
-    model, seed = take("actor.path", str, MISSING), take("seed", int)
+    model, seed = take("actor.path", str, MISSING), take("seed", int, 1)
     names = [take("cluster.fileroot", str, "runs"), take("experiment_name", str), take("trial_name", str)]
     engine, devices = _engine(source)
-    dtype = take("actor.dtype", Literal["bfloat16", "float32"])
+    dtype = take("actor.dtype", Literal["bfloat16", "float32"], "bfloat16")
     rollout = _rollout(source)
     for key, ours in {"model_path": model, "model": model, "random_seed": seed, "seed": seed, "dtype": dtype}.items():
         source.agree(f"{engine['kind']}.{key}", ours)
@@ -80,7 +84,8 @@ def from_areal(source: Source) -> Json:
     if on_ascend:
         source.notes.append("vllm-ascend may take new weights only as an adapter: see examples/vllm-ascend.yaml.")
     source.notes.append("Agents have no network unless you set sandbox.network=outbound. AReaL's have Docker's.")
-    source.notes.append("The system prompt is in AReaL's code. Put yours in agent.prompts.")
+    source.notes.append("The prompts are in AReaL's code, which also names the task. Put yours in agent.prompts.")
+    source.notes.append("AReaL's example validates on its training set, whatever valid_dataset names.")
     source.notes.append("Paths are as the file has them. If a list's tasks lie elsewhere than the list, set env.root.")
     return {
         "model": model,
@@ -93,7 +98,7 @@ def from_areal(source: Source) -> Json:
         "engine": engine,
         "rollout": rollout,
         "learner": {**_learner(source), **devices},
-        "validation": {"every": _every(source, "evaluator"), "temperature": rollout["temperature"]},
+        "validation": {"every": _every(source, "evaluator"), **{k: rollout[k] for k in ("group_size", "temperature")}},
         "checkpoint": {"every": _every(source, "saver")},
         "tracking": {"wandb": _wandb(source)},
     }
@@ -103,6 +108,9 @@ def _task(source: Source) -> Json:
     take = source.take
     if source.peek("max_iteration") is None:
         source.notes.append("agent.max_calls is AReaL's default for max_iteration, which the file does not set.")
+    source.notes.append("agent.timeout does not count waiting for the model. AReaL's agent_astep does.")
+    source.notes.append("AReaL gives the tests at most four times their task's own limit. env.test_timeout is for all.")
+    source.notes.append("agent.parse_retries answers a broken tool call as the user. AReaL answers as a tool.")
     return {
         "env": {
             "kind": "terminal",
@@ -118,13 +126,15 @@ def _task(source: Source) -> Json:
             "max_calls": take("max_iteration", int, 3),
             "timeout": take("task_timeouts.agent_astep", float, 300),
             "command_timeout": 20,
+            "parse_retries": 2,  # AReaL's third error ends the turn
         },
     }
 
 
 def _engine(source: Source) -> tuple[Json, Json]:
     """Also the learner's devices."""
-    if not (found := _ALLOCATION.fullmatch(source.take("allocation_mode", str, ""))):
+    backends = "+".join(source.take(f"{part}.backend", str, "") for part in ("rollout", "actor"))
+    if not (found := _ALLOCATION.fullmatch(source.take("allocation_mode", str) or backends)):
         raise source.error("allocation_mode", "expected an engine's and a trainer's part, as in sglang:d2p1t2+d4p1t1")
     kind, (sampler, trainer) = found[1], ({a: int(n) for a, n in re.findall(r"(\w)(\d+)", found[n])} for n in (2, 3))
     ranks, args = math.prod(size for axis, size in trainer.items() if axis != "e"), []
@@ -147,29 +157,35 @@ def _engine(source: Source) -> tuple[Json, Json]:
 
 def _rollout(source: Source) -> Json:
     take = source.take
-    size = take("n_trajs", int) or take("gconfig.n_samples", int, 1)
-    tasks, temperature = take("train_dataset.batch_size", int, 1), take("gconfig.temperature", float, 1.0)
-    reply, groups = take("gconfig.max_new_tokens", int), take("rollout.max_concurrent_rollouts", int)
-    if groups:
-        source.notes.append(f"rollout.concurrency counts episodes: AReaL's {groups} rollouts are groups of {size}.")
-    if replaces := take("filter_uniform_reward", bool, True):
+    samples, trajectories = take("gconfig.n_samples", int, 1), take("n_trajs", int, 1)
+    size = samples * trajectories
+    if 1 not in (samples, trajectories):
         source.notes.append(
-            f"A group with equal rewards is replaced at most {_REPLACEMENTS} times; AReaL has no limit."
+            f"AReaL runs its workflow n_samples times a task, each with n_trajs episodes: {size} in all."
         )
+    tasks, temperature = take("train_dataset.batch_size", int, 1), take("gconfig.temperature", float, 1.0)
+    reply, groups = take("gconfig.max_new_tokens", int, 16384), take("rollout.max_concurrent_rollouts", int, tasks)
+    source.notes.append(f"rollout.concurrency counts episodes: AReaL's {groups} rollouts are groups of {size}.")
+    if replaces := take("filter_uniform_reward", bool, False):
+        source.notes.append(
+            f"A group with equal rewards is replaced at most {_REPLACEMENTS} times. AReaL has no limit, and drops "
+            "each n_trajs episodes on their own."
+        )
+    if not (thinks := not take("non_think_mode", bool, True)):
+        source.notes.append("The chat template switches thinking off. AReaL ends its system prompt with /no_think.")
     source.agree("rollout.consumer_batch_size", tasks)
     source.agree("actor.temperature", temperature)
     source.agree("actor.max_new_tokens", reply)
-    staleness = take("rollout.max_head_offpolicyness", int, 0)
     return {
         "tasks_per_step": tasks,
         "group_size": size,
-        "concurrency": groups and groups * size,
-        "max_staleness": staleness if take("async_training", bool, True) else 0,
+        "concurrency": groups * size,
+        "max_staleness": take("rollout.max_head_offpolicyness", int, 0),
         "replacements": _REPLACEMENTS if replaces else 0,
         "temperature": temperature,
         "max_reply_tokens": reply,
         "max_context": take("max_tokens_per_trajectory", int, 32768),
-        "template_args": {"enable_thinking": not take("non_think_mode", bool, True)},
+        "template_args": {"enable_thinking": thinks},
     }
 
 
@@ -177,30 +193,37 @@ def _learner(source: Source) -> Json:
     def take(key: str, kind: Any = float, default: Any = None) -> Any:
         return source.take(f"actor.{key}", kind, default)
 
+    def level(key: str) -> Any:
+        """In a section that is there, it is `batch` unless it is set to null."""
+        default = "batch" if source.under(f"actor.{norm}.*") and not source.under(f"actor.{norm}.{key}") else "none"
+        return take(f"{norm}.{key}", Literal["batch", "group"], default)
+
     norm = "adv_norm" if source.under("actor.adv_norm.*") else "reward_norm"
-    if cap := take("behave_imp_weight_cap"):
-        source.notes.append("A token past learner.behaviour_cap gets that weight. AReaL drops it.")
-    if take("kl_ctl"):
+    if source.under("actor.reward_norm.*"):
+        source.notes.append("The baseline and the normalising are over tokens. AReaL's reward_norm is over calls.")
+    cap = take("behave_imp_weight_cap") or take("rejection_sampling.upper", float, 5.0)
+    source.notes.append("A token past learner.behaviour_cap gets that weight. By default AReaL drops it.")
+    if kl := take("kl_ctl", float, 0.1):
         source.notes.append("learner.kl is a term of the loss. AReaL takes its KL off the reward.")
     lora = {"rank": take("lora_rank", int, 32), "alpha": take("lora_alpha", int, 16)}
     steps = source.take("total_train_steps", int)
     return {
         "steps": steps,
         "epochs": None if steps else source.take("total_train_epochs", int | float, 1),
-        "lr": take("optimizer.lr"),
+        "lr": take("optimizer.lr", float, 1e-3),
         "schedule": take("optimizer.lr_scheduler_type", Literal["constant", "linear", "cosine"]),
         "betas": [take("optimizer.beta1", float, 0.9), take("optimizer.beta2", float, 0.999)],
-        "weight_decay": take("optimizer.weight_decay"),
+        "weight_decay": take("optimizer.weight_decay", float, 0.01),
         "max_grad_norm": take("optimizer.gradient_clipping"),
         "reward_bias": take("reward_bias"),
         "reward_scale": take("reward_scaling"),
-        "baseline": take(f"{norm}.mean_level", Literal["batch", "group"], "none"),
-        "normalise": take(f"{norm}.std_level", Literal["batch", "group"], "none"),
-        "discount": 0.9,
-        "minibatches": take("ppo_n_minibatches", int),
+        "baseline": level("mean_level"),
+        "normalise": level("std_level"),
+        "reward_discount": 0.9,
+        "minibatches": take("ppo_n_minibatches", int, 4),
         "clip": take("eps_clip"),
         "clip_high": take("eps_clip_higher"),
-        "kl": take("kl_ctl"),
+        "kl": kl,
         "behaviour_cap": cap,
         "lora": lora if take("use_lora", bool) else None,
     }
@@ -215,4 +238,4 @@ def _wandb(source: Source) -> Json | None:
     if (mode := source.take("stats_logger.wandb.mode", str, "disabled")) == "disabled":
         return None
     own = {key: source.take(f"stats_logger.wandb.{key}", str) for key in ("project", "entity", "name")}
-    return {**own, "project": own["project"] or source.peek("experiment_name"), "mode": mode}
+    return {**own, "project": own["project"] or source.take("experiment_name", str), "mode": mode}

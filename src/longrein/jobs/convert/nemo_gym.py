@@ -45,7 +45,7 @@ def from_nemo_gym(source: Source) -> Json:
     source.leave("validation takes the same settings as training", *others)
     images = [source.take(key, str) for key in source.under(f"{own}.container_formatter")]
     images = [image for image in [*images, take("container_folder_path", str)] if image and image != MISSING]
-    memory = take("apptainer_memory_limit_mb", int)
+    memory = take("apptainer_memory_limit_mb", int, 65536)
     config: Json = {
         "model": MISSING,
         "env": {
@@ -65,7 +65,7 @@ def from_nemo_gym(source: Source) -> Json:
             "vary": "random" if take("agent_prompt_override_random", bool) else None,
         },
         "sandbox": {"kind": "apptainer", "memory": memory and f"{memory}MiB"},
-        "rollout": {"concurrency": take("concurrency", int), "ignore": _NOT_TRAINED},
+        "rollout": {"concurrency": take("concurrency", int, 256), "ignore": _NOT_TRAINED},
     }
     for other in others:
         for key in source.under(other):
