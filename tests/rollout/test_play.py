@@ -7,8 +7,10 @@ import pytest
 from longrein.agents.basic import Basic
 from longrein.agents.command import Command
 from longrein.core.errors import Fault
-from tests.envs.folders import passes_if
-from tests.episodes import ASK, command, ending, fenced, native
+from longrein.rollout import play
+from longrein.sandboxes.kept import sandbox
+from tests.envs.folders import HOST_TABLE, passes_if
+from tests.episodes import ASK, Counter, Counting, command, ending, fenced, native
 
 
 async def test_a_model_without_tools_writes_fenced_commands_and_sees_their_output(played):
@@ -110,3 +112,40 @@ async def test_an_agent_that_keeps_sending_what_is_refused_is_stopped(played, me
     script = f"ask() {{ {ASK} }}; ask; while true; do echo {message} | ask; done"
     result, line = await played(command(script), "Sesame", context=1000)
     assert (*ending(result), len(line.calls)) == (outcome, 0, 1)
+
+
+@pytest.mark.parametrize(("answered", "end"), [([], ("void", None)), (["Sesame"], ("agent_error", 0))])
+async def test_an_agent_that_keeps_hanging_up_is_stopped(played, answered, end):
+    first, impatient = ASK if answered else "", ASK.replace("answer=$(cat <&3)", "read -t 0.2 <&3; exec 3>&-")
+    agent = command(f"{first}while true; do {impatient} done", max_calls=2)
+    result, _ = await played(agent, *answered, asyncio.Event().wait)
+    assert ending(result) == end
+    assert "hung up on 3 requests" in result.detail
+
+
+async def test_a_conversation_that_passes_by_the_model_ends(played, monkeypatch):
+    async def again(self, text):
+        return "Again."
+
+    monkeypatch.setattr(Counter, "respond", again)
+    result, line = await played(command(f"[ -f asked ] || {{ {ASK} }}; touch asked", max_calls=1), "a", env=Counting())
+    assert (*ending(result), len(line.calls)) == ("max_turns", 0, 1)
+
+
+async def test_a_policy_that_stops_every_new_process_scores_zero(played, monkeypatch):
+    """Whether it catches the tests before they start or after, they do not end."""
+    monkeypatch.setattr(sandbox, "PATIENCE", 2)
+    freeze = fenced("touch done; (until [ -d /tests ]; do :; done; while :; do kill -STOP -1; done) &")
+    files = {
+        "task.toml": HOST_TABLE + "[verifier]\ntimeout_sec = 1",
+        "tests/test.sh": "sleep 0.5\n" + passes_if("true"),
+    }
+    result, _ = await played(Basic(), freeze, "Finished.", files=files)
+    assert ending(result) == ("done", 0)
+
+
+async def test_an_environment_that_hangs_is_void(played, monkeypatch):
+    monkeypatch.setattr(play, "LONGEST_ATTEMPT", 0.5)
+    monkeypatch.setattr(Counter, "grade", lambda self: asyncio.Event().wait())
+    result, _ = await played(Basic(), "Two.", env=Counting())
+    assert (result.outcome, "did not end within 0.5 s" in result.detail) == ("void", True)

@@ -71,6 +71,16 @@ class TestDocker(Contract):
             [subnet] = docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Subnet}}")
             yield str(ip_network(subnet)[1]), 7777
 
+    async def test_only_the_load_of_others_slows_a_containers_clock(self, start):
+        script = "taskset -p 1 $$; read; for i in 1 2; do while :; do :; done & done; read; kill $(jobs -p)"
+        argv = ["bash", "-c", script]
+        async with start() as first, start() as second, first.spawn(argv) as own, second.spawn(argv) as other:
+            await asyncio.gather(own.write(b"start\n"), other.write(b"start\n"))
+            await eventually(lambda: 0.2 < first.pace < 0.7)
+            await other.write(b"stop\n")
+            await eventually(lambda: first.pace > 0.8)
+            await own.write(b"stop\n")
+
     async def test_services_find_each_other_and_only_the_tests_get_out(self, configure, outside):
         env = Terminal(val=TWO_SERVICES, reward="share")
         [task] = env.load("val")

@@ -44,6 +44,7 @@ class Inside(Agent, ABC):
             if sandbox is None:
                 assert self._runtime, "the agent was not made ready"
                 sandbox = await stack.enter_async_context(self._runtime.start(Blueprint(HOST)))
+                endpoint.hosts.append(sandbox)
             if tools:
                 _require_mcp()
                 from longrein.agents.mcp_server import serve_tools

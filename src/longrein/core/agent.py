@@ -31,6 +31,8 @@ class Endpoint:
     max_reply_tokens: int | None = None
     stderr: Output = field(default_factory=lambda: Output(MAX_OUTPUT), compare=False)
     """What is added here is stored with the episode, however that ends."""
+    hosts: list[object] = field(default_factory=list, compare=False)
+    """The sandboxes and processes that the agent adds as its own. Its clock runs at the slowest `pace` among them."""
 
     def variables(self) -> dict[str, str]:
         """What the official clients read."""
@@ -82,7 +84,8 @@ class Agent(Settings, ABC):
     max_calls: PositiveInt = 100
     """Model calls in an episode, those of subagents included. The gateway enforces it."""
     timeout: Seconds | None = None
-    """The agent's time, not counting its set-up or waits for the model. By default the task's own, or else 1800."""
+    """The agent's time, not counting its set-up, or waits for the model or a CPU. By default the task's own, or else
+    1800."""
     command_timeout: Seconds = 300
     """The time for one tool call."""
     tools: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()

@@ -1,6 +1,7 @@
 """A Line is one attempt's private connection to the model: its endpoint, its limits and its record."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -55,8 +56,11 @@ class Line(Protocol):
     def waiting(self) -> AbstractContextManager[None]:
         """Stops the agent's clock."""
 
+    def set_pace(self, pace: float) -> None:
+        """Slow the agent's clock to this share of real time, while it waits for a CPU."""
+
     async def limit(self, seconds: float) -> Outcome:
-        """Wait until the agent asks for a call too many, keeps being refused, or has used this much time of its own.
+        """Wait until the agent asks for a call too many, keeps being refused or hanging up, or has used this time.
 
         Raises Fault if the engine fails.
         """
@@ -78,6 +82,24 @@ class Refused(Exception):
 
 
 CONTEXT_FULL = "context_length_exceeded"
+HUNG_UP = "hung_up"
+
+# No API but OpenAI's has a code for it. These are the wordings that Strands and LiteLLM know, by their common parts.
+_OVERFLOW = re.compile(
+    r"context[ _](length|limit|window|size)|exceeds the available context|max_model_len|exceed\w* (customer )?model max"
+    r"|(prompt|input)( is)? too (long|large)|too large for model|too many (input |total text )?(tokens|bytes)"
+    r"|input tokens exceed|exceeds the maximum number of tokens|maximum (input|model) length|maximum allowed length"
+    r"|`max_new_tokens` must be|current length is \d+ while limit is"
+    r"|too much media|too many images and documents|image inputs but this model supports at most",
+    re.IGNORECASE,
+)
+_THROTTLING = re.compile(r"throttl|rate.limit|please wait|per (min|day)", re.IGNORECASE)
+"""Bedrock says "Too many tokens, please wait", and a proxy may pass that on under any status."""
+
+
+def is_context_overflow(error: str) -> bool:
+    """Whether an API's error says that the conversation is too long."""
+    return bool(_OVERFLOW.search(error)) and not _THROTTLING.search(error)
 
 
 def derive_seed(*parts: str | int) -> int:

@@ -58,6 +58,8 @@ class Blueprint:
     """Started in the background, after the entrypoint, as a container's main process would be."""
     compose: Compose | None = None
     build_timeout: float | None = None
+    other_users: tuple[str, ...] = ()
+    """Those that programs will run as, beside `user`. A runtime that has only one user refuses them."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,10 @@ class Process(Protocol):
 
 
 class Sandbox(Protocol):
-    """A disposable root. Its methods raise Fault when the runtime fails, and SandboxLost when it is gone."""
+    """A disposable root. Its methods raise Fault when the runtime fails, and SandboxLost when it is gone.
+
+    It may have a `pace`, which slows its time limits while it waits for a CPU: see `core.clock`.
+    """
 
     @property
     def workdir(self) -> str: ...

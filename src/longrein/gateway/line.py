@@ -10,9 +10,10 @@ from typing import Any
 
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Request, Responder, Response
+from longrein.core.clock import Clock
 from longrein.core.episode import Call, Message, Outcome
 from longrein.core.errors import Fault
-from longrein.core.line import CONTEXT_FULL, Refused, Rules, derive_seed
+from longrein.core.line import CONTEXT_FULL, HUNG_UP, Refused, Rules, derive_seed
 from longrein.core.tokens import Prefixes
 from longrein.gateway.renaming import Renaming
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _MOST_REFUSALS = 32
 """In a row. An agent that trims its history a little at a time needs several; one that needs more is in a loop."""
+_ENDED = "episode_ended"
 
 
 class RecordingLine:
@@ -31,7 +33,8 @@ class RecordingLine:
         self.calls: list[Call] = []
         self.refusal: Refused | None = None
         self.cut = False
-        self._refusals, self._waiting = 0, False
+        self.pace = 1.0
+        self._refusals, self._hang_ups, self._waiting = 0, 0, False
         self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
         self._prompts = Prefixes()
         self._answered: set[int] = set()
@@ -48,7 +51,7 @@ class RecordingLine:
             self._finish("max_calls")
             raise Refused(f"The episode has made all its {self.rules.max_calls} model calls.", "max_calls")
         if self._end:
-            raise Refused("The episode has ended.", "episode_ended")
+            raise Refused("The episode has ended.", _ENDED)
         number = min(set(range(len(taken) + 1)) - taken)
         seed, renaming = derive_seed(self.rules.seed, number), Renaming(self.rules.tool_names)
         request = replace(renaming.for_model(request), earlier=self.calls)
@@ -58,6 +61,9 @@ class RecordingLine:
         try:
             response = await self._under_way[number]
         except Refused:
+            raise
+        except asyncio.CancelledError:
+            self._note_hang_up(time.monotonic() - asked)
             raise
         except Exception as error:
             log.debug("A model call failed.", exc_info=True)
@@ -76,6 +82,8 @@ class RecordingLine:
         return self._responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
 
     def note(self, refusal: Refused) -> None:
+        if refusal.code == _ENDED and self.refusal:  # The one that ended it says more.
+            return
         self.refusal, self._refusals = refusal, self._refusals + 1
         if self._refusals >= _MOST_REFUSALS and self.rules.max_calls:
             self._finish("context_full" if refusal.code == CONTEXT_FULL else "agent_error")
@@ -90,18 +98,21 @@ class RecordingLine:
             self._waiting = False
             self._changed.set()
 
+    def set_pace(self, pace: float) -> None:
+        self.pace = pace
+
     async def limit(self, seconds: float | None) -> Outcome:
+        clock = Clock(self, seconds)
         while not self._end:
             self._changed.clear()
-            if self._under_way or self._waiting or seconds is None:
-                await self._changed.wait()
-                continue
-            started = time.monotonic()
+            changed = asyncio.create_task(self._changed.wait())
             try:
-                await asyncio.wait_for(self._changed.wait(), seconds)
-            except TimeoutError:
-                return "timeout"
-            seconds -= time.monotonic() - started
+                if self._under_way or self._waiting or seconds is None:
+                    await changed
+                elif not await clock.wait([changed]):
+                    return "timeout"
+            finally:
+                changed.cancel()
         if isinstance(self._end, Fault):
             raise self._end
         return self._end
@@ -110,6 +121,17 @@ class RecordingLine:
         self._finish("done")
         for task in self._under_way.values():
             task.cancel()
+
+    def _note_hang_up(self, seconds: float) -> None:
+        """Such a call is not among the episode's, and has stopped its clock, so it needs a limit of its own."""
+        self._hang_ups += 1
+        if self.rules.max_calls and self._hang_ups > self.rules.max_calls and not self._end:
+            self.refusal = Refused(
+                f"the agent's client hung up on {self._hang_ups} requests, the last after {seconds:.0f} s; "
+                "give it a longer time-out",
+                HUNG_UP,
+            )
+            self._finish("agent_error")
 
     def _finish(self, end: Outcome | Fault) -> None:
         self._end = self._end or end

@@ -1,11 +1,11 @@
 """Playing a World with no model, and what such trials say about its task."""
 
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.returned import checked_grade, checked_reference
 from longrein.core.sandbox import SandboxLost
@@ -55,19 +55,20 @@ async def try_reference(world: World, seconds: float) -> Trial | None:
     if actions is None:
         return None
     tools = {tool.name: tool for tool in world.tools}
-    deadline, transcript = time.monotonic() + seconds, ""
+    clock, transcript = Clock(world.sandbox, seconds), ""
     try:
         for action in actions:
             if action.tool == REPLY:
                 transcript += f"#### the user\n{await world.respond(action.arguments['text'])}\n"
             elif action.tool not in tools:
                 raise Fault(f"the reference calls {action.tool!r}, and the tools are: {', '.join(tools) or 'none'}")
-            elif (left := deadline - time.monotonic()) > 0:
-                transcript += f"#### {action.tool}\n{await tools[action.tool].call(action.arguments, left)}\n"
+            elif not clock.expired:
+                async with clock.running():  # The tool gets a moment more, so that this clock runs out first.
+                    answer = await tools[action.tool].call(action.arguments, clock.left + 0.5)
+                transcript += f"#### {action.tool}\n{answer}\n"
     except SandboxLost as error:
         transcript += f"#### {error}\n"
-    overran = time.monotonic() >= deadline
-    return Trial("the reference", checked_grade(await world.grade()), transcript, overran)
+    return Trial("the reference", checked_grade(await world.grade()), transcript, clock.expired)
 
 
 def judge(name: str, references: Sequence[Trial], idles: Sequence[Trial]) -> Finding:

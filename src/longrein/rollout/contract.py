@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 
 from longrein.core.episode import Outcome
 from longrein.core.errors import Fault
-from longrein.core.line import CONTEXT_FULL, Line
+from longrein.core.line import CONTEXT_FULL, HUNG_UP, Line
 from longrein.core.returned import checked_grade
 from longrein.core.world import Grade, Split
 from longrein.rollout.play import Result
@@ -104,7 +104,7 @@ def read_report(data: bytes, line: Line, required: Sequence[str]) -> Result:
 
 
 def limit_met(line: Line) -> Outcome | None:
-    outcomes: dict[str, Outcome] = {"max_calls": "max_calls", CONTEXT_FULL: "context_full"}
+    outcomes: dict[str, Outcome] = {"max_calls": "max_calls", CONTEXT_FULL: "context_full", HUNG_UP: "agent_error"}
     return outcomes.get(line.refusal.code) if line.refusal else None
 
 

@@ -55,6 +55,9 @@ class FarLine:
     def waiting(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def set_pace(self, pace: float) -> None:
+        """The contract has no call for it."""
+
     def close(self) -> None:
         self._closed.set()
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from longrein.core.agent import Agent, AgentError
+from longrein.core.background import in_background
+from longrein.core.clock import pace_of, tick_for
 from longrein.core.episode import Outcome
 from longrein.core.errors import Fault
 from longrein.core.line import CONTEXT_FULL, Line
@@ -16,6 +18,10 @@ from longrein.core.sandbox import Runtime, SandboxLost
 from longrein.core.world import Environment, Grade, Task, World, as_text
 
 DEFAULT_TIMEOUT = 1800.0
+LONGEST_ATTEMPT = 86_400.0
+"""The last resort, for an environment's own code that never returns. It is at least ten times `agent.timeout`."""
+_TURNS_A_CALL = 10
+"""An agent may answer its user without the model, and so pass by `max_calls`. It may not do so for ever."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ async def play(
     """
     agent, world = agent.variant(task.id, line.rules.seed), None
     try:
-        async with env.open(task, runtime) as world:
+        async with _bounded(agent), env.open(task, runtime) as world:
             await brief(line, agent, world)
             await world.begin(line.rules.seed)
             check_prompts(world)
@@ -53,6 +59,18 @@ async def play(
     except (Fault, OSError, SandboxLost) as fault:  # a sandbox that is lost here was lost before the agent began
         cause = str(fault) if isinstance(fault, Fault) else f"{type(fault).__name__}: {fault}"
         return Result("void", None, cause, checked_usage(world.usage) if world else {})
+
+
+@asynccontextmanager
+async def _bounded(agent: Agent) -> AsyncIterator[None]:
+    seconds = max(LONGEST_ATTEMPT, 10 * (agent.timeout or 0))
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise Fault(f"the episode did not end within {seconds:g} s: does the environment's code hang?") from None
 
 
 async def _grade(world: World) -> Grade:
@@ -78,7 +96,7 @@ def no_model_call(line: Line, detail: str) -> str:
 
 async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
     started = asyncio.Event()
-    limit = asyncio.create_task(_limit(line, started, agent.timeout or world.timeout or DEFAULT_TIMEOUT))
+    limit = asyncio.create_task(_limit(line, world, started, agent.timeout or world.timeout or DEFAULT_TIMEOUT))
     conversation = asyncio.create_task(_converse(agent, world, line, started))
     try:
         await asyncio.wait([limit, conversation], return_when=asyncio.FIRST_COMPLETED)
@@ -101,22 +119,34 @@ async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
         return "agent_error", str(said)
     if isinstance(said, BaseException):
         raise said
-    return "max_turns" if world.out_of_turns else "done", ""
+    return said, ""
 
 
-async def _limit(line: Line, started: asyncio.Event, seconds: float) -> Outcome:
+async def _limit(line: Line, world: World, started: asyncio.Event, seconds: float) -> Outcome:
     """Setting the agent up is not its time, unless that never ends."""
     with suppress(TimeoutError):
         await asyncio.wait_for(started.wait(), DEFAULT_TIMEOUT)
-    return await line.limit(seconds)
+    async with in_background(_follow_pace(line, world, tick_for(seconds))):
+        return await line.limit(seconds)
 
 
-async def _converse(agent: Agent, world: World, line: Line, started: asyncio.Event) -> None:
+async def _follow_pace(line: Line, world: World, tick: float) -> None:
+    pace = 1.0
+    while True:
+        before, pace = pace, min(map(pace_of, [world.sandbox, *line.endpoint.hosts]))
+        if pace != before:
+            line.set_pace(pace)
+        await asyncio.sleep(tick)
+
+
+async def _converse(agent: Agent, world: World, line: Line, started: asyncio.Event) -> Outcome:
     async with agent.open(world, line.endpoint) as answer:
         started.set()
-        message: str | None = agent.first_message(world)
-        while message is not None:
+        message = agent.first_message(world)
+        for _ in range(_TURNS_A_CALL * agent.max_calls):
             reply = await answer(message)
             with line.waiting():
-                said = await world.respond(as_text(reply))
-            message = None if said is None else checked_message(said, "respond()")
+                if (response := await world.respond(as_text(reply))) is None:
+                    return "max_turns" if world.out_of_turns else "done"
+            message = checked_message(response, "respond()")
+    return "max_turns"

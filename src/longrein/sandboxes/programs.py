@@ -7,6 +7,7 @@ from typing import Any
 
 import pyte
 
+from longrein.core.clock import Clock
 from longrein.core.sandbox import Process, Sandbox
 
 ROWS, COLUMNS = 40, 160
@@ -68,12 +69,13 @@ class Programs:
 class _Program:
     def __init__(self, sandbox: Sandbox, command: str) -> None:
         self.status: int | None = None
+        self._sandbox = sandbox
         self._screen = _Screen(COLUMNS, ROWS)
         self._parser = pyte.ByteStream(self._screen)
         self._undrawn = b""
         self._news = asyncio.Event()
         self._process: asyncio.Future[Process] = asyncio.Future()
-        self._life = asyncio.create_task(self._live(sandbox, command))
+        self._life = asyncio.create_task(self._live(command))
 
     async def type(self, keys: bytes, patience: float) -> None:
         self._news.clear()
@@ -85,7 +87,7 @@ class _Program:
         started: list[asyncio.Future[Any]] = [self._process, self._life]
         await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
         with suppress(TimeoutError):
-            async with asyncio.timeout(wait):
+            async with Clock(self._sandbox, wait).timeout():
                 await self._settled() if until_settled else await asyncio.wait([self._life])
         if self._life.done():
             self._life.result()
@@ -105,14 +107,14 @@ class _Program:
         while not self._life.done():
             await self._news.wait()
             self._news.clear()
-            await asyncio.wait([self._life], timeout=_QUIET)
+            await Clock(self._sandbox, _QUIET).wait([self._life])
             if not self._news.is_set():
                 return
 
-    async def _live(self, sandbox: Sandbox, command: str) -> None:
+    async def _live(self, command: str) -> None:
         argv = ["bash", "-c", f'stty rows {ROWS} cols {COLUMNS} 2>/dev/null; eval -- "$0"', command]
         try:
-            async with sandbox.spawn(argv, env={"TERM": "linux"}, tty=True) as process:
+            async with self._sandbox.spawn(argv, env={"TERM": "linux"}, tty=True) as process:
                 self._process.set_result(process)
                 reading = asyncio.create_task(self._read(process))
                 try:

@@ -5,8 +5,8 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
+from longrein.core.clock import Clock
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Process, Sandbox
 
@@ -74,7 +74,7 @@ class Shell:
             bash = self._bash
             output = bash.submit(command, max_output)
             try:
-                await asyncio.wait([bash.status], timeout=timeout)
+                await Clock(self._sandbox, timeout).wait([bash.status])
             finally:
                 text = output.text()
                 stopped = not bash.status.done()
@@ -84,13 +84,12 @@ class Shell:
             return Completed(None if stopped else status, text)
 
     async def _interrupt(self, bash: "_Bash") -> None:
-        news: list[asyncio.Future[Any]] = [bash.begun, bash.status]
-        await asyncio.wait(news, timeout=10 * _PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+        await Clock(self._sandbox, 10 * _PATIENCE).wait([bash.begun, bash.status])
         for signal in ("USR2", "USR2", "KILL"):
             if bash.begun.done() and not bash.status.done():
                 argv = ["bash", "-c", _INTERRUPT, "interrupt", signal, *bash.begun.result()]
                 await self._sandbox.run(argv, user="0", timeout=10 * _PATIENCE)
-                await asyncio.wait([bash.status], timeout=_PATIENCE / 2)
+                await Clock(self._sandbox, _PATIENCE / 2).wait([bash.status])
         if not bash.status.done():
             self._lives[-1].cancel()
             await asyncio.wait([self._lives[-1]])

@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from longrein.core.agent import AgentError, Conversation, Endpoint
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.output import Output
 from longrein.core.world import Tool
+from longrein.sandboxes.keeper.pace import Meter, descendants, sample
 
 # The folder is loaded as a package of its own, so that nothing else of our environment enters the agent's.
 _START = """\
@@ -30,6 +33,7 @@ _NO_ENDPOINT = Endpoint("unset://make-the-client-inside-your-function/v1", "poli
 _IMPORT_TIME = 300
 _LONGEST_LINE = 64 * 1024**2
 _LAST_WORDS = 2000
+_INTERVAL = 0.5
 
 _Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -94,6 +98,7 @@ class Workers:
             stack.callback(copying.cancel)
             try:
                 worker.send({**settings, **_described(endpoint), "schemas": [tool.schema for tool in tools]})
+                endpoint.hosts.append(await worker.process())
                 yield worker.answer
             finally:
                 await worker.end()
@@ -130,6 +135,20 @@ async def _copy(source: asyncio.StreamReader, output: Output) -> None:
         await output.pace()
 
 
+class _Process:
+    """Without Linux's /proc, its pace stays 1."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._meter, self._pace = pid, Meter(os.cpu_count() or 1), 1.0
+        self._looked = time.monotonic()
+
+    @property
+    def pace(self) -> float:
+        if (now := time.monotonic()) >= self._looked + _INTERVAL:
+            self._pace, self._looked = self._meter.pace(sample(partial(descendants, self._pid)), now), now
+        return self._pace
+
+
 class _Worker:
     def __init__(self, channel: _Stream, leash: _Stream, tools: Sequence[Tool], timeout: float) -> None:
         (self._reader, self._writer), (self._status, self._leash), self._timeout = channel, leash, timeout
@@ -137,6 +156,11 @@ class _Worker:
 
     def send(self, data: Mapping[str, Any]) -> None:
         self._writer.write(json.dumps(data).encode() + b"\n")
+
+    async def process(self) -> _Process:
+        if "pid" not in (heard := await self._hear()):
+            raise Fault(f"the agent's process did not start: it ended with status {await self.end()}")
+        return _Process(heard["pid"])
 
     async def answer(self, message: str) -> str:
         self.send({"message": message})

@@ -72,6 +72,8 @@ class Member:
                         waiting.enter_context(line.waiting())
                     case "waiting", False:
                         waiting.close()
+                    case "pace", pace:
+                        line.set_pace(pace)
                     case "close", _:
                         line.close()
                     case "error", error:

@@ -108,5 +108,8 @@ class _Line:
         finally:
             self.asks.put_nowait(("waiting", False))
 
+    def set_pace(self, pace: float) -> None:
+        self.asks.put_nowait(("pace", pace))
+
     def close(self) -> None:
         self.asks.put_nowait(("close", None))

@@ -3,11 +3,13 @@
 import asyncio
 import posixpath
 import shlex
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
@@ -15,8 +17,10 @@ from longrein.sandboxes.docker.archives import copy_in
 from longrein.sandboxes.docker.client import PATIENCE
 from longrein.sandboxes.docker.control import Control
 from longrein.sandboxes.docker.programs import Plan, Program, on_terminal, over_pipes
+from longrein.sandboxes.keeper.pace import Meter
 
 _PATH = {"PATH": "/usr/bin:/bin"}
+_INTERVAL = 0.5
 
 
 @dataclass
@@ -28,9 +32,14 @@ class Container:
     env: Mapping[str, str]
     switch_network: Callable[[], Awaitable[None]]
     open_tunnel: Callable[[str, int], Awaitable[int]]
+    meter: Meter
     _testing: bool = False
     _oom_kills: int = 0
     _oom_kills_before: int = 0
+
+    @property
+    def pace(self) -> float:
+        return self.control.pace
 
     @property
     def out_of_memory(self) -> bool:
@@ -52,7 +61,7 @@ class Container:
         async with self._running(over_pipes(self._plan(argv, env, user), apart=True)) as program:
             client = program.client
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
+                async with Clock(self, timeout).timeout(), asyncio.TaskGroup() as tasks:
                     tasks.create_task(client.feed(stdin))
                     tasks.create_task(_pour(client.stdout, both, stdout))
                     tasks.create_task(_pour(client.stderr, both, stderr or Output(0)))
@@ -82,7 +91,7 @@ class Container:
             return None
         async with self._running(over_pipes(self._plan(["cat", path], _PATH, "0"), apart=True)) as program:
             try:
-                await asyncio.wait_for(program.client.stdout.readexactly(max_bytes + 1), PATIENCE)
+                await self._patiently(program.client.stdout.readexactly(max_bytes + 1))
             except asyncio.IncompleteReadError as whole:
                 return whole.partial if await program.wait() == 0 else None
             except TimeoutError:
@@ -103,6 +112,7 @@ class Container:
     async def begin_tests(self) -> None:
         await self.look()
         self._oom_kills_before = self._oom_kills
+        self.meter.disregard(await self.control.sample())
         if not self._testing:
             self._testing = True
             await self.switch_network()
@@ -110,6 +120,23 @@ class Container:
     async def look(self) -> None:
         """Bring `out_of_memory` up to date. Raises if the container has gone."""
         self._oom_kills = await self.control.oom_kills()
+
+    async def watch_pace(self) -> None:
+        """However many processes there are, looking takes at most a twentieth of the control shell's time."""
+        pause = _INTERVAL
+        try:
+            with suppress(Fault, SandboxLost):  # The next request meets it too.
+                while True:
+                    await asyncio.sleep(pause)
+                    began, sample = time.monotonic(), await self.control.sample()
+                    self.control.pace = self.meter.pace(sample, time.monotonic())
+                    pause = max(_INTERVAL, 20 * self.pace * (time.monotonic() - began))
+        finally:
+            self.control.pace = 1.0
+
+    async def _patiently(self, work: Awaitable[object]) -> None:
+        async with Clock(self, PATIENCE).timeout():
+            await work
 
     def _plan(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None) -> Plan:
         return Plan(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir)
@@ -119,7 +146,7 @@ class Container:
         async with AsyncExitStack() as stack:
             try:
                 program = await stack.enter_async_context(start)
-                started = asyncio.create_task(asyncio.wait_for(program.started(), PATIENCE))
+                started = asyncio.create_task(self._patiently(program.started()))
                 stack.push_async_callback(self._stop, program, started)
                 await asyncio.shield(started)
             except (Fault, TimeoutError) as error:

@@ -5,12 +5,15 @@ It uses only the shell's own commands, so it answers at once, and also in a cont
 
 import asyncio
 import itertools
+import re
 import shlex
 from contextlib import suppress
 
+from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxLost
 from longrein.sandboxes.docker.client import PATIENCE, Client, docker
+from longrein.sandboxes.keeper.pace import Sample, Thread
 
 SHELL = ("/bin/sh", "-c", "echo ready; until /bin/sh; do [ $? -gt 128 ] || exit; done 2>/dev/null")
 """Ends with its input. As a first process it reaps orphans, and no `kill` from inside can end it."""
@@ -36,12 +39,36 @@ for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_contro
 done
 """
 
+# What `keeper.pace.sample` reads: the ticks, ID:RAN:WAITED:CPUS for each runnable thread, and whether it is unclear.
+_SAMPLE = """
+ticks=0 unclear=; set -- /proc/[0-9]*; listed=$*
+for process in $listed; do
+  [ "$process" != /proc/$$ ] && read -r line <"$process/stat" || continue
+  set -- ${line##*) }; ticks=$((ticks + ${12:-0} + ${13:-0} + ${14:-0} + ${15:-0}))
+  case $1 in D | Z) unclear=unclear ;; esac
+  [ "$1" = R ] || [ "${18}" != 1 ] || continue
+  for thread in "$process"/task/*; do
+    read -r line <"$thread/stat" && set -- ${line##*) } && [ "$1" = R ] || continue
+    read -r ran waited _ <"$thread/schedstat" || continue
+    while read -r key cpus && [ "$key" != Cpus_allowed: ]; do :; done <"$thread/status" || continue
+    [ ${#answer} -gt 30000 ] || answer="$answer ${thread##*/}:$ran:$waited:$cpus"
+  done
+done
+set -- /proc/[0-9]*; [ "$*" = "$listed" ] || unclear=unclear
+answer="$ticks$answer $unclear"
+"""
+_THREAD = re.compile(r"(\d+):(\d+):(\d+):([0-9a-f][0-9a-f,]*)")
+_CORES = """
+answer=0; while read -r key _; do case $key in cpu[0-9]*) answer=$((answer + 1)) ;; esac; done </proc/stat
+"""
+
 
 class Control:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._turn = asyncio.Lock()
         self._serials = itertools.count()
+        self.pace = 1.0
         self.cause: str | None = None
         """Why the sandbox has ended, if it has."""
 
@@ -57,6 +84,18 @@ class Control:
         answer = await self.ask(_OOM_KILLS)
         return int(answer) if answer.isdecimal() else 0
 
+    async def cores(self) -> int:
+        answer = await self.ask(_CORES)
+        return int(answer) if answer.isdecimal() else 1
+
+    async def sample(self) -> Sample:
+        ticks, _, threads = (await self.ask(_SAMPLE)).partition(" ")
+        runnable = {
+            int(id): Thread(int(ran), int(waited), int(cpus.replace(",", ""), 16))
+            for id, ran, waited, cpus in _THREAD.findall(threads)
+        }
+        return Sample(int(ticks) if ticks.isdecimal() else 0, runnable, threads.endswith("unclear"))
+
     async def ask(self, script: str, *arguments: str) -> str:
         """Run a script, and return what it leaves in `$answer`."""
         async with self._turn:
@@ -64,7 +103,7 @@ class Control:
             serial = f"{next(self._serials)} "
             question = f'answer=; set -- {shlex.join(arguments)}\n{script}\necho "{serial}$answer"\n'
             with suppress(TimeoutError, ValueError):  # ValueError: a line without end, which is none of ours
-                async with asyncio.timeout(PATIENCE):
+                async with Clock(self, PATIENCE).timeout():
                     await self._client.write(question.encode())
                     while not self.cause and (line := (await self._client.stdout.readline()).decode(errors="replace")):
                         if line.startswith(serial):

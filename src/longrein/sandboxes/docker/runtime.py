@@ -21,6 +21,7 @@ from longrein.sandboxes.docker.control import SHELL, Control
 from longrein.sandboxes.docker.images import Image, Images
 from longrein.sandboxes.docker.job import Job, open_job
 from longrein.sandboxes.docker.tunnel import open_tunnel
+from longrein.sandboxes.keeper.pace import Meter
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ class DockerRuntime:
                 raise Fault(f"the sandbox did not start within {limit:g} s (sandbox.start_timeout)") from None
             except SandboxLost as error:
                 raise Fault(f"the sandbox did not start: {error}") from error
-            yield container
+            async with in_background(container.watch_pace()):
+                yield container
 
     async def watch_disks(self) -> None:
         """Docker limits a container's disk on few file systems, so end a sandbox that is seen past the limit."""
@@ -106,6 +108,7 @@ class DockerRuntime:
             env={**blueprint.env, **self._passed.env},
             switch_network=partial(self._switch, started, self._config.network_for_tests(blueprint), bool(project)),
             open_tunnel=partial(self._tunnel, stack, started.main),
+            meter=Meter(await started.control.cores()),
         )
         if not project:  # Compose has done this for its services.
             for target, source in self._passed.files.items():

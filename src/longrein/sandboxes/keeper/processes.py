@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from longrein.sandboxes.keeper import linux
+from longrein.sandboxes.keeper.pace import read, stat
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -30,16 +31,19 @@ class Nameless(NamedTuple):
     """In files that are deleted and still open."""
 
 
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def table() -> Iterator[Entry]:
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        # The second field is the program's name in brackets, which may itself hold spaces and brackets.
-        if fields := _read(f"/proc/{name}/stat").rpartition(b")")[2].split():
-            yield Entry(int(name), fields[0] == b"Z", int(fields[1]), int(fields[17]), int(fields[21]) * _PAGE)
+    for pid in pids():
+        if fields := stat(f"/proc/{pid}"):
+            yield Entry(pid, fields[0] == b"Z", int(fields[1]), int(fields[17]), int(fields[21]) * _PAGE)
 
 
 def own_memory(process: Entry) -> int:
     """Its share of the memory that no file backs. Slow, but forks are not counted twice."""
-    lines = (line.split() for line in _read(f"/proc/{process.pid}/smaps_rollup").splitlines())
+    lines = (line.split() for line in read(f"/proc/{process.pid}/smaps_rollup").splitlines())
     shares = [int(line[1]) * 1024 for line in lines if line[0] in (b"Pss_Anon:", b"Pss_Shmem:")]
     return sum(shares) if shares else process.resident
 
@@ -72,11 +76,3 @@ def kill_tree(root: int) -> None:
     deadline = time.monotonic() + 2
     while any(process.pid in tree and not process.ended for process in table()) and time.monotonic() < deadline:
         time.sleep(0.001)
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096)
-    except OSError:
-        return b""

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from longrein.sandboxes.keeper import files, linux, wire
+from longrein.sandboxes.keeper import files, linux, pace, processes, wire
 from longrein.sandboxes.keeper.program import Program
 from longrein.sandboxes.keeper.watchdog import Exceeded, Watchdog
 
@@ -72,6 +72,8 @@ class Keeper:
         self._host_proc = os.open("/proc", os.O_RDONLY)
         self._launcher: subprocess.Popen[bytes] | None = None
         self._joined = False
+        self._meter, self._pace = pace.Meter(len(os.sched_getaffinity(0))), 1.0
+        os.setsid()  # The scheduler shares the CPUs out by session, and all keepers would else have one share.
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -89,13 +91,20 @@ class Keeper:
                 for key, _ in self._events.select(self._watchdog.next_look - time.monotonic()):
                     key.data()
                 self._watchdog.check_room()
-                if time.monotonic() >= self._watchdog.next_look and self._watchdog.look():
-                    wire.send(self._control, {"out_of_memory": True})
+                if time.monotonic() >= self._watchdog.next_look:
+                    self._look()
         except Exception as error:
             cause = str(error) if isinstance(error, Exceeded | _Ended | OSError) else repr(error)
         self._end()
         starved = self._joined and self._watchdog.starved
         wire.send(self._control, {"ended": cause, "fault": "the disk of sandbox.scratch is full" if starved else None})
+
+    def _look(self) -> None:
+        if self._watchdog.look():
+            wire.send(self._control, {"out_of_memory": True})
+        before, self._pace = self._pace, self._meter.pace(pace.sample(processes.pids), time.monotonic())
+        if self._pace != before:
+            wire.send(self._control, {"pace": self._pace})
 
     def _start(self, launch: wire.Launch) -> None:
         self._workdir = launch["workdir"]
@@ -165,6 +174,8 @@ class Keeper:
         if action == "spawn" and request:
             self._spawn(channel, request)
             return
+        if action == "begin_tests":
+            self._meter.disregard(pace.sample(processes.pids))
         opened: list[int] = []
         with channel, suppress(BrokenPipeError):
             try:

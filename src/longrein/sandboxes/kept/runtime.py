@@ -67,9 +67,10 @@ class KeptRuntime(ABC):
         if "outbound" in (self._config.network, self._config.network_for_tests(blueprint)):
             require_outbound()
         image = await self._images.get(blueprint)
-        if os.geteuid() != 0 and (image.user or "0").partition(":")[0] not in ("0", "root"):
+        users = [image.user or "0", *blueprint.other_users]
+        if os.geteuid() != 0 and (others := [user for user in users if user.partition(":")[0] not in ("0", "root")]):
             raise Fault(
-                f"it runs as the user {image.user}, and {kind} has several users only when root runs it; "
+                f"it runs as the user {others[0]}, and {kind} has several users only when root runs it; "
                 "sandbox.kind=docker would run it"
             )
         return image

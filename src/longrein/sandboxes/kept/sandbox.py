@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import posixpath
+import signal
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
@@ -18,6 +20,9 @@ from longrein.sandboxes.keeper import wire
 from longrein.sandboxes.kept.pipes import Pipe, hand_over, reply
 from longrein.sandboxes.outbound import outbound
 from longrein.sandboxes.relay import relay
+
+PATIENCE = 60.0
+"""For a keeper's answer. It gets 15 times as long to copy or remove files."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,14 @@ class KeptSandbox:
     def __init__(self, control: socket.socket, defaults: Defaults) -> None:
         self.workdir = defaults.workdir
         self.out_of_memory = False
+        self.pace = 1.0
         self.fault: str | None = None
         """What has gone wrong that nothing inside can have caused."""
         self.test_network: Network = "none"
         self._control, self._defaults = control, defaults
         self._relays = AsyncExitStack()
         self._outbound: AsyncExitStack | None = None
-        self._pid = 0
+        self._pid, self._killed = 0, False
         self._news = b""
         self._started, self._ended = asyncio.Event(), asyncio.Event()
         self._cause = "its keeper ended"
@@ -57,8 +63,10 @@ class KeptSandbox:
             self._control.shutdown(socket.SHUT_WR)
             await self._relays.aclose()
             await self._connect("none")
-            with suppress(TimeoutError):  # A process that is stuck in the kernel must not hold up the run.
-                await asyncio.wait_for(self._ended.wait(), 60)
+            try:
+                await asyncio.wait_for(self._ended.wait(), PATIENCE)
+            except TimeoutError:  # A process that is stuck in the kernel must not hold up the run.
+                self._kill()
         finally:
             asyncio.get_running_loop().remove_reader(self._control)
             self._ended.set()
@@ -82,7 +90,7 @@ class KeptSandbox:
             tasks.append(asyncio.create_task(process.feed(stdin)))
             try:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(timeout):
+                    async with Clock(self, timeout).timeout():
                         status = await process.wait()
             finally:
                 for task in tasks:
@@ -131,8 +139,7 @@ class KeptSandbox:
 
     async def begin_tests(self) -> None:
         self.out_of_memory = False
-        if self._ended.is_set():
-            raise await self.lost()
+        await self._ask("begin_tests", None)
         await self._connect(self.test_network)
 
     async def lost(self) -> SandboxLost:
@@ -158,6 +165,7 @@ class KeptSandbox:
         *lines, self._news = (self._news + data).split(b"\n")
         news = {key: value for line in lines for key, value in json.loads(line).items()}
         self._pid = news.get("pid", self._pid)
+        self.pace = news.get("pace", self.pace)
         self.out_of_memory |= "out_of_memory" in news
         self.fault = self.fault or news.get("fault", None if data else "the sandbox's keeper was killed")
         self._started.set()
@@ -181,11 +189,28 @@ class KeptSandbox:
                 await asyncio.get_running_loop().sock_sendall(channel, wire.encode(request))
             yield channel
 
-    async def _ask(self, action: str, request: object, *descriptors: int) -> list[int]:
-        async with self._request(action, request, *descriptors) as channel:
-            answer, received = await reply(channel)
+    async def _reply(self, channel: socket.socket, seconds: float) -> tuple[Any, list[int]]:
+        """A keeper waits for each new program to start, so `kill -STOP -1` inside can hold it for ever."""
+        try:
+            async with Clock(self, seconds).timeout():
+                answer, descriptors = await reply(channel)
+        except TimeoutError:
+            self._kill()
+            raise SandboxLost(f"the sandbox ended: it took no request for {seconds:g} s") from None
         if answer is None:
             raise await self.lost()
+        return answer, descriptors
+
+    def _kill(self) -> None:
+        """End its first process, and so all the others, without the keeper."""
+        if self._pid and not self._killed and not self._ended.is_set():
+            self._killed = True
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    async def _ask(self, action: str, request: object, *descriptors: int) -> list[int]:
+        async with self._request(action, request, *descriptors) as channel:
+            answer, received = await self._reply(channel, PATIENCE * (15 if action in ("put", "clear") else 1))
         if "error" in answer:
             # What ran inside has filled the disk or blocked the path. That must not earn a void episode.
             raise SandboxLost(f"the sandbox refused to {action} {request}: {answer['error']}")
@@ -194,9 +219,7 @@ class KeptSandbox:
     @asynccontextmanager
     async def _spawn(self, plan: wire.Spawn) -> AsyncIterator["_Process"]:
         async with self._request("spawn", plan) as channel:
-            answer, descriptors = await reply(channel)
-            if answer is None:
-                raise await self.lost()
+            _, descriptors = await self._reply(channel, PATIENCE)
             process = _Process(self, channel, descriptors, tty=plan["streams"] == "tty")
             try:
                 yield process

@@ -2,6 +2,7 @@
 
 The trainer asks for one by sending three sockets: a channel for lines of JSON, a leash, and one for its output. When
 the leash closes, however the trainer ends, the process's group is killed, and its status is written to the leash.
+The first line on the channel is the process's id.
 """
 
 import gc
@@ -91,6 +92,7 @@ def _live(function: Callable[..., Any], channel: int, output: int, others: list[
         for descriptor in (output, *others):
             os.close(descriptor)
         os.set_inheritable(channel, False)
+        os.write(channel, b'{"pid": %d}\n' % os.getpid())
         converse(function, socket.socket(fileno=channel))
     except BaseException:
         traceback.print_exc()
