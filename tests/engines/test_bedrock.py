@@ -19,10 +19,10 @@ from tests.episodes import ending
 pytestmark = pytest.mark.usefixtures("s3")
 
 
-def says(*blocks):
+def says(*blocks, reason="end_turn"):
     usage = {"inputTokens": 100, "outputTokens": 7, "totalTokens": 107}
     message = {"role": "assistant", "content": blocks}
-    return web.json_response({"output": {"message": message}, "stopReason": "end_turn", "usage": usage})
+    return web.json_response({"output": {"message": message}, "stopReason": reason, "usage": usage})
 
 
 def uses(name):
@@ -62,7 +62,28 @@ async def test_it_backs_off_uses_its_tools_and_reports_its_usage():
     assert [call["toolUse"]["toolUseId"] for call in calls] == [block["toolResult"]["toolUseId"] for block in results]
 
 
-@pytest.mark.parametrize(("status", "code", "sent"), [(503, "ServiceUnavailableException", 2), (403, "Denied", 1)])
+@pytest.mark.parametrize(
+    "overflow",
+    [
+        partial(error, 400, "ValidationException", "Input Tokens Exceeded: Number of input tokens exceeds maximum"),
+        partial(says, {"text": "Well,"}, reason="model_context_window_exceeded"),
+    ],
+)
+async def test_a_full_context_ends_the_conversation(overflow):
+    result, _ = await talk_to(says({"text": "No signal."}), overflow())
+    assert ending(result) == ("max_turns", 0)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "sent"),
+    [
+        (503, "ServiceUnavailableException", 2),
+        (408, "ModelTimeoutException", 2),
+        (424, "ModelErrorException", 2),
+        (400, "ValidationException", 1),
+        (403, "Denied", 1),
+    ],
+)
 async def test_if_it_stays_down_the_episode_is_void(status, code, sent):
     result, requests = await talk_to(says({"text": "No signal."}), error(status, code), error(status, code))
     assert (result.outcome, code in result.detail, len(requests)) == ("void", True, 1 + sent)

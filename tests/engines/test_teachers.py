@@ -142,9 +142,44 @@ async def test_an_api_that_fails_is_a_fault_that_hides_the_key(monkeypatch, stat
     assert len(requests) == len(statuses)
 
 
-async def test_the_apis_full_context_reaches_the_agent_as_one():
-    async with api(400, text='{"error": {"code": "context_length_exceeded"}}') as (ask, _):
+@pytest.mark.parametrize(
+    ("status", "text"),
+    [
+        (400, '{"error": {"code": "context_length_exceeded"}}'),
+        (400, "prompt is too long: 210000 tokens > 200000 maximum"),
+        (400, "Input is too long for requested model."),
+        (400, "input length and `max_tokens` exceed context limit: 199000 + 4096 > 200000"),
+        (400, "too many total text bytes: 9000001 > 9000000"),
+        (400, "This model's maximum context length is 4096 tokens."),
+        (400, "Input Tokens Exceeded"),
+        (400, "Too much media: 0 document pages + 101 images > 100"),
+        (400, "too many images and documents: 21 + 0 > 20"),
+        (400, "The request has 9 image inputs but this model supports at most 8."),
+        (400, "The input token count (9) exceeds the maximum number of tokens allowed (8)."),
+        (413, "the request exceeds the available context size"),
+        (422, "`inputs` tokens + `max_new_tokens` must be <= 4096"),
+        (500, "Prompt is too long"),
+        (200, '{"error": {"message": "prompt is too long"}}'),
+    ],
+)
+async def test_the_apis_full_context_reaches_the_agent_as_one(status, text):
+    async with api(status, text=text) as (ask, _):
         with pytest.raises(Refused, match="maximum context length"):
+            await ask()
+
+
+@pytest.mark.parametrize(("status", "text"), [(429, "Too many tokens"), (503, "Too many tokens, please wait.")])
+async def test_throttling_is_no_full_context(status, text):
+    async with api(status, text=text) as (ask, _):
+        assert (await ask()).message["content"] == "Hi."
+
+
+@pytest.mark.parametrize(
+    "end", ['"finish_reason": "abort"', '"finish_reason": "error"', '"matched_stop": "NaN happened"']
+)
+async def test_a_reply_that_the_server_broke_off_is_a_fault(end):
+    async with api(200, text=f'{{"choices": [{{"message": {{"content": "The context length"}}, {end}}}]}}') as (ask, _):
+        with pytest.raises(Fault, match="no chat completion"):
             await ask()
 
 

@@ -13,6 +13,8 @@ from longrein.core.errors import Fault, InputError
 _AT_ONCE = 512
 _LONGEST_PAUSE = 30.0
 _THROTTLED = ("ThrottlingException", "ServiceQuotaExceededException", "RetryableConflictException", "SlowDown")
+_TRANSIENT = ("RequestTimeout", "RequestTimeoutException", "ModelErrorException")
+"""Beside the statuses 408 and 5xx. S3 gives the first with 400, and Bedrock the last with 424."""
 
 
 class AwsFault(Fault):
@@ -39,7 +41,8 @@ class Service:
                 return await self._in_thread(operation, parameters, repeatable)
             except ClientError as error:
                 status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"]["Code"]
-                cause, again = str(error), status == 429 or code in _THROTTLED or (repeatable and status >= 500)
+                transient = status == 408 or status >= 500 or code in _TRANSIENT
+                cause, again = str(error), status == 429 or code in _THROTTLED or (repeatable and transient)
             except BotoCoreError as error:
                 cause, code, again = str(error), "", repeatable and isinstance(error, ConnectionError | HTTPClientError)
             if not again:

@@ -9,7 +9,7 @@ from longrein.core.aws import AwsFault, Service, open_service
 from longrein.core.chat import Request, Responder, Response, Tool, tool_call
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
-from longrein.core.line import CONTEXT_FULL, Refused, Rules
+from longrein.core.line import CONTEXT_FULL, Refused, Rules, is_context_overflow
 from longrein.core.speaker import Speaker
 
 
@@ -36,9 +36,11 @@ class _Client(Responder):
         try:
             answer = await self._service.call("converse", **{key: value for key, value in body.items() if value})
         except AwsFault as fault:
-            if fault.code == "ValidationException" and "too long" in str(fault):
+            if fault.code in ("ValidationException", "ModelErrorException") and is_context_overflow(str(fault)):
                 raise Refused(str(fault), CONTEXT_FULL) from None
             raise
+        if answer.get("stopReason") == "model_context_window_exceeded":
+            raise Refused(f"The reply of {self._speaker.model} met the end of its context.", CONTEXT_FULL)
         try:
             return _incoming(request, answer)
         except LookupError:

@@ -15,7 +15,7 @@ from pydantic import Field, PositiveInt
 from longrein.core.chat import Request, Responder, Response, Teacher, tool_call, with_json_arguments
 from longrein.core.episode import Message
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import CONTEXT_FULL, Refused, Rules
+from longrein.core.line import CONTEXT_FULL, Refused, Rules, is_context_overflow
 from longrein.core.settings import Seconds
 
 _TRANSIENT = (408, 409, 429)
@@ -71,6 +71,8 @@ class _Client(Responder):
         try:
             return _incoming(request, orjson.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError):
+            if '"choices"' not in text:  # A router that has begun its answer sends its error with the status 200.
+                self._check_context(text)
             raise self._fault(f"gave no chat completion: {text}") from None
 
     async def _post(self, body: Mapping[str, Any]) -> str:
@@ -86,8 +88,8 @@ class _Client(Responder):
                 continue
             if response.status == 200:
                 return text
-            if response.status == 400 and (CONTEXT_FULL in text or "context length" in text):
-                raise Refused(f"This model's maximum context length is passed: {text:.300}", CONTEXT_FULL)
+            if response.status != 429:
+                self._check_context(text)
             cause = f"answered {response.status}: {text}"
             if response.status < 500 and response.status not in _TRANSIENT:
                 break
@@ -95,9 +97,15 @@ class _Client(Responder):
                 pause = float(wanted)
         raise self._fault(cause)
 
+    def _check_context(self, error: str) -> None:
+        if is_context_overflow(error):
+            raise Refused(f"This model's maximum context length is passed: {self._hidden(error):.300}", CONTEXT_FULL)
+
     def _fault(self, cause: str) -> Fault:
-        cause = cause.replace(self._key, "...") if self._key else cause
-        return Fault(f"the API of {self._config.model} {cause:.400}")
+        return Fault(f"the API of {self._config.model} {self._hidden(cause):.400}")
+
+    def _hidden(self, text: str) -> str:
+        return text.replace(self._key, "...") if self._key else text
 
 
 def _outgoing(message: Message) -> Message:
@@ -107,6 +115,9 @@ def _outgoing(message: Message) -> Message:
 
 def _incoming(request: Request, body: Any) -> Response:
     choice, usage = body["choices"][0], body.get("usage") or {}
+    # A reply that the server broke off is not the model's. SGLang ends one with NaN logits as if at a stop text.
+    if choice.get("finish_reason") in ("abort", "error") or choice.get("matched_stop") == "NaN happened":
+        raise ValueError
     given = choice["message"]
     message: dict[str, Any] = {"role": "assistant", "content": "".join(given.get("content") or "")}
     if reasoning := given.get("reasoning_content") or given.get("reasoning"):
