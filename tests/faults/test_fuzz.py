@@ -14,6 +14,7 @@ import yaml
 import longrein
 from longrein import InputError
 from longrein.core.chat import Request
+from longrein.core.errors import Fault
 from longrein.core.tokens import as_tokens
 from longrein.envs.rows import read_rows
 from longrein.envs.swe.instances import read_instances
@@ -183,7 +184,10 @@ def test_test_logs_rewards_and_patches():
         for parse in PARSERS.values():
             assert set(parse(text).values()) <= {"passed", "failed", "error", "skipped", "xfail", "xpass"}
     for text in mutations('{"reward": 0.5, "other": 1}', json.loads):
-        assert abs(parse_reward(text.encode(errors="replace")) or 0) < float("inf")
+        try:
+            assert abs(parse_reward(text.encode(errors="replace")) or 0) < float("inf")
+        except Fault as fault:
+            assert "env.reward_key" in str(fault)
     for text in mutations('diff --git a/a b/a\n--- "a/\\303\\251"\n+++ "b/\\303\\251"\nrename from "x\\ty"\n'):
         assert all(isinstance(name, str) for name in changed_files(text))
 

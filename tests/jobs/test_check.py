@@ -114,3 +114,19 @@ def test_a_stale_apt_index_is_not_blamed_for_a_failure():
 def test_the_starter_is_sound(tmp_path):
     tasks = longrein.check(None, [f"out={tmp_path}", "env.limit=8"])["tasks"]
     assert [task["status"] for task in tasks] == ["sound"] * 16
+
+
+def test_files_with_windows_line_ends_are_named_where_they_may_be_the_cause(tmp_path, caplog):
+    script = {"environment/make.sh": "touch done\r\n", "instruction.md": "Make it.\r\n"}
+    harbor(tmp_path / "tasks/script", {**script, "solution/solve.sh": "bash make.sh\r\n"})
+    harbor(tmp_path / "tasks/meant", {**script, "solution/solve.sh": "grep -q $'\\r' make.sh && touch done"})
+    compares = {"tests/test.sh": passes_if("cmp -s done /tests/right"), "solution/solve.sh": "echo 1 > done"}
+    harbor(tmp_path / "tasks/data", {**compares, "tests/right": "1\r\n"})
+    mixed = {"tests/test.sh": passes_if("bash /tests/check.sh"), "tests/check.sh": "#!/bin/bash\ntest -f done\r\n"}
+    harbor(tmp_path / "tasks/mixed", mixed)
+    found = check(tmp_path)
+    assert (found["meant"]["status"], found["meant"]["detail"]) == ("sound", "")
+    for name, file in [("script", "environment/make.sh"), ("data", "tests/right"), ("mixed", "tests/check.sh")]:
+        assert "Windows line ends" in found[name]["detail"]
+        assert found[name]["detail"].endswith(f"removes: {file}")
+    assert "script/environment/make.sh" in caplog.text

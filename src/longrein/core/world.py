@@ -182,6 +182,10 @@ class Environment(TaskFilters, ABC, Generic[TaskT]):
     async def prepare(self, task: TaskT, runtime: Runtime) -> None:
         """Do the slow work that a task needs once, such as building its image. Raises Fault if it cannot run."""
 
+    def diagnose(self, task: TaskT) -> str:
+        """For `check`, about a task that is not sound: what in its files may be the cause."""
+        return ""
+
     @abstractmethod
     def open(self, task: TaskT, runtime: Runtime) -> AbstractAsyncContextManager[World]:
         """A fresh World. Raises Fault if it does not start."""

@@ -106,6 +106,8 @@ async def _examine(task: Task | Broken, config: Config, runtime: Runtime, repeat
         finding = judge(task.id, references, idles)
     except Fault as error:
         finding = Finding(task.id, "broken", detail=str(error))
+    if finding.status != "sound" and (suspect := config.env.diagnose(task)):
+        finding = replace(finding, detail=f"{finding.detail}; {suspect}")
     parts = [f"{task.id}: {finding.status}\n{finding.detail}", *(trial.log() for trial in [*references, *idles])]
     return finding, "\n\n".join(parts) + "\n"
 

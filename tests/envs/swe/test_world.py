@@ -128,12 +128,18 @@ async def test_work_that_is_too_large_gets_that_verdict_too(work):
     assert (result.verdict, "16 MiB" in result.log) == ("bad_patch", True)
 
 
-async def test_a_rows_own_eval_script_applies_the_tests_and_runs_them(work):
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+async def test_a_rows_own_eval_script_applies_the_tests_and_runs_them(work, end):
     script = (
         f"#!/bin/bash\nset -uxo pipefail\ngit apply - <<'END'\n{ROW['test_patch']}END\n"
         ": '>>>>> Start Test Output'\npython3 tests/run.py\n: '>>>>> End Test Output'\n"
     )
-    result, _ = await work(FIX, {"eval_script": script, "test_command": None})
+    result, _ = await work(FIX, {"eval_script": script.replace("\n", end), "test_command": None})
+    assert result.passed
+
+
+async def test_a_test_command_may_have_windows_line_ends(work):
+    result, _ = await work(FIX, {"test_command": "cd .\r\npython3 tests/run.py\r\n"})
     assert result.passed
 
 

@@ -31,9 +31,19 @@ def test_a_harbor_task(tmp_path):
     assert (task.instruction, task.canary) == ("# Title\nDo it.", True)
     assert (task.timeout, task.tests.timeout, task.blueprint.build_timeout) == (90, 45, 70)
     assert task.blueprint.image == Dockerfile(tmp_path / "environment/Dockerfile", tmp_path / "environment")
-    assert (task.blueprint.workdir, task.blueprint.user, task.blueprint.env) == ("/srv", "1000", {"LEVEL": "3"})
+    assert (task.blueprint.workdir, task.user, task.blueprint.env) == ("/srv", "1000", {"LEVEL": "3"})
     assert (task.tests.script.interpreter, task.tests.script.env) == (("/usr/bin/env", "python3"), {"MODE": "strict"})
     assert (task.difficulty, task.tags, task.files) == ("hard", ("git",), ())
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [("3", "3"), ("2.5", "2.5"), ("true", "True"), ("2025-01-02", "2025-01-02")]
+)
+def test_labels_may_hold_any_value(tmp_path, value, text):
+    first = harbor(tmp_path / "a", toml=f"[metadata]\ndifficulty = {value}\ntags = [{value}, {{a = 1}}]")
+    second = tbench(tmp_path / "b", yaml=f"difficulty: {value}\ntags: {value}")
+    for folder in (first, second):
+        assert read(folder, difficulty=text, tags=text).difficulty == text
 
 
 def test_a_terminal_bench_task_with_one_plain_container_needs_no_compose(tmp_path):

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from longrein.core.errors import Fault
 from longrein.envs.terminal.results import PARSERS, parse_pytest, parse_reward, share_passed
 
 SUITE = """
@@ -78,10 +79,22 @@ def test_the_other_parsers(parser, output, expected):
         (b"1\n", 1),
         (b"\xef\xbb\xbf.25\r\n", 0.25),
         (b'{"reward": 0.5, "seconds": 90}', 0.5),
-        (b'{"style": 1, "tests": 0}', 0.5),
+        (b'{"accuracy": 0.5}', 0.5),
         (b'{"reward": "1"}', 1),
         *((bad, None) for bad in [b"", b"yes", b"nan", b"1e999", b"{}", b"[1]", b"\xff"]),
     ],
 )
 def test_reward_files(data, reward):
     assert parse_reward(data) == reward
+
+
+def test_the_keys_of_a_reward_file_are_never_averaged():
+    data = b'{"passed": 0, "total": 10}'
+    assert parse_reward(data, "passed") == 0
+    assert parse_reward(b'{"reward": 1, "style": 0.25}', "style") == 0.25
+    assert parse_reward(b'{"reward": 1}', "passed") == parse_reward(b"1", "passed") == 1
+    with pytest.raises(Fault, match="no key 'passed'"):
+        parse_reward(b'{"error": 1}', "passed")
+    for key in (None, "pased"):
+        with pytest.raises(Fault, match=r"env\.reward_key .* 'passed', 'total'"):
+            parse_reward(data, key)

@@ -1,6 +1,7 @@
 """Episodes in real sandboxes."""
 
 import asyncio
+import os
 import shutil
 from contextlib import asynccontextmanager, suppress
 
@@ -137,6 +138,14 @@ async def test_a_partial_reward_in_a_json_file(tmp_path, reward, expected):
     assert (await grade_after("true", harbor(tmp_path, {"tests/test.sh": script}), reward=reward)).reward == expected
 
 
+async def test_the_config_names_the_key_that_counts(tmp_path):
+    folder = harbor(tmp_path, {"tests/test.sh": """echo '{"passed": 0, "total": 10}' > /logs/verifier/reward.json"""})
+    grade = await grade_after("true", folder, reward_key="passed")
+    assert (grade.reward, grade.passed, grade.verdict) == (0, False, "graded")
+    with pytest.raises(Fault, match="'passed', 'total'"):
+        await grade_after("true", folder)
+
+
 async def test_a_summary_after_much_output_is_read(tmp_path):
     script = "seq 200000\n" + summary_of(a="true") + "echo '== 1 passed in 1s =='; seq 200000"
     grade = await grade_after("true", tbench(tmp_path, {"run-tests.sh": script}))
@@ -171,6 +180,28 @@ async def test_the_agent_starts_once_the_healthcheck_passes(tmp_path):
         await grade_after("true", harbor(tmp_path / "down", toml=probe.replace("400", "1")))
 
 
+async def test_a_healthcheck_runs_under_bash_and_gets_all_its_tries_however_slow(tmp_path):
+    command = "echo >> tries; sleep 0.1; [[ $(wc -l < tries) == 3 ]]"
+    probe = f'[environment.healthcheck]\ncommand = "{command}"\ninterval_sec = 0.01'
+    assert (await grade_after("touch done", harbor(tmp_path, toml=probe))).passed
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's sandboxes have several users")
+@pytest.mark.parametrize(("verifier", "tester"), [("", 3000), ("[verifier]\nuser = 0", 0)])
+async def test_only_the_agent_runs_as_the_agents_user(tmp_path, verifier, tester):
+    owners = "$(cd /tmp; stat -c %u main probe shell program inside | xargs) $(id -u)"
+    files = {
+        "environment/docker-compose.yaml": "services: {main: {user: 3000, command: [touch, /tmp/main]}}",
+        "tests/test.sh": passes_if(f'[ "{owners}" = "3000 3000 4000 4000 4000 {tester}" ]'),
+    }
+    probe = '[environment.healthcheck]\ncommand = "touch /tmp/probe; [ -f /tmp/main ]"'
+    async with playing(harbor(tmp_path, files, f"{probe}\n[agent]\nuser = 4000\n{verifier}")) as world:
+        await use(world, "bash", command="touch /tmp/shell")
+        await use(world, "start", name="a", command="touch /tmp/program")
+        await world.sandbox.run(["touch", "/tmp/inside"])
+        assert (await world.grade()).passed
+
+
 async def test_a_reference_of_one_command_is_that_command(tmp_path):
     async with playing(harbor(tmp_path, {"solution/solve.sh": "#!/bin/bash\nset -eu\n# Why.\ntouch done\n"})) as world:
         assert [(action.tool, action.arguments) for action in await world.reference()] == [
@@ -195,6 +226,22 @@ async def test_other_harbor_references(tmp_path, files, toml):
 async def test_scripts_saved_on_windows_run(tmp_path, make):
     for path in make(tmp_path).rglob("*.sh"):
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (await grade_reference(tmp_path)).passed
+
+
+@either_format
+async def test_so_do_the_scripts_that_they_call_while_data_stays_as_it_is(tmp_path, make):
+    right = "bash /tests/check.sh && /tests/bin/check && [ $(wc -c < /tests/data.csv) = 3 ]"
+    files = {
+        "tests/test.sh": passes_if(right),
+        "run-tests.sh": summary_of(a=right),
+        "tests/check.sh": b"# caf\xe9\r\ntest -f done\r\n",
+        "tests/bin/check": "#!/bin/sh\r\ntest -f done\r\n".encode("utf-8-sig"),
+        "tests/data.csv": "a\r\n",
+        "solution/solve.sh": "bash /solution/step.sh",
+        "solution/step.sh": "touch done\r\n".encode("utf-16"),
+    }
+    (make(tmp_path, files) / "tests/bin/check").chmod(0o755)
     assert (await grade_reference(tmp_path)).passed
 
 

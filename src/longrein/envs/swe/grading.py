@@ -70,10 +70,13 @@ def _parser(instance: Instance) -> str:
 
 def _spec(instance: Instance, changed: Sequence[str]) -> Any:
     row, repository = instance.row, instance.repository
-    command = row.test_command or repository.test_command(row.version, row.test_patch)
+    command = (row.test_command or repository.test_command(row.version, row.test_patch)).replace("\r\n", "\n")
     rebuild = _REBUILD if any(path.endswith(_COMPILED) for path in changed) else ""
     lines = [repository.before_tests, rebuild, f": '{START_TEST_OUTPUT}'", "(", command, ")", f": '{END_TEST_OUTPUT}'"]
-    own = {"eval_script": row.eval_script or "\n".join(lines), "log_parser": _parser(instance)}
+    script = row.eval_script or "\n".join(lines)
+    if script.count("\r\n") == script.count("\n"):  # If only some lines end so, they are a patch's own.
+        script = script.replace("\r\n", "\n")
+    own = {"eval_script": script, "log_parser": _parser(instance)}
     return make_test_spec({**row.model_dump(by_alias=True), **own})
 
 

@@ -1,13 +1,13 @@
 """A sandbox with an instance's repository at its base commit, and its environment active."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, cast
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Blueprint, Completed, Runtime, Sandbox, SandboxLost
 from longrein.envs.swe.instances import Instance
+from longrein.sandboxes.defaults import with_defaults
 
 MAX_PATCH = 16 * 1024**2
 _SCRIPT = Path(__file__).with_name("workspace.sh").read_text()
@@ -73,20 +73,4 @@ async def open_workspace(
             raise Fault(f"its workspace cannot be set up: {error}") from error
         pairs = (entry.partition("=")[::2] for entry in listed.stdout.split("\0")[:-1])
         variables = {name: value for name, value in pairs if name not in ("_", "PWD", "SHLVL")}
-        yield Workspace(cast(Sandbox, _Activated(sandbox, variables)))
-
-
-class _Activated:
-    """A Sandbox whose programs all get these variables, whichever agent starts them."""
-
-    def __init__(self, sandbox: Sandbox, variables: Mapping[str, str]) -> None:
-        self._sandbox, self._variables = sandbox, variables
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sandbox, name)
-
-    def run(self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, **options: Any) -> Any:
-        return self._sandbox.run(argv, env={**self._variables, **(env or {})}, **options)
-
-    def spawn(self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, **options: Any) -> Any:
-        return self._sandbox.spawn(argv, env={**self._variables, **(env or {})}, **options)
+        yield Workspace(with_defaults(sandbox, env=variables))

@@ -180,7 +180,7 @@ def _blueprint(service: Service, path: Path, variables: Mapping[str, str], base:
         base,
         image=image,
         workdir=base.workdir or service.working_dir,
-        user=base.user or service.user,
+        user=service.user,
         env={**env, **resolved(service.environment), **base.env},
         entrypoint=service.entrypoint,
         command=base.command if service.command is None else service.command,

@@ -19,14 +19,18 @@ from longrein.envs.selection import Names, Selection
 from longrein.envs.terminal import starter
 from longrein.envs.terminal.grading import Reward, Scoring
 from longrein.envs.terminal.harbor import read_harbor
+from longrein.envs.terminal.line_ends import files_from_windows, scripts_to_repair
 from longrein.envs.terminal.sources import Listed, find_tasks
-from longrein.envs.terminal.task import TerminalTask
+from longrein.envs.terminal.task import Solution, TerminalTask
 from longrein.envs.terminal.tbench import read_tbench
 from longrein.envs.terminal.world import open_world
 
 log = logging.getLogger(__name__)
 
 _STARTER = tuple(f"starter:{name}" for name in starter.SETS)
+_SAVED_ON_WINDOWS = "saved with Windows line ends (CRLF) or a byte order mark, which dos2unix removes"
+_DESCRIPTIONS = ("task.toml", "task.yaml", "instruction.md", "solution.yaml", "docker-compose.yaml", "Dockerfile")
+"""These are read however they were saved."""
 
 
 def _source(value: object) -> object:
@@ -54,6 +58,8 @@ class Terminal(Environment[Any], Selection):
     """Take only the tasks that have one of these tags."""
     reward: Reward = "task"
     """`task`: as the task's format scores it. `share`: the share of tests passed. `all_or_nothing`: 1 or 0."""
+    reward_key: str | None = None
+    """The key of a Harbor task's `reward.json` that counts. By default `reward`, or the only one."""
     pass_bonus: NonNegativeFloat = 0
     """Added to the reward when every test passes."""
     test_timeout: Seconds | None = None
@@ -74,6 +80,7 @@ class Terminal(Environment[Any], Selection):
         tasks = list(islice(filter(self._wanted, read), self.limit))
         if not tasks:
             log.warning("env.%s: the filters leave none of its %d tasks", split, len(found))
+        _warn_of_line_ends(tasks, split)
         if split == "train":
             _warn_of_canaries(tasks)
         return tasks
@@ -82,7 +89,12 @@ class Terminal(Environment[Any], Selection):
         await runtime.prepare(task.blueprint)
 
     def open(self, task: TerminalTask, runtime: Runtime) -> AbstractAsyncContextManager[World]:
-        return open_world(task, runtime, Scoring(self.reward, self.pass_bonus, self.test_timeout or task.tests.timeout))
+        timeout = self.test_timeout or task.tests.timeout
+        return open_world(task, runtime, Scoring(self.reward, self.pass_bonus, timeout, self.reward_key))
+
+    def diagnose(self, task: TerminalTask) -> str:
+        files = _unrepaired(task, files_from_windows(task.folder))
+        return f"{_SAVED_ON_WINDOWS}: {_some([str(path.relative_to(task.folder)) for path in files])}" if files else ""
 
     def _read(self, entry: Listed | Broken) -> TerminalTask | Broken:
         if isinstance(entry, Broken):
@@ -136,5 +148,24 @@ def _warn_of_canaries(tasks: Sequence[TerminalTask | Broken]) -> None:
             "Move them to env.val, or list them in env.exclude.",
             len(marked),
             len(tasks),
-            ", ".join(marked[:5]) + (", ..." if len(marked) > 5 else ""),
+            _some(marked),
         )
+
+
+def _warn_of_line_ends(tasks: Sequence[TerminalTask | Broken], split: Split) -> None:
+    """The agent's files are left as they are, since repairing one may be the task."""
+    readable = [task for task in tasks if isinstance(task, TerminalTask)]
+    if scripts := [str(path) for task in readable for path in _unrepaired(task, scripts_to_repair([task.folder]))]:
+        log.warning("env.%s: scripts that will not run as they are, %s: %s", split, _SAVED_ON_WINDOWS, _some(scripts))
+
+
+def _unrepaired(task: TerminalTask, files: Sequence[Path]) -> list[Path]:
+    if not files:
+        return []
+    scripts = [task.tests.script, *([task.solution.script] if isinstance(task.solution, Solution) else [])]
+    repaired = scripts_to_repair(file.source for script in scripts for file in script.files)
+    return [path for path in files if path not in repaired and path.name not in _DESCRIPTIONS]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

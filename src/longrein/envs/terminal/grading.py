@@ -26,6 +26,7 @@ class Scoring:
     reward: Reward
     pass_bonus: float
     timeout: float
+    reward_key: str | None = None
 
 
 async def grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
@@ -51,7 +52,7 @@ async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Sc
         own = float(share_passed(tests) == 1) if tests else None
         missing = f"The output holds no result that the {task.tests.parser} parser reads."
     else:
-        tests, own = parse_pytest(done.output), await _read_reward(sandbox)
+        tests, own = parse_pytest(done.output), await _read_reward(sandbox, scoring.reward_key)
         missing = f"The tests wrote no number to {' or '.join(_REWARD_FILES)}."
     passed = own is not None and own >= 1
     if not passed and sandbox.out_of_memory:
@@ -74,10 +75,10 @@ async def _run(task: TerminalTask, sandbox: Sandbox, shell: Shell, timeout: floa
     return await sandbox.run(argv, env=script.env, user=tests.user, timeout=timeout, max_output=_MAX_OUTPUT)
 
 
-async def _read_reward(sandbox: Sandbox) -> float | None:
+async def _read_reward(sandbox: Sandbox, key: str | None) -> float | None:
     for path in _REWARD_FILES:
         if (data := await sandbox.get(path, max_bytes=_MAX_LOG)) is not None:
-            return parse_reward(data)
+            return parse_reward(data, key)
     return None
 
 

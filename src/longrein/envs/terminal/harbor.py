@@ -3,13 +3,12 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from longrein.core.errors import InputError
 from longrein.core.sandbox import HOST, Blueprint
-from longrein.core.settings import as_list
 from longrein.envs.files import Foreign, read_text, read_toml, validate
 from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
 from longrein.envs.terminal.task import (
@@ -17,6 +16,7 @@ from longrein.envs.terminal.task import (
     TESTS,
     Copy,
     Healthcheck,
+    Labels,
     Script,
     Solution,
     TerminalTask,
@@ -24,16 +24,12 @@ from longrein.envs.terminal.task import (
     has_canary,
     read_script,
     read_solution,
+    repairs,
 )
 
 _LOG_FOLDERS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
 _CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))+", re.IGNORECASE)
 _HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}")
-
-
-class Metadata(Foreign):
-    difficulty: str = ""
-    tags: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
 
 
 class Phase(Foreign):
@@ -51,7 +47,8 @@ class Probe(Foreign):
     interval_sec: NonNegativeFloat = 5
     timeout_sec: PositiveFloat = 30
     start_period_sec: NonNegativeFloat = 0
-    retries: PositiveInt = 3
+    start_interval_sec: NonNegativeFloat = 5
+    retries: NonNegativeInt = 3
 
 
 class Machine(Foreign):
@@ -67,7 +64,7 @@ class Machine(Foreign):
 
 
 class TaskFile(Foreign):
-    metadata: Metadata = Metadata()
+    metadata: Labels = Labels()
     agent: Phase = Phase()
     verifier: Phase = Phase()
     solution: Phase = Phase()
@@ -91,10 +88,11 @@ def read_harbor(name: str, folder: Path, host: Mapping[str, str]) -> TerminalTas
             _script(folder / "tests" / "test.sh", TESTS, _resolve(file.verifier.env, host, path)),
             timeout=file.verifier.timeout_sec or 600,
             parser=None,
-            user=file.verifier.user or ("root" if file.agent.user else None),
+            user=file.verifier.user,
         ),
         solution=_solution(folder / "solution" / "solve.sh", _resolve(file.solution.env, host, path)),
         timeout=file.agent.timeout_sec,
+        user=file.agent.user,
         files=container.files,
         folders=container.folders,
         healthcheck=_healthcheck(probe) if probe else None,
@@ -123,10 +121,10 @@ def _container(file: TaskFile, folder: Path, host: Mapping[str, str]) -> Contain
     blueprint = Blueprint(
         image=machine.docker_image or ("" if image_from_compose else dockerfile(context)),
         workdir=machine.workdir,
-        user=file.agent.user,
         env=_resolve(machine.env, host, folder / "task.toml"),
         command=None if machine.docker_image == HOST else IDLE,
         build_timeout=machine.build_timeout_sec,
+        other_users=tuple(filter(None, [file.agent.user, file.verifier.user])),
     )
     # Tasks on the host's image are played by the thousand, and have no use for Harbor's log folders.
     folders = () if machine.docker_image == HOST else tuple(_LOG_FOLDERS.values())
@@ -143,9 +141,9 @@ def _container(file: TaskFile, folder: Path, host: Mapping[str, str]) -> Contain
 
 def _script(source: Path, target: str, env: Mapping[str, str]) -> Script:
     """Harbor runs a script by its first line, whether or not its file is executable."""
-    first, repaired = read_script(source)
+    first, files = read_script(source).partition(b"\n")[0].decode(errors="replace"), Copy(source.parent, target)
     interpreter = tuple(first[2:].split()) if first.startswith("#!") else ()
-    return Script(f"{target}/{source.name}", (Copy(source.parent, target),), interpreter or ("bash",), env, repaired)
+    return Script(f"{target}/{source.name}", (files,), interpreter or ("bash",), env, repairs(files))
 
 
 def _solution(source: Path, env: Mapping[str, str]) -> Solution | None:
@@ -155,8 +153,9 @@ def _solution(source: Path, env: Mapping[str, str]) -> Solution | None:
 
 
 def _healthcheck(probe: Probe) -> Healthcheck:
-    patience = probe.start_period_sec + probe.retries * probe.interval_sec
-    return Healthcheck(probe.command, probe.timeout_sec, min(probe.interval_sec, 0.5), patience)
+    """Harbor's first counted try comes a whole number of pauses after the start."""
+    grace = probe.start_period_sec and probe.start_period_sec + probe.start_interval_sec
+    return Healthcheck(probe.command, probe.timeout_sec, probe.interval_sec, grace, probe.retries)
 
 
 def _resolve(env: Mapping[str, str], host: Mapping[str, str], path: Path) -> dict[str, str]:

@@ -56,7 +56,7 @@ def _keystrokes(steps: Sequence[Keystrokes], *, same_shell: bool) -> list[Action
     for number, step in enumerate(steps, 1):
         if step.blocks:
             keys = f"{step.text}; touch {_DONE}\n"
-            wait = _bash(f"timeout {step.seconds:g} sh -c 'until rm {_DONE} 2>/dev/null; do sleep 0.1; done'")
+            wait = _bash(f"until rm {_DONE} 2>/dev/null; do sleep 0.1; done")
         else:
             keys = _KEYS.get(step.text, step.text) + "\n" * step.enter
             pause = max(step.seconds, _LAST_PAUSE) if number == len(steps) else step.seconds

@@ -6,6 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import fmean
+from typing import Any
+
+from longrein.core.errors import Fault
 
 Statuses = dict[str, str]
 """The status of each test, by its name. Empty if the output holds no result."""
@@ -54,12 +57,24 @@ PARSERS: Mapping[str, Callable[[str], Statuses]] = {
 }
 
 
-def parse_reward(data: bytes) -> float | None:
-    """A number; or a JSON object of numbers, whose `reward` counts, or else their mean. None for anything else."""
+def parse_reward(data: bytes, key: str | None = None) -> float | None:
+    """A number, or in a JSON object that of `key`, of `reward` or of the only key. None if there is no number.
+
+    Raises Fault if it is unclear which key counts: that is the task's doing or the config's, and no score.
+    """
     try:
         text = data.decode("utf-8-sig").strip()
-        values = json.loads(text) if text.startswith("{") else {"reward": float(text)}
-        reward = fmean(map(float, [values["reward"]] if "reward" in values else values.values()))
+        reward = float(_pick(json.loads(text), key) if text.startswith("{") else text)
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None
     return reward if math.isfinite(reward) else None
+
+
+def _pick(rewards: Mapping[str, Any], key: str | None) -> Any:
+    """`reward` alone is the same as a bare number, so one `key` serves a set of tasks in which only some need it."""
+    only = next(iter(rewards)) if len(rewards) == 1 else None
+    name = "reward" if only == "reward" else key or only or "reward"
+    if rewards and name not in rewards:
+        keys = ", ".join(map(repr, rewards))
+        raise Fault(f"reward.json has no key {name!r}; set env.reward_key to the one that counts, of {keys:.300}")
+    return rewards.get(name)

@@ -21,8 +21,8 @@ async def put_files(sandbox: Sandbox, files: Iterable[Copy]) -> None:
 
 async def put_script(sandbox: Sandbox, script: Script) -> None:
     await put_files(sandbox, script.files)
-    if script.repaired is not None:
-        await sandbox.run(["sh", "-c", 'cat > "$0"', script.path], stdin=script.repaired.encode(), user="root")
+    for path, text in script.repaired.items():
+        await sandbox.run(["sh", "-c", 'cat > "$0"', path], stdin=text, user="root")
 
 
 def command_line(script: Script) -> str:

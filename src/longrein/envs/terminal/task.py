@@ -3,11 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 from longrein.core.sandbox import Blueprint
+from longrein.core.settings import as_list
 from longrein.core.world import Task
-from longrein.envs.files import read_bytes, read_text
+from longrein.envs.files import Foreign, read_bytes
+from longrein.envs.terminal.line_ends import needs_repair, repair, scripts_to_repair
 
 TESTS = "/tests"
 """Where both formats put the tests."""
@@ -16,6 +21,13 @@ IDLE = ("sh", "-c", "sleep infinity")
 """The main command that both formats give to a container that has nothing to run."""
 
 _CANARY = re.compile(rb"canary[ -](GUID|string)|NEVER APPEAR IN TRAINING", re.IGNORECASE)
+
+
+class Labels(Foreign):
+    """What tasks are filtered by. Harbor lets these hold any value."""
+
+    difficulty: Annotated[str, BeforeValidator(str)] = ""
+    tags: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], BeforeValidator(as_list)] = ()
 
 
 @dataclass(frozen=True)
@@ -36,8 +48,8 @@ class Script:
     files: tuple[Copy, ...]
     interpreter: tuple[str, ...] = ("bash",)
     env: Mapping[str, str] = field(default_factory=dict)
-    repaired: str | None = None
-    """Its text, if it was saved in a way that no shell reads, as with Windows line ends."""
+    repaired: Mapping[str, bytes] = field(default_factory=dict)
+    """By their places in the sandbox, those scripts among the files that were saved in a way that no shell reads."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ class Keystrokes:
     blocks: bool
     """Whether the next step waits for this one's command to end."""
     seconds: float
-    """The longest wait if it blocks, or else the pause after it."""
+    """The pause after it, unless it blocks."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +78,10 @@ class Healthcheck:
     command: str
     timeout: float
     interval: float
-    patience: float
-    """For how long it may go on failing."""
+    start_period: float
+    """For how long its failures are not counted."""
+    retries: int
+    """How often it may fail after that."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,8 @@ class TerminalTask(Task):
     solution: Solution | tuple[Keystrokes, ...] | None
     timeout: float | None = None
     """The agent's time."""
+    user: str | None = None
+    """The agent's. All else runs as the image's user, unless it has its own."""
     files: tuple[Copy, ...] = ()
     """Put in before the agent starts."""
     folders: tuple[str, ...] = ()
@@ -109,18 +125,21 @@ def has_canary(*paths: Path) -> bool:
     return any(_CANARY.search(read_bytes(path)) for path in paths)
 
 
-def read_script(source: Path) -> tuple[str, str | None]:
-    """A script's first line, and its text if that needs repair. Past that line it may hold any bytes."""
-    first = read_bytes(source).partition(b"\n")[0]
-    if b"\r" in first or first.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
-        text = read_text(source)
-        return text.partition("\n")[0], text
-    return first.decode(errors="replace"), None
+def read_script(source: Path) -> bytes:
+    return repair(source) if needs_repair(source) else read_bytes(source)
+
+
+def repairs(*files: Copy) -> dict[str, bytes]:
+    return {
+        PurePosixPath(file.target, *script.relative_to(file.source).parts).as_posix(): repair(script)
+        for file in files
+        for script in scripts_to_repair([file.source])
+    }
 
 
 def read_solution(source: Path, script: Script, *, alone: bool) -> Solution:
     """`alone` says that no other file comes with the script."""
-    text = script.repaired or read_bytes(source).decode(errors="replace")
+    text = read_script(source).decode(errors="replace")
     folder = script.path.rpartition("/")[0]
     bound = re.search(rf"BASH_SOURCE|dirname \W*0|(?<![\w/]){folder}/|[\0\r\ufffd]", text)
     plain = alone and not bound and not script.env and script.interpreter[-1].endswith(("bash", "/sh"))

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Dockerfile
-from longrein.core.settings import as_list
 from longrein.envs.files import Foreign, read_bytes, read_yaml, validate
 from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
 from longrein.envs.terminal.task import (
@@ -17,13 +16,14 @@ from longrein.envs.terminal.task import (
     TESTS,
     Copy,
     Keystrokes,
+    Labels,
     Script,
     Solution,
     TerminalTask,
     Tests,
     has_canary,
-    read_script,
     read_solution,
+    repairs,
 )
 
 # Terminal-Bench pauses this long to start its recording, and tasks count on that to start their services.
@@ -37,10 +37,8 @@ _VARIABLES = {
 }
 
 
-class TaskFile(Foreign):
+class TaskFile(Labels):
     instruction: str
-    difficulty: str = ""
-    tags: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     parser_name: Literal["pytest", "swebench", "sweperf", "mlebench", "swelancer"] = "pytest"
     max_agent_timeout_sec: PositiveFloat = 360
     max_test_timeout_sec: PositiveFloat = 60
@@ -50,7 +48,6 @@ class TaskFile(Foreign):
 class Step(Foreign):
     command: str
     min_timeout_sec: NonNegativeFloat = 0
-    max_timeout_sec: PositiveFloat = 180
     block: bool = False
     append_enter: bool = True
 
@@ -69,7 +66,7 @@ def read_tbench(name: str, folder: Path, host: Mapping[str, str]) -> TerminalTas
         instruction=file.instruction.strip(),
         blueprint=container.blueprint,
         tests=Tests(
-            Script(f"{TESTS}/{runner.name}", tuple(test_files), repaired=read_script(runner)[1]),
+            Script(f"{TESTS}/{runner.name}", tuple(test_files), repaired=repairs(*test_files)),
             timeout=file.max_test_timeout_sec,
             parser=file.parser_name,
             user="root",
@@ -110,7 +107,7 @@ def _starts_services(blueprint: Blueprint) -> bool:
 def _solution(folder: Path) -> Solution | tuple[Keystrokes, ...] | None:
     if (source := folder / "solution.sh").is_file():
         target = "/oracle/solution.sh"
-        script = Script(target, (Copy(source, target),), repaired=read_script(source)[1])
+        script = Script(target, (Copy(source, target),), repaired=repairs(Copy(source, target)))
         return read_solution(source, script, alone=True)
     if not (source := folder / "solution.yaml").is_file():
         return None
@@ -123,4 +120,4 @@ def _keystrokes(step: Step) -> Keystrokes:
     enter = step.append_enter or step.command.endswith("\n")
     blocks = step.block and enter
     text = step.command.rstrip("\n") if blocks or not step.append_enter else step.command
-    return Keystrokes(text, enter, blocks, step.max_timeout_sec if blocks else step.min_timeout_sec)
+    return Keystrokes(text, enter, blocks, step.min_timeout_sec)

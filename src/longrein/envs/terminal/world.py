@@ -1,10 +1,10 @@
 """One episode of a terminal task: a fresh sandbox, the agent's tools in it, and its tests at the end."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Runtime, Sandbox, SandboxLost
 from longrein.core.world import Action, Grade, World
@@ -13,10 +13,12 @@ from longrein.envs.terminal.reference import reference_actions
 from longrein.envs.terminal.scripts import START_UP, put_files
 from longrein.envs.terminal.task import Healthcheck, TerminalTask
 from longrein.envs.tools import shell_tools
+from longrein.sandboxes.defaults import with_defaults
 from longrein.sandboxes.programs import Programs, open_programs
 from longrein.sandboxes.shell import Shell, open_shell
 
 _SET_UP_TIMEOUT = 60
+_PROBE_INTERVAL = 0.5
 
 
 class TerminalWorld(World):
@@ -25,15 +27,16 @@ class TerminalWorld(World):
     def __init__(
         self, task: TerminalTask, scoring: Scoring, sandbox: Sandbox, shell: Shell, programs: Programs
     ) -> None:
-        self.opening, self.timeout, self.sandbox = task.instruction, task.timeout, sandbox
+        self.opening, self.timeout = task.instruction, task.timeout
+        self.sandbox = with_defaults(sandbox, user=task.user)
         self.tools = shell_tools(shell, programs)
-        self._task, self._scoring, self._shell = task, scoring, shell
+        self._task, self._scoring, self._shell, self._container = task, scoring, shell, sandbox
 
     async def reference(self) -> Sequence[Action] | None:
         return await reference_actions(self._task, self.sandbox)
 
     async def grade(self) -> Grade:
-        return await grade(self._task, self.sandbox, self._shell, self._scoring)
+        return await grade(self._task, self._container, self._shell, self._scoring)
 
 
 @asynccontextmanager
@@ -41,8 +44,8 @@ async def open_world(task: TerminalTask, runtime: Runtime, scoring: Scoring) -> 
     # All three last through grading: tests may call a service that the agent started, or run in its shell.
     async with (
         runtime.start(task.blueprint) as sandbox,
-        open_shell(sandbox) as shell,
-        open_programs(sandbox) as programs,
+        open_shell(sandbox, user=task.user) as shell,
+        open_programs(with_defaults(sandbox, user=task.user)) as programs,
     ):
         try:
             await _set_up(task, sandbox, shell)
@@ -56,7 +59,7 @@ async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
         await sandbox.clear((), make=task.folders)
     await put_files(sandbox, task.files)
     if task.warm_up:
-        await asyncio.sleep(task.warm_up)
+        await Clock(sandbox, task.warm_up).wait()
     if task.healthcheck:
         await _wait_until_healthy(task.healthcheck, sandbox)
     if task.interactive:
@@ -64,8 +67,11 @@ async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
 
 
 async def _wait_until_healthy(check: Healthcheck, sandbox: Sandbox) -> None:
-    deadline = time.monotonic() + check.patience
-    while (done := await sandbox.run(["sh", "-c", check.command], timeout=check.timeout)).status != 0:
-        if time.monotonic() > deadline:
-            raise Fault(f"its healthcheck, {check.command!r}, kept failing: {done.output.strip()[-300:]}")
-        await asyncio.sleep(check.interval)
+    """It gets at least Harbor's time and Harbor's tries, but is asked more often, so that the agent starts sooner."""
+    patience, failures = Clock(sandbox, check.start_period + check.retries * check.interval), 0
+    async with patience.running():
+        while (done := await sandbox.run(["bash", "-c", check.command], timeout=check.timeout)).status != 0:
+            failures += 1
+            if patience.expired and failures >= check.retries:
+                raise Fault(f"its healthcheck, {check.command!r}, kept failing: {done.output.strip()[-300:]}")
+            await asyncio.sleep(min(check.interval, _PROBE_INTERVAL))

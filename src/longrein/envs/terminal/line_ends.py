@@ -1,0 +1,56 @@
+"""Files that were saved on Windows. No shell reads a script with CRLF, and no test expects it in its data."""
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from longrein.envs.files import read_bytes, read_text
+
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_SHELL = (".sh", ".bash", ".bats")
+_SCRIPT = (*_SHELL, "", ".py", ".pl", ".rb", ".js", ".awk", ".exp")
+_HEAD = 4096
+
+
+def repair(script: Path) -> bytes:
+    """With no byte order mark and with Unix line ends. It may hold any bytes, unless it is UTF-16."""
+    data = read_bytes(script)
+    if data.startswith(_UTF16) or b"\n" not in data:
+        return read_text(script).encode()
+    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
+def needs_repair(path: Path) -> bool:
+    """By its first line. One that has CRLF only further down may mean it, as in a here-document."""
+    return _from_windows(_head(path).partition(b"\n")[0])
+
+
+def scripts_to_repair(sources: Iterable[Path]) -> list[Path]:
+    """Among these files and in these folders. A script is named as a shell's, or begins with `#!`."""
+    suspects = (path for path in _files(sources) if path.suffix in _SCRIPT and needs_repair(path))
+    return [path for path in suspects if path.suffix in _SHELL or _head(path).lstrip(codecs.BOM_UTF8)[:2] == b"#!"]
+
+
+def files_from_windows(folder: Path) -> list[Path]:
+    return [path for path in _files([folder]) if _from_windows(_head(path))]
+
+
+def _from_windows(text: bytes) -> bool:
+    return text.startswith((*_UTF16, codecs.BOM_UTF8)) or (b"\r" in text and b"\0" not in text)
+
+
+def _files(sources: Iterable[Path]) -> Iterator[Path]:
+    for source in sources:
+        inside = sorted(Path(folder, name) for folder, _, names in os.walk(source) for name in names)
+        yield from (path for path in inside if not path.is_symlink()) if source.is_dir() else [source]
+
+
+def _head(path: Path) -> bytes:
+    """Empty for what cannot be read. Copying or building it says why."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(_HEAD)
+    return b""

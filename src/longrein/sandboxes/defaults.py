@@ -1,0 +1,27 @@
+"""A sandbox whose programs start with other defaults than the image's, whichever agent starts them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from longrein.core.sandbox import Sandbox
+
+
+def with_defaults(sandbox: Sandbox, *, env: Mapping[str, str] | None = None, user: str | None = None) -> Sandbox:
+    return cast(Sandbox, _WithDefaults(sandbox, env or {}, user)) if env or user else sandbox
+
+
+class _WithDefaults:
+    def __init__(self, sandbox: Sandbox, env: Mapping[str, str], user: str | None) -> None:
+        self._sandbox, self._env, self._user = sandbox, env, user
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sandbox, name)
+
+    def run(self, argv: Sequence[str], **options: Any) -> Any:
+        return self._sandbox.run(argv, **self._filled(**options))
+
+    def spawn(self, argv: Sequence[str], **options: Any) -> Any:
+        return self._sandbox.spawn(argv, **self._filled(**options))
+
+    def _filled(self, env: Mapping[str, str] | None = None, user: str | None = None, **options: Any) -> dict[str, Any]:
+        return {"env": {**self._env, **(env or {})}, "user": user or self._user, **options}
