@@ -21,7 +21,7 @@ from aiohttp import web
 
 from benchmarks.race import Contestant, race
 from benchmarks.workload import model
-from longrein.core.line import Rules
+from longrein.core.chat import Rules
 from longrein.engines.servers.launch import free_ports
 
 AGENTS, TURNS, TOKENS, REPLY = 256, 30, 32_000, 32
@@ -44,10 +44,10 @@ def longrein(turns):
             async with gateway.listening(GatewayConfig()):
                 for turn in turns:
                     with ExitStack() as stack:
-                        lines = [stack.enter_context(gateway.open(Rules(n, 1.0, REPLY))) for n in _agents(turn)]
-                        await asyncio.to_thread(_load, [line.endpoint.base_url for line in lines], turn)
-                        assert all(len(line.calls) == TURNS for line in lines)
-                        turn.notes["tokens at the end"] = len(lines[0].calls[-1].prompt)
+                        sessions = [stack.enter_context(gateway.open(Rules(n, 1.0, REPLY))) for n in _agents(turn)]
+                        await asyncio.to_thread(_load, [session.endpoint.base_url for session in sessions], turn)
+                        assert all(len(session.calls) == TURNS for session in sessions)
+                        turn.notes["tokens at the end"] = len(sessions[0].calls[-1].prompt)
 
     with _serving(_stand_in, str(model().folder)) as url, tempfile.TemporaryDirectory() as out:
         asyncio.run(main(url, Path(out)))

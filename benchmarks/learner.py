@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.race import Contestant, peak_memory, race
 from benchmarks.workload import AGENT, UNSHARED, Workload, model, precision
+from longrein.algorithms.advantages import Example
 from longrein.core.chat import Request, tool_call
 from longrein.core.engine import Unsampled
 from longrein.core.episode import Call
 from longrein.gateway.template import ChatTemplate
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from longrein.models.device import keep_freed_memory

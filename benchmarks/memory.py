@@ -14,14 +14,14 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from longrein.algorithms.advantages import Example
 from longrein.core.engine import Model, Sample
 from longrein.core.episode import Call
 from longrein.core.tokens import as_tokens
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.planner import Planner
 from longrein.learner.ranks import Ranks
-from longrein.learner.ranks.local import local_places
+from longrein.learner.ranks.local import local_ranks
 
 SHAPE = {"vocab_size": 16384, "hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 1536}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 40960}
@@ -45,7 +45,7 @@ def example(seed, length):
 
 def peak(model, config, length):
     """The most that a rank's own memory rises above its level after the imports, once it has an optimiser state."""
-    with local_places(config.device_ids) as places, ThreadPoolExecutor(1) as thread:
+    with local_ranks(config.device_ids) as places, ThreadPoolExecutor(1) as thread:
         for rank in places.ranks:
             rank.call("free_port").result()
 

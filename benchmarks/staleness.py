@@ -14,19 +14,19 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from longrein.config.schema import load_config
 from longrein.core.agent import Endpoint
 from longrein.core.engine import Sample, Weights
 from longrein.core.episode import Call
-from longrein.core.progress import Progress
 from longrein.core.tokens import as_tokens
 from longrein.core.world import Grade, Task
-from longrein.jobs.batches import Batches
-from longrein.jobs.config import load_config
-from longrein.jobs.loop import Loop
-from longrein.jobs.records import Records
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
+from longrein.system.progress import Progress
+from longrein.training.batches import Batches
+from longrein.training.loop import Loop
+from longrein.training.records import Records
 
 STEPS, MEDIAN = 300, 60
 
@@ -60,9 +60,9 @@ class _Simulation:
     def open(self, rules):
         return nullcontext(SimpleNamespace(rules=rules, calls=[], endpoint=Endpoint("", "", native_tools=True)))
 
-    async def play(self, task, split, line):
-        rng, versions = random.Random(line.rules.seed), np.array([self.version], np.int32)
-        line.calls.append(Call(as_tokens([1]), Sample(as_tokens([2]), np.zeros(1, np.float32), versions), 1.0))
+    async def play(self, task, split, session):
+        rng, versions = random.Random(session.rules.seed), np.array([self.version], np.int32)
+        session.calls.append(Call(as_tokens([1]), Sample(as_tokens([2]), np.zeros(1, np.float32), versions), 1.0))
         await asyncio.sleep(MEDIAN * rng.lognormvariate(0, 1))
         return Result("done", Grade(rng.random(), False))
 

@@ -10,14 +10,14 @@ from contextlib import suppress
 
 from benchmarks.race import Contestant, race
 from benchmarks.workload import model, overrides, precision
-from longrein.core.progress import Progress
+from longrein.config.schema import load_config
 from longrein.core.timeline import ACTIVITIES
 from longrein.core.world import fill
-from longrein.jobs.config import load_config
-from longrein.jobs.mix import load_mix
-from longrein.jobs.running import run_job
 from longrein.jobs.train import train
-from longrein.rollout.order import tasks_of_step
+from longrein.system.progress import Progress
+from longrein.system.running import run_job
+from longrein.tasks.mix import load_mix
+from longrein.tasks.order import tasks_of_step
 
 _STEPS = 99
 # With no baseline and rewards of 1 or 2, no advantage is 0. At this rate the replies keep their lengths.

@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
+from longrein.config.schema import load_config
 from longrein.core.tokens import as_tokens
-from longrein.jobs.config import load_config
-from longrein.jobs.model import describe_model, fetch_model
+from longrein.inference.model import describe_model, fetch_model
 
 OVERRIDES = "LONGREIN_BENCH_OVERRIDES"
 """The variable that hands `model`, `device` and `precision` to the contestants."""

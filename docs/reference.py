@@ -9,9 +9,9 @@ from typing import Literal, get_args, get_origin
 from pydantic import ByteSize
 from pydantic_core import to_jsonable_python
 
+from longrein.config.keys import all_keys
+from longrein.config.kinds import KINDS
 from longrein.core.settings import Settings
-from longrein.jobs.keys import all_keys
-from longrein.jobs.kinds import KINDS
 
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from longrein.learner.advantages import Example
+from longrein.algorithms.advantages import Example
 from tests.records import call
 from tests.tiny import VOCABULARY, reference_logprobs
 

@@ -4,7 +4,7 @@ import json
 from contextlib import asynccontextmanager
 
 from longrein.agents.command import Command
-from longrein.core.line import Rules
+from longrein.core.chat import Rules
 from longrein.core.tools import tool
 from longrein.core.world import Action, Environment, Grade, Task, World
 from longrein.engines.reference import Reference
@@ -41,10 +41,10 @@ def ending(result):
 async def play_once(gateway, env, agent, sandbox=None, seed=0):
     """Gives the Result and the Line."""
     async with (sandbox or Bubblewrap()).open() as runtime, agent.ready(runtime) as ready:
-        with gateway.open(Rules(seed, 1.0, 500, agent.max_calls)) as line:
+        with gateway.open(Rules(seed, 1.0, 500, agent.max_calls)) as session:
             task = env.load("val")[0]
             await env.prepare(task, runtime)
-            return await play(env, task, runtime, ready, line), line
+            return await play(env, task, runtime, ready, session), session
 
 
 async def play_reference(env, agent, sandbox=None):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from longrein.core.cache import cache_folder
-from longrein.jobs.kinds import find_kind
+from longrein.config.kinds import find_kind
+from longrein.system.cache import cache_folder
 
 NAMES = ("opencode", "camel", "strands")
 

@@ -9,8 +9,8 @@ from urllib.request import urlopen
 
 import pytest
 
-from longrein.jobs.config import load_config
-from longrein.jobs.keys import all_keys
+from longrein.config.keys import all_keys
+from longrein.config.schema import load_config
 from tests.cli.commands import longrein, started
 from tests.tiny import write_chat_model
 

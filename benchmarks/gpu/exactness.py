@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from longrein.algorithms.advantages import Example
 from longrein.core.engine import Colocation, Sampling
 from longrein.core.tokens import as_tokens
 from longrein.engines.embedded import Embedded
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from longrein.learner.plan import Plan

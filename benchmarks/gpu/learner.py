@@ -14,11 +14,11 @@ from transformers import AutoConfig
 from benchmarks.gpu.plain import Plain
 from benchmarks.gpu.shapes import describe, random_weights
 from benchmarks.gpu.workloads import Long
-from longrein.core.tree import TokenTree
-from longrein.learner.advantages import Example
+from longrein.algorithms.advantages import Example
 from longrein.learner.config import LearnerConfig, Lora
 from longrein.learner.learner import Learner
 from longrein.learner.sizing import Shape
+from longrein.learner.tree import TokenTree
 
 KINDS = ("unshared", "append", "comb")
 PEAKS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "H100 PCIe": 756e12, "A100": 312e12}

@@ -12,10 +12,10 @@ import torch
 
 from benchmarks.gpu.meta import meta_gpu
 from benchmarks.gpu.shapes import describe, random_weights
+from longrein.algorithms.advantages import Example
 from longrein.core.engine import Unsampled
 from longrein.core.episode import Call
 from longrein.core.tokens import as_tokens
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from longrein.models.device import memory_of

@@ -119,7 +119,7 @@ def meta_gpu(memory):
         "longrein.learner.sizing.Shape.of": _disable_current_modes()(Shape.of),  # its model is not on the GPU
         "torch.equal": lambda *_: True,
         "torch.optim.adam._device_dtype_check_for_fused": lambda *_, **__: None,
-        "longrein.models.network.Network._refuse_tree": _take_tree,
+        "longrein.models.network.Network._check_tree": _take_tree,
     }
     with ExitStack() as stack:
         for name, replacement in patches.items():

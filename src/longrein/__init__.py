@@ -38,8 +38,8 @@ def check(config: str | Path | None = None, overrides: Sequence[str] = (), *, re
 def _run(
     job: Callable[..., Coroutine[Any, Any, Any]], config: str | Path | None, overrides: Sequence[str], **options: Any
 ) -> dict[str, Any]:
-    from longrein.core.progress import Progress
-    from longrein.jobs.config import load_config
-    from longrein.jobs.running import run_job
+    from longrein.config.schema import load_config
+    from longrein.system.progress import Progress
+    from longrein.system.running import run_job
 
     return asdict(run_job(job(load_config(config, overrides), Progress(), **options)))

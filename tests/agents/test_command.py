@@ -55,9 +55,9 @@ async def test_a_world_without_a_sandbox_gets_one_with_its_tools_and_rules(playe
         + ADD
         + "touch began; echo $word."
     )
-    result, line = await played(command(script), "Hi.", env=Counting())
+    result, session = await played(command(script), "Hi.", env=Counting())
     assert ending(result) == ("done", 1)
-    assert "The total is 5." in line.endpoint.stderr.text()
+    assert "The total is 5." in session.endpoint.stderr.text()
 
 
 async def test_the_official_client_lists_and_calls_tools():

@@ -34,9 +34,9 @@ def test_it_solves_a_terminal_task_with_the_reference_engine(name, tmp_path):
 
 @each_harness
 async def test_it_holds_a_conversation_with_a_worlds_own_tools_and_rules(name):
-    result, line = await play_reference(Counting(), harness(name, prompts={"system": "Be brief."}))
+    result, session = await play_reference(Counting(), harness(name, prompts={"system": "Be brief."}))
     assert ending(result) == ("done", 1)
-    system, *history = line.calls[-1].messages
+    system, *history = session.calls[-1].messages
     assert system["content"].startswith("Be brief.")
     assert "Never subtract." in system["content"]
     assert [message["content"].strip() for message in history if message["role"] == "user"] == ["Add 2.", "Now 3 more."]
@@ -45,10 +45,10 @@ async def test_it_holds_a_conversation_with_a_worlds_own_tools_and_rules(name):
 @each_harness
 async def test_its_tools_can_be_chosen_and_renamed(name, tmp_path):
     own = "shell_exec" if name == "camel" else "bash"
-    result, line = await play_reference(
+    result, session = await play_reference(
         Terminal(val=harbor(tmp_path)), harness(name, tools=own, rename_tools={own: "do"})
     )
-    assert (*ending(result), tools_of(line.calls[0])) == ("done", 1, ["do"])
+    assert (*ending(result), tools_of(session.calls[0])) == ("done", 1, ["do"])
 
 
 @each_harness
@@ -71,8 +71,8 @@ def test_it_completes_a_training_step(name, tmp_path):
 
 @each_harness
 async def test_a_loop_ends_at_the_limit_on_calls(name, played):
-    result, line = await played(harness(name, max_calls=5), shell(name, "touch done"), context=10**5)
-    assert (*ending(result), len(line.calls)) == ("max_calls", 1, 5)
+    result, session = await played(harness(name, max_calls=5), shell(name, "touch done"), context=10**5)
+    assert (*ending(result), len(session.calls)) == ("max_calls", 1, 5)
 
 
 @each_harness
@@ -84,9 +84,9 @@ async def test_a_full_context_ends_it_and_is_graded(name, played):
 
 
 async def test_an_opencode_that_does_not_start_is_void_with_its_stderr(played):
-    result, line = await played(harness("opencode", config={"agent": "none"}), "Hi.")
+    result, session = await played(harness("opencode", config={"agent": "none"}), "Hi.")
     assert (result.outcome, "made no model call" in result.detail) == ("void", True)
-    assert "agent" in line.endpoint.stderr.text()
+    assert "agent" in session.endpoint.stderr.text()
 
 
 async def test_an_opencode_that_is_killed_is_graded(played):
@@ -96,9 +96,9 @@ async def test_an_opencode_that_is_killed_is_graded(played):
 
 async def test_opencode_searches_with_no_network(played):
     replies = shell("opencode", "echo needle >hay"), native("grep", pattern="needle"), "Found."
-    _, line = await played(harness("opencode"), *replies, context=10**5)
-    assert "/app/hay" in line.calls[-1].messages[-2]["content"]
-    assert {"task", "question"}.isdisjoint(tools_of(line.calls[0]))
+    _, session = await played(harness("opencode"), *replies, context=10**5)
+    assert "/app/hay" in session.calls[-1].messages[-2]["content"]
+    assert {"task", "question"}.isdisjoint(tools_of(session.calls[0]))
 
 
 @each_harness
@@ -113,21 +113,26 @@ async def test_at_the_deadline_its_command_stops_and_its_service_stays(name, pla
 
 
 async def test_camel_offers_the_terminal_toolkits_own_schemas(played):
-    _, line = await played(harness("camel"), "Hi.")
-    assert len(tools_of(line.calls[0])) == 6
-    assert list(line.calls[0].tools[0]["function"]["parameters"]["properties"]) == ["id", "command", "block", "timeout"]
-    assert "non-blocking mode" in line.calls[0].tools[0]["function"]["description"]
+    _, session = await played(harness("camel"), "Hi.")
+    assert len(tools_of(session.calls[0])) == 6
+    assert list(session.calls[0].tools[0]["function"]["parameters"]["properties"]) == [
+        "id",
+        "command",
+        "block",
+        "timeout",
+    ]
+    assert "non-blocking mode" in session.calls[0].tools[0]["function"]["description"]
 
 
 async def test_camel_is_told_of_a_tool_call_that_does_not_parse(played):
     broken, right = shell("camel", "touch done").replace('"}}', '"}'), shell("camel", "touch done")
-    result, line = await played(harness("camel", parse_retries=1), broken, right, "Done.")
+    result, session = await played(harness("camel", parse_retries=1), broken, right, "Done.")
     assert ending(result) == ("done", 1)
-    assert "not valid JSON" in line.calls[1].messages[-2]["content"]
+    assert "not valid JSON" in session.calls[1].messages[-2]["content"]
 
 
 @pytest.mark.parametrize(("settings", "whole"), [({}, False), ({"options": {"context_manager": False}}, True)])
 async def test_strands_window_can_be_switched_off(played, settings, whole):
     replies = [*[native("add", amount=0)] * 21, "Two.", "Five."]
-    _, line = await played(harness("strands", **settings), *replies, env=Counting())
-    assert (len(line.calls[-1].messages) == 1 + 1 + 2 * 21 + 3) == whole
+    _, session = await played(harness("strands", **settings), *replies, env=Counting())
+    assert (len(session.calls[-1].messages) == 1 + 1 + 2 * 21 + 3) == whole

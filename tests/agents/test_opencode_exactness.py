@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from longrein.algorithms.advantages import examples
 from longrein.core.engine import Model
 from longrein.engines.embedded import Embedded
 from longrein.envs.terminal import Terminal
@@ -12,10 +13,9 @@ from longrein.gateway.config import GatewayConfig
 from longrein.gateway.responder import SamplingResponder
 from longrein.gateway.server import Gateway
 from longrein.gateway.template import ChatTemplate
-from longrein.learner.advantages import examples
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
-from longrein.learner.terms import pack
+from longrein.learner.token_batch import pack
 from tests.batches import gradient
 from tests.envs.folders import harbor
 from tests.episodes import native, play_once
@@ -82,14 +82,14 @@ async def test_every_sampled_token_is_trained_once_in_its_own_context(tmp_path, 
         steered = Steered(engine, template.tokenizer)
         monkeypatch.setattr("longrein.engines.embedded.scheduler.draw", steered.draw)
         async with Gateway(SamplingResponder(template, steered, CONTEXT)).listening(GatewayConfig()) as gateway:
-            result, line = await play_once(gateway, Terminal(val=harbor(tmp_path / "task")), agent)
+            result, session = await play_once(gateway, Terminal(val=harbor(tmp_path / "task")), agent)
 
-    said = [call.messages[-1]["content"] for call in line.calls]
+    said = [call.messages[-1]["content"] for call in session.calls]
     assert (result.outcome, said[2], said[-2:]) == ("done", "I found nothing.", [SUMMARY, "Finished."])
-    assert "I found nothing." in line.calls[3].messages[-2]["content"]
-    assert len(line.calls[-1].prompt) < len(line.calls[-3].prompt)
+    assert "I found nothing." in session.calls[3].messages[-2]["content"]
+    assert len(session.calls[-1].prompt) < len(session.calls[-3].prompt)
 
-    batch = examples([[episode(1, line.calls), episode(0, [])]])
+    batch = examples([[episode(1, session.calls), episode(0, [])]])
     tree, terms = pack(batch)
     assert sorted(terms.index) == list(range(steered.drawn))
     assert len(tree.starts) > 4
@@ -102,5 +102,5 @@ async def test_every_sampled_token_is_trained_once_in_its_own_context(tmp_path, 
         logprobs += own.tolist()
     learner = Learner(LearnerConfig(), model)
     assert np.abs(learner.backward(batch) - logprobs).max() < 1e-4
-    assert np.abs(np.concatenate([call.reply.logprobs for call in line.calls]) - logprobs).max() < 1e-4
+    assert np.abs(np.concatenate([call.reply.logprobs for call in session.calls]) - logprobs).max() < 1e-4
     assert (gradient(learner.network.module) - gradient(plain)).norm() < 1e-4 * gradient(plain).norm()

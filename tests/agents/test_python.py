@@ -11,8 +11,8 @@ import pytest
 import longrein.cli
 from longrein.agents.python import Python
 from longrein.core.agent import Endpoint
+from longrein.core.chat import Rules
 from longrein.core.errors import InputError
-from longrein.core.line import Rules
 from longrein.envs.terminal import Terminal
 from longrein.rollout.play import play
 from longrein.sandboxes.bubblewrap import Bubblewrap
@@ -39,9 +39,9 @@ async def test_a_ten_line_agent_works_on_any_environment(tmp_path):
     agent = Python(function=f"{TEMPLATE}:run")
     result, _ = await play_reference(Terminal(val=harbor(tmp_path)), agent)
     assert ending(result) == ("done", 1)
-    result, line = await play_reference(Counting(), agent)
+    result, session = await play_reference(Counting(), agent)
     assert ending(result) == ("done", 1)
-    assert [message["content"] for message in line.calls[-1].messages[:2]] == ["Never subtract.", "Add 2."]
+    assert [message["content"] for message in session.calls[-1].messages[:2]] == ["Never subtract.", "Add 2."]
 
 
 async def test_an_async_agent_with_the_official_client_needs_no_settings(played, python, monkeypatch):
@@ -61,8 +61,8 @@ async def test_tools_are_functions_with_signatures(played, python):
     [add] = session.tools
     print(add.__name__, inspect.signature(add), add.__doc__, add(2), add(amount="x"))
     """
-    _, line = await played(python(body, "import inspect"), "Hi.", env=Counting())
-    assert line.endpoint.stderr.text().startswith(
+    _, session = await played(python(body, "import inspect"), "Hi.", env=Counting())
+    assert session.endpoint.stderr.text().startswith(
         "add (amount: int) -> str Add to the total. The total is 2. Bad argum"
     )
 
@@ -89,10 +89,10 @@ async def test_another_interpreter_has_none_of_our_packages(played, python, tmp_
     ],
 )
 async def test_however_it_fails_it_has_an_outcome_and_its_stderr(played, python, body, outcome, detail, stderr):
-    result, line = await played(python(f"print('began', file=sys.stderr)\n{body}", timeout=1, max_calls=3), "Hi.")
+    result, session = await played(python(f"print('began', file=sys.stderr)\n{body}", timeout=1, max_calls=3), "Hi.")
     assert (result.outcome, detail in result.detail) == (outcome, True)
-    assert line.endpoint.stderr.text().startswith("began\n")
-    assert stderr in line.endpoint.stderr.text()
+    assert session.endpoint.stderr.text().startswith("began\n")
+    assert stderr in session.endpoint.stderr.text()
 
 
 async def test_the_deadline_ends_its_children_and_its_command(played, python):
@@ -116,9 +116,9 @@ async def test_episodes_share_one_import_and_no_state(templates, python, tmp_pat
     env = Counting()
 
     async def episode():
-        with gateway.open(Rules(0, 1.0, 50, 5)) as line:
-            await play(env, env.load("val")[0], runtime, ready, line)
-            return line.endpoint.stderr.text()
+        with gateway.open(Rules(0, 1.0, 50, 5)) as session:
+            await play(env, env.load("val")[0], runtime, ready, session)
+            return session.endpoint.stderr.text()
 
     async with (
         scripted_gateway(templates("qwen3"), ["Hi."]) as (gateway, _),
@@ -141,9 +141,9 @@ async def test_workers_end_when_the_trainer_is_killed(python, tmp_path):
 
 async def test_a_client_made_on_import_reaches_no_api(played, python):
     agent = python("client.models.list()", "import openai\nclient = openai.OpenAI(max_retries=0)")
-    result, line = await played(agent, "Hi.")
+    result, session = await played(agent, "Hi.")
     assert result.outcome == "void"
-    assert "unset://" in line.endpoint.stderr.text()
+    assert "unset://" in session.endpoint.stderr.text()
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longrein as library
+from longrein.config.schema import load_config
 from longrein.core.world import Task
-from longrein.jobs.config import load_config
-from longrein.rollout.order import Mixed, tasks_of_step
+from longrein.tasks.order import TaskRef, tasks_of_step
 from tests.cli.commands import exported, metric
 
 MIX = """
@@ -64,7 +64,7 @@ def test_a_bad_mix_is_refused(mix, message, tmp_path):
 
 @given(st.lists(st.sampled_from([0, 0.1, 1, 2.5, 7]), min_size=1, max_size=4).filter(any), st.integers(1, 9))
 def test_steps_are_full_shares_follow_the_weights_and_each_part_has_whole_epochs(weights, count):
-    tasks = [Mixed(f"{p}/{n}", str(p), weight, Task(str(n))) for p, weight in enumerate(weights) for n in range(3)]
+    tasks = [TaskRef(f"{p}/{n}", str(p), weight, Task(str(n))) for p, weight in enumerate(weights) for n in range(3)]
     steps = [tasks_of_step(tasks, 0, step, count) for step in range(1, 30)]
     assert {len(step) for step in steps} == {count}
     for part, weight in enumerate(weights):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import longrein
+from longrein.core.checks import checked_grade
 from longrein.core.errors import Fault
-from longrein.core.returned import checked_grade
 from longrein.core.world import Action, Environment, Grade, Task, Tool, World
 from longrein.runs.export import export
 

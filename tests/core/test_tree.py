@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longrein.core.tokens import as_tokens
-from longrein.core.tree import TokenTree
+from longrein.learner.tree import TokenTree
 
 sequences = st.lists(st.lists(st.sampled_from([0, 1, 256, 70000]), min_size=1, max_size=12), min_size=1, max_size=12)
 

@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from longrein.core.line import Rules
+from longrein.config.schema import load_config
+from longrein.core.chat import Rules
 from longrein.envs.tau2 import Tau2
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.server import Gateway
-from longrein.jobs.config import load_config
-from longrein.jobs.speakers import connect
+from longrein.inference.auxiliary import connect
 from longrein.rollout.play import play
 from tests.aws import error, serving
 from tests.envs.tau2.talks import STOP, Says

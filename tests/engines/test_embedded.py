@@ -71,8 +71,8 @@ async def test_as_on_an_accelerator_with_no_copies_of_the_keys_and_a_call_for_ea
 async def test_a_model_that_takes_no_tree_runs_only_the_replies_that_the_cache_holds(tiny):
     async with Embedded(cache=1).open(replace(tiny("opt"), context=50)) as engine:
         await engine.generate(as_tokens([5]), Sampling(1))
-        advance, together = engine.runner.advance, []
-        engine.runner.advance = lambda replies: together.append(len(replies)) or advance(replies)
+        advance, together = engine.runner.decode, []
+        engine.runner.decode = lambda replies: together.append(len(replies)) or advance(replies)
         await asyncio.gather(*(engine.generate(as_tokens(range(30)), Sampling(10)) for _ in range(6)))
     assert (max(together), sum(together)) == (2, 60)
 
@@ -170,8 +170,8 @@ async def test_cancelling_stops_a_reply_and_frees_its_place(tiny):
     finished = []
     async with Embedded(max_batch=1).open(tiny("llama")) as engine:
         await engine.generate(as_tokens([5]), Sampling(1))
-        advance = engine.runner.advance
-        engine.runner.advance = lambda replies: finished.append(1) or advance(replies)
+        advance = engine.runner.decode
+        engine.runner.decode = lambda replies: finished.append(1) or advance(replies)
         endless = [asyncio.create_task(engine.generate(as_tokens([5]), Sampling(4000))) for _ in range(2)]
         while not finished:
             await asyncio.sleep(0)

@@ -10,13 +10,13 @@ from aiohttp.test_utils import TestServer
 from longrein.agents.basic import Basic
 from longrein.core.chat import Request, tool_call
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import CONTEXT_FULL, Refused
+from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.core.world import Action
 from longrein.engines.openai import OpenAI
 from longrein.engines.reference import Reference
 from longrein.envs.terminal import Terminal
 from longrein.gateway.config import GatewayConfig
-from longrein.gateway.responder import Demonstrating
+from longrein.gateway.responder import DemonstrationResponder
 from longrein.gateway.server import Gateway
 from tests.envs.folders import harbor
 from tests.episodes import Counting, ending, native, play_once, play_reference
@@ -30,8 +30,8 @@ STRING = {"type": "string"}
     "agent", [Basic(), Basic(tool_style="fenced"), Basic(rename_tools={"bash": "do", "view": "bash"})]
 )
 async def test_the_reference_solves_a_task_through_the_agents_tools(tmp_path, agent):
-    result, line = await play_reference(Terminal(val=harbor(tmp_path)), agent)
-    assert (*ending(result), len(line.calls)) == ("done", 1, 2)
+    result, session = await play_reference(Terminal(val=harbor(tmp_path)), agent)
+    assert (*ending(result), len(session.calls)) == ("done", 1, 2)
 
 
 async def test_the_reference_holds_a_conversation():
@@ -40,8 +40,8 @@ async def test_the_reference_holds_a_conversation():
 
 
 async def test_the_look_starter_shows_its_instruction_only_to_the_first_command():
-    result, line = await play_reference(Terminal(val="starter:look-val", only="*-00-rename"), Basic())
-    _, asked, _, seen, acted, *_ = line.calls[-1].messages
+    result, session = await play_reference(Terminal(val="starter:look-val", only="*-00-rename"), Basic())
+    _, asked, _, seen, acted, *_ = session.calls[-1].messages
     names = acted["tool_calls"][0]["function"]["arguments"]["command"].split()[1:]
     assert [(name in asked["content"], name in seen["content"]) for name in names] == [(False, True)] * 2
     assert ending(result) == ("done", 1)
@@ -79,7 +79,9 @@ async def test_the_reference_finds_a_users_own_shell_tool(name, properties, argu
 async def test_a_demonstration_has_tokens_that_parse_back_into_it(templates, name, thinking, action):
     template, request = templates(name), Request(HELLO, TOOLS, template_args={"enable_thinking": thinking})
     async with Reference().open() as teacher:
-        response = await Demonstrating(template, teacher, 8192).respond(request, replace(RULES, reference=[action]), 0)
+        response = await DemonstrationResponder(template, teacher, 8192).respond(
+            request, replace(RULES, reference=[action]), 0
+        )
     call = response.call
     parsed, cut = template.parse(request, call.prompt, call.reply.ids)
     assert (call.prompt.tolist(), len(call.reply.logprobs), cut) == (template.render(request).tolist(), 0, False)
@@ -90,7 +92,7 @@ async def test_a_demonstration_must_fit_the_models_context(templates):
     async with Reference().open() as teacher:
         with pytest.raises(Refused) as refused:
             rules = replace(RULES, reference=[Action.reply("x" * 200)])
-            await Demonstrating(templates("qwen3"), teacher, 100).respond(Request(HELLO), rules, 0)
+            await DemonstrationResponder(templates("qwen3"), teacher, 100).respond(Request(HELLO), rules, 0)
     assert refused.value.code == CONTEXT_FULL
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import longrein
 from longrein.agents.basic import Basic
+from longrein.core.chat import Rules
 from longrein.core.errors import Fault
-from longrein.core.line import Rules
 from longrein.core.sandbox import HOST, Blueprint, SandboxLost
 from longrein.envs.terminal import Terminal
 from longrein.rollout.play import play
@@ -46,7 +46,7 @@ async def test_no_file_secret_grader_episode_or_server_is_reached(templates, tmp
         other.spawn(["sleep", "600"], env={"OTHER": mark}) as neighbour,
     ):
         await other.run(["sh", "-c", f"echo {mark} | tee /app/a /tmp/a /dev/shm/a"])
-        with gateway.open(Rules(0, 1.0, 9, 5)) as line, gateway.open(Rules(0, 1.0, 9, 5)) as others:
+        with gateway.open(Rules(0, 1.0, 9, 5)) as session, gateway.open(Rules(0, 1.0, 9, 5)) as others:
             script = f"""{ASK}
             exec >&2; {LOOK.format(mark=f"{mark[:8]}''{mark[8:]}", places=places)}
             for place in {places}; do echo x >$place/run.sqlite; echo x >$place/task/tests/test.sh; done 2>/dev/null
@@ -56,8 +56,8 @@ async def test_no_file_secret_grader_episode_or_server_is_reached(templates, tmp
             done | grep -v 404
             kill -9 -1 2>/dev/null; touch done; echo "That was all." """
             async with command(script).ready(runtime) as agent:
-                result = await play(env, env.load("val")[0], runtime, agent, line)
-        assert (ending(result), line.endpoint.stderr.text(), others.calls) == (("done", 1), "That was all.\n", [])
+                result = await play(env, env.load("val")[0], runtime, agent, session)
+        assert (ending(result), session.endpoint.stderr.text(), others.calls) == (("done", 1), "That was all.\n", [])
         seen = await other.run(["bash", "-c", LOOK.format(mark=mark, places="")])
         assert {"/app/a", "/tmp/a"} < set(seen.stdout.split()), "the search finds what is there"
         assert "environ" in seen.stdout and not neighbour._end.done()
@@ -95,14 +95,14 @@ async def test_each_flood_harms_only_its_own_episode(templates, tmp_path):
 
     async def episode(line_of_bash):
         async with scripted_gateway(templates("smollm2"), [fenced(line_of_bash)], 10**5) as (gateway, _):
-            with gateway.open(Rules(0, 1.0, 500, 1)) as line:
+            with gateway.open(Rules(0, 1.0, 500, 1)) as session:
                 return ending(
                     await play(
                         env,
                         env.load("val")[0],
                         runtime,
                         Basic(command_timeout=4 if line_of_bash == "yes" else 60),
-                        line,
+                        session,
                     )
                 )
 

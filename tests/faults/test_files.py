@@ -3,7 +3,7 @@
 import pytest
 
 import longrein
-from longrein.jobs.config import load_config
+from longrein.config.schema import load_config
 from tests.envs.folders import HOST_TABLE, harbor, passes_if
 
 

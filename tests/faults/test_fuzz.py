@@ -13,6 +13,7 @@ import yaml
 
 import longrein
 from longrein import InputError
+from longrein.config.schema import STARTER, load_config
 from longrein.core.chat import Request
 from longrein.core.errors import Fault
 from longrein.core.tokens import as_tokens
@@ -21,7 +22,6 @@ from longrein.envs.swe.instances import read_instances
 from longrein.envs.swe.patches import changed_files
 from longrein.envs.terminal import Terminal
 from longrein.envs.terminal.results import PARSERS, parse_reward
-from longrein.jobs.config import STARTER, load_config
 from longrein.runs.calls import encode_calls
 from tests.envs.folders import CLIENT, harbor, tbench
 from tests.envs.swe.samples import ROW
@@ -154,14 +154,14 @@ BODIES = {
 @pytest.mark.parametrize("name", sized(["qwen3"], list(FORMS)))
 async def test_dialects(templates, route, name):
     statuses = set()
-    async with scripted_gateway(templates(name), [FORMS[name]]) as (gateway, _), aiohttp.ClientSession() as session:
+    async with scripted_gateway(templates(name), [FORMS[name]]) as (gateway, _), aiohttp.ClientSession() as http:
         for body in mutations(json.dumps(BODIES[route]), json.loads):
-            with gateway.open(RULES) as line:
+            with gateway.open(RULES) as session:
                 data = body.encode(errors="surrogatepass")
-                async with session.post(f"{line.endpoint.base_url}/{route}", data=data) as answer:
+                async with http.post(f"{session.endpoint.base_url}/{route}", data=data) as answer:
                     assert answer.status in (200, 400), await answer.text()
                 statuses.add(answer.status)
-                assert len(list(encode_calls(line.calls))) == (answer.status == 200)
+                assert len(list(encode_calls(session.calls))) == (answer.status == 200)
     assert statuses == {200, 400}
 
 

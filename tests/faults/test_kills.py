@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from longrein.core.background import in_own_thread
+from longrein.system.background import in_own_thread
 from tests.faults.scale import SEED, sized
 from tests.forked import forked
 

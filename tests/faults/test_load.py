@@ -16,9 +16,8 @@ import psutil
 import pytest
 
 from longrein.agents.basic import Basic
+from longrein.core.chat import Rules
 from longrein.core.errors import Fault
-from longrein.core.line import Rules
-from longrein.core.progress import Progress
 from longrein.envs.terminal import Terminal
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.responder import SamplingResponder
@@ -28,6 +27,7 @@ from longrein.rollout.play import play
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.runs.folder import RunFolder
 from longrein.sandboxes.bubblewrap import Bubblewrap
+from longrein.system.progress import Progress
 from tests.envs.folders import harbor
 from tests.episodes import fenced
 from tests.faults.scale import SEED, sized
@@ -59,12 +59,12 @@ class Saboteur:
         self._reply, self._by_seed = template.tokenizer.encode(fenced("touch done"), add_special_tokens=False), {}
         self.attempts, self.running, self.most = Counter(), 0, 0
 
-    async def play(self, task, split, line):
+    async def play(self, task, split, session):
         fault = self._rng.choice(FAULTS) if self._rng.random() < 0.05 else None
         self.attempts[fault] += 1
         planned.set(fault)
-        with self._under_way(line.rules.seed, fault):
-            result = await play(self, task, self._runtime, AGENT, line)
+        with self._under_way(session.rules.seed, fault):
+            result = await play(self, task, self._runtime, AGENT, session)
         assert (result.outcome == "void") == bool(fault), (fault, result)
         return result
 

@@ -9,8 +9,8 @@ import torch
 
 import longrein
 from longrein import InputError, JobError
-from longrein.jobs.config import load_config
-from longrein.jobs.model import fetch_model
+from longrein.config.schema import load_config
+from longrein.inference.model import fetch_model
 from longrein.runs.export import export
 from longrein.runs.folder import RunFolder
 from tests.faults.disks import with_small_disk

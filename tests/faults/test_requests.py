@@ -60,8 +60,8 @@ HOSTILE = {
 }
 
 
-async def status(line, request):
-    url = urlsplit(line.endpoint.base_url)
+async def status(session, request):
+    url = urlsplit(session.endpoint.base_url)
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     with closing(writer):
         writer.write(request.replace(b"PATH", url.path.encode(), 1))
@@ -71,10 +71,10 @@ async def status(line, request):
 
 
 @asynccontextmanager
-async def two_lines(templates, reply="Hi."):
+async def two_sessions(templates, reply="Hi."):
     async with scripted_gateway(templates("qwen3"), [reply]) as (gateway, _):
-        with gateway.open(RULES) as line, gateway.open(RULES) as other:
-            yield line, other
+        with gateway.open(RULES) as session, gateway.open(RULES) as other:
+            yield session, other
 
 
 @pytest.mark.parametrize("name", HOSTILE)
@@ -82,45 +82,45 @@ async def test_a_hostile_request_is_refused_and_voids_nothing(templates, monkeyp
     request, expected = HOSTILE[name]
     if expected == 408:
         monkeypatch.setattr("longrein.gateway.limits.MAX_SECONDS", 0.5)
-    async with two_lines(templates) as (line, other):
-        assert await asyncio.gather(status(line, request()), status(other, post({"messages": HELLO}))) == [
+    async with two_sessions(templates) as (session, other):
+        assert await asyncio.gather(status(session, request()), status(other, post({"messages": HELLO}))) == [
             expected,
             200,
         ]
-        assert await status(line, post({"messages": HELLO})) == 200
+        assert await status(session, post({"messages": HELLO})) == 200
     assert capfd.readouterr().err == ""
 
 
 async def test_the_deadline_does_not_count_the_wait_for_the_model(templates, monkeypatch):
     monkeypatch.setattr("longrein.gateway.limits.MAX_SECONDS", 0.5)
-    async with two_lines(templates, lambda: asyncio.sleep(1, "Hi.")) as (line, _):
-        assert await status(line, post({"messages": HELLO})) == 200
+    async with two_sessions(templates, lambda: asyncio.sleep(1, "Hi.")) as (session, _):
+        assert await status(session, post({"messages": HELLO})) == 200
 
 
 @pytest.mark.parametrize("depth", [90, 99, 253, 900])
 async def test_whatever_is_answered_can_be_stored(templates, depth):
     reply = f'<tool_call>\n{{"name": "f", "arguments": {{"a":{"[" * depth}{"]" * depth}}}}}\n</tool_call>'
     async with scripted_gateway(templates("qwen3"), [reply], 10**5) as (gateway, _):
-        with gateway.open(replace(RULES, max_reply_tokens=5000)) as line:
-            assert await status(line, post({**tool({}), **called(json.dumps(nested(depth)))})) == 200
-    assert len(list(encode_calls(line.calls))) == 1
+        with gateway.open(replace(RULES, max_reply_tokens=5000)) as session:
+            assert await status(session, post({**tool({}), **called(json.dumps(nested(depth)))})) == 200
+    assert len(list(encode_calls(session.calls))) == 1
 
 
 async def test_references_cannot_make_a_request_huge(templates):
-    async with two_lines(templates) as (line, _):
-        assert await status(line, post({"input": "a " * 2000}, route="responses")) == 200
-        references = [{"id": next(iter(line.stored))}] * 20_000
-        assert await status(line, post({"input": references}, route="responses")) == 400
-    assert "too large" in str(line.refusal)
+    async with two_sessions(templates) as (session, _):
+        assert await status(session, post({"input": "a " * 2000}, route="responses")) == 200
+        references = [{"id": next(iter(session.stored))}] * 20_000
+        assert await status(session, post({"input": references}, route="responses")) == 400
+    assert "too large" in str(session.refusal)
 
 
 async def test_it_listens_on_loopback_and_a_secret_is_random_and_dies_with_its_episode(templates):
     async with scripted_gateway(templates("qwen3"), ["Hi."]) as (gateway, _):
         urls = set()
         for _ in range(20):
-            with gateway.open(RULES) as line:
-                urls.add(url := urlsplit(line.endpoint.base_url))
+            with gateway.open(RULES) as session:
+                urls.add(url := urlsplit(session.endpoint.base_url))
             assert re.fullmatch("/[0-9a-f]{32}/v1", url.path)
-            assert await status(line, post({"messages": HELLO})) == 404
+            assert await status(session, post({"messages": HELLO})) == 404
         listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.laddr.port == url.port}
     assert (len(urls), listening) == (20, {"127.0.0.1"})

@@ -1,7 +1,7 @@
 """A tool, and a call of it in each model's own form."""
 
-from longrein.core.line import Rules
-from longrein.core.tree import TokenTree
+from longrein.core.chat import Rules
+from longrein.learner.tree import TokenTree
 
 RULES = Rules(seed=0, temperature=0.7, max_reply_tokens=500)
 HELLO = [{"role": "user", "content": "hello"}]
@@ -27,6 +27,6 @@ FORMS = {
 }
 
 
-def branches(line):
-    tree = TokenTree.of([call.tokens[:-1] for call in line.calls])
+def branches(session):
+    tree = TokenTree.of([call.tokens[:-1] for call in session.calls])
     return len(tree.starts)

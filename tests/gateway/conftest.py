@@ -14,12 +14,12 @@ def serve(templates):
     @asynccontextmanager
     async def serve(*replies, template="qwen3", context=8192, **rules):
         async with scripted_gateway(templates(template), replies, context) as (gateway, engine):
-            with gateway.open(replace(RULES, **rules)) as line:
-                async with openai.AsyncOpenAI(base_url=line.endpoint.base_url, api_key="EMPTY") as client:
+            with gateway.open(replace(RULES, **rules)) as session:
+                async with openai.AsyncOpenAI(base_url=session.endpoint.base_url, api_key="EMPTY") as client:
 
                     async def ask(messages=HELLO, **options):
                         return await client.chat.completions.create(model="any", messages=messages, **options)
 
-                    yield SimpleNamespace(ask=ask, client=client, line=line, engine=engine, gateway=gateway)
+                    yield SimpleNamespace(ask=ask, client=client, session=session, engine=engine, gateway=gateway)
 
     return serve

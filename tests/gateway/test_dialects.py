@@ -28,7 +28,9 @@ async def respond(it, streamed=False, **fields):
 
 
 def anthropic_client(it, suffix=""):
-    return anthropic.AsyncAnthropic(base_url=it.line.endpoint.variables()["ANTHROPIC_BASE_URL"] + suffix, api_key="any")
+    return anthropic.AsyncAnthropic(
+        base_url=it.session.endpoint.variables()["ANTHROPIC_BASE_URL"] + suffix, api_key="any"
+    )
 
 
 async def create(it, streamed=False, messages=HELLO, max_tokens=400, **fields):
@@ -47,12 +49,12 @@ async def chat_record(serve):
         reply = (await it.ask(history, tools=TOOLS)).choices[0].message
         results = [{"role": "tool", "tool_call_id": call.id, "content": "R"} for call in reply.tool_calls]
         await it.ask([*history, reply, *results], tools=TOOLS)
-    assert branches(it.line) == 1
+    assert branches(it.session) == 1
     return record(it)
 
 
 def record(it):
-    return [call.tokens.tolist() for call in it.line.calls]
+    return [call.tokens.tolist() for call in it.session.calls]
 
 
 @streamed_or_not
@@ -90,8 +92,8 @@ async def test_messages_records_what_chat_completions_does(serve, chat_record, s
         async with anthropic_client(it, "/v1") as client:
             counted = await client.messages.count_tokens(model="any", messages=history, **common)
     assert (second.content[0].text, second.stop_reason) == ("Done.", "end_turn")
-    assert counted.input_tokens == second.usage.input_tokens == len(it.line.calls[1].prompt)
-    assert second.usage.output_tokens == len(it.line.calls[1].reply.ids)
+    assert counted.input_tokens == second.usage.input_tokens == len(it.session.calls[1].prompt)
+    assert second.usage.output_tokens == len(it.session.calls[1].reply.ids)
     assert record(it) == chat_record
 
 
@@ -132,4 +134,4 @@ async def test_what_is_not_supported_is_refused_with_its_place(serve):
                 await respond(it, **fields)
         with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0.*image"):
             await create(it, messages=[{"role": "user", "content": [image]}])
-    assert not it.line.calls
+    assert not it.session.calls

@@ -32,11 +32,11 @@ async def test_a_tool_call_is_parsed_and_the_next_prompt_continues_the_sampled_t
         assert (call.function.name, json.loads(call.function.arguments)) == ("read", ARGUMENTS)
         assert getattr(choice.message, "reasoning_content", None) == ("Why." if "Why" in FORMS[template] else None)
         await it.ask([*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "R3"}], tools=TOOLS)
-    shown = templates(template).tokenizer.decode(it.line.calls[1].prompt)
+    shown = templates(template).tokenizer.decode(it.session.calls[1].prompt)
     assert "Reads." in shown
     assert "R3" in shown
-    assert branches(it.line) == 1
-    assert it.line.endpoint.native_tools == (template not in ("smollm2", "llama3", "gemma3"))
+    assert branches(it.session) == 1
+    assert it.session.endpoint.native_tools == (template not in ("smollm2", "llama3", "gemma3"))
 
 
 async def test_streamed_and_not_give_the_same_reply_and_record(serve):
@@ -55,7 +55,7 @@ async def test_streamed_and_not_give_the_same_reply_and_record(serve):
     assert seen(whole) == seen(joined)
     assert whole.choices[0].message.content == "Looking."
     assert len({call.id for call in whole.choices[0].message.tool_calls}) == 2
-    [a], [b] = plain.line.calls, streamed.line.calls
+    [a], [b] = plain.session.calls, streamed.session.calls
     assert (a.tokens.tolist(), a.messages) == (b.tokens.tolist(), b.messages)
     assert plain.engine.requests[0][1] == streamed.engine.requests[0][1]
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(a.prompt), len(a.reply.ids))
@@ -77,7 +77,7 @@ async def test_a_tool_call_that_does_not_parse_is_text_and_is_recorded(serve, te
     async with serve(text, template=template) as it:
         choice = (await it.ask(tools=TOOLS)).choices[0]
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
-    assert templates(template).tokenizer.decode(it.line.calls[0].reply.ids[:-1]) == text
+    assert templates(template).tokenizer.decode(it.session.calls[0].reply.ids[:-1]) == text
 
 
 async def test_a_tool_call_that_was_cut_or_not_allowed_is_text(serve):
@@ -95,16 +95,16 @@ async def test_sampled_ids_are_kept_where_the_tokenizer_would_choose_others(serv
     assert spelt != tokenizer.encode("hello")
     async with serve(spelt, template="qwen2_5") as it:
         await it.ask([*HELLO, (await it.ask()).choices[0].message, *HELLO])
-    assert it.line.calls[0].reply.ids[:-1].tolist() == spelt
-    assert branches(it.line) == 2
+    assert it.session.calls[0].reply.ids[:-1].tolist() == spelt
+    assert branches(it.session) == 2
 
 
 async def test_dropped_reasoning_and_edited_history_branch(serve, templates):
     async with serve("<think>\nSecret.\n</think>\n\nYes.") as it:
         await it.ask([*HELLO, (await it.ask()).choices[0].message, *HELLO])
         await it.ask([{"role": "user", "content": "A summary."}])
-    assert "Secret" not in templates("qwen3").tokenizer.decode(it.line.calls[1].prompt)
-    assert branches(it.line) == 3
+    assert "Secret" not in templates("qwen3").tokenizer.decode(it.session.calls[1].prompt)
+    assert branches(it.session) == 3
 
 
 async def test_the_gateway_owns_the_sampling_settings_and_each_call_has_its_seed(serve):
@@ -112,7 +112,7 @@ async def test_the_gateway_owns_the_sampling_settings_and_each_call_has_its_seed
         for _ in range(2):
             await it.ask(temperature=0, top_p=0.1, seed=5, extra_body={"top_k": 1})
     first, second = (sampling for _, sampling in it.engine.requests)
-    assert (first.temperature, first.top_p, it.line.calls[0].temperature) == (0.7, 1.0, 0.7)
+    assert (first.temperature, first.top_p, it.session.calls[0].temperature) == (0.7, 1.0, 0.7)
     assert first.seed != second.seed
 
 
@@ -121,8 +121,8 @@ async def test_the_reply_budget_is_clamped_and_only_a_prompt_that_does_not_fit_i
         assert (await it.ask(max_tokens=32000)).usage.total_tokens == 100
         with pytest.raises(openai.BadRequestError, match="maximum context length is 100") as refused:
             await it.ask([{"role": "user", "content": "x" * 100}], stream=True)
-    assert refused.value.code == it.line.refusal.code == "context_length_exceeded"
-    assert len(it.line.calls) == 1
+    assert refused.value.code == it.session.refusal.code == "context_length_exceeded"
+    assert len(it.session.calls) == 1
 
 
 async def test_a_stop_text_ends_the_reply_and_is_left_out(serve):
@@ -148,16 +148,16 @@ async def test_a_dropped_connection_stops_the_generation_and_the_retry_takes_its
         first.cancel()
         await asyncio.wait_for(stopped.wait(), 30)
         assert (await it.ask()).choices[0].message.content == "Second."
-    assert len(it.line.calls) == 1
+    assert len(it.session.calls) == 1
     assert it.engine.requests[0][1].seed == it.engine.requests[1][1].seed
 
 
 async def test_the_limit_on_calls_holds_for_calls_made_at_once(serve):
     async with serve("a", max_calls=3) as it:
         answers = await asyncio.gather(*(it.ask() for _ in range(8)), return_exceptions=True)
-        assert await it.line.limit(60) == "max_calls"
+        assert await it.session.limit(60) == "max_calls"
     assert sum(isinstance(answer, openai.BadRequestError) for answer in answers) == 5
-    assert len(it.line.calls) == 3
+    assert len(it.session.calls) == 3
 
 
 async def test_a_lost_engine_is_a_fault_and_the_client_does_not_retry(serve):
@@ -165,7 +165,7 @@ async def test_a_lost_engine_is_a_fault_and_the_client_does_not_retry(serve):
         with pytest.raises(openai.InternalServerError):
             await it.ask()
         with pytest.raises(Fault, match="gone"):
-            await it.line.limit(60)
+            await it.session.limit(60)
     assert len(it.engine.requests) == 1
 
 
@@ -193,7 +193,7 @@ async def test_the_shapes_that_harnesses_send_render_like_the_plain_ones(serve):
     async with serve("a") as it:
         await it.ask(history("system", "a\nb", content="", reasoning_content="r"))
         await it.ask(history("developer", parts, reasoning="r"))
-    assert it.line.calls[0].prompt.tolist() == it.line.calls[1].prompt.tolist()
+    assert it.session.calls[0].prompt.tolist() == it.session.calls[1].prompt.tolist()
 
 
 @pytest.mark.parametrize(
@@ -213,8 +213,8 @@ async def test_the_shapes_that_harnesses_send_render_like_the_plain_ones(serve):
     ids=lambda value: str(value)[:20] if not isinstance(value, bytes) else "",
 )
 async def test_a_bad_request_names_its_place_and_cause(serve, body, status, cause):
-    async with serve("a", template="gemma3") as it, aiohttp.ClientSession() as session:
-        response = await session.post(f"{it.line.endpoint.base_url}/chat/completions", data=io.BytesIO(body))
+    async with serve("a", template="gemma3") as it, aiohttp.ClientSession() as http:
+        response = await http.post(f"{it.session.endpoint.base_url}/chat/completions", data=io.BytesIO(body))
         answer = await response.json()
     assert response.status == status
     assert cause in answer["error"]["message"] if cause else answer["choices"]

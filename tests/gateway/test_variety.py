@@ -25,8 +25,8 @@ async def test_the_model_sees_the_new_name_and_the_agent_its_own(serve, template
         hidden = (await it.ask([*HELLO, reply, result], tools=TOOLS)).choices[0].message
     assert reply.tool_calls[0].function.name == "read"
     assert hidden.tool_calls[0].function.name != "read"
-    shown = templates("qwen2_5").tokenizer.decode(it.line.calls[1].prompt)
-    assert (shown.count('"peek"'), shown.count('"read"'), branches(it.line)) == (2, 0, 1)
+    shown = templates("qwen2_5").tokenizer.decode(it.session.calls[1].prompt)
+    assert (shown.count('"peek"'), shown.count('"read"'), branches(it.session)) == (2, 0, 1)
 
 
 @given(st.permutations("abcde"), st.sets(st.sampled_from("abcde")), st.sampled_from("abcdef"))
@@ -66,5 +66,5 @@ async def test_a_request_sets_the_templates_variables_and_nothing_else(serve, te
     async with serve("Hi.") as it:
         await it.ask()
         await it.ask(extra_body={"chat_template_kwargs": arguments})
-    plain, without = (templates("qwen3").tokenizer.decode(call.prompt) for call in it.line.calls)
+    plain, without = (templates("qwen3").tokenizer.decode(call.prompt) for call in it.session.calls)
     assert without == plain + NO_THOUGHT

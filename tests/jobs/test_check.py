@@ -7,8 +7,8 @@ import longrein
 from longrein.core.errors import InputError
 from longrein.core.world import Grade
 from longrein.envs.terminal import Terminal
-from longrein.jobs.tasks import load_tasks
-from longrein.jobs.trials import Trial, judge
+from longrein.tasks.loading import load_tasks
+from longrein.tasks.trials import Trial, judge
 from tests.envs.folders import CLIENT, REWARD, harbor, passes_if, summary_of, tbench, write
 
 CONFIG = "out: out\nenv: {train: tasks}\nsandbox: {kind: bubblewrap}\n"

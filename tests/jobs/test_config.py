@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from longrein.config.kinds import BASES, KINDS, find_kind
+from longrein.config.schema import load_config
 from longrein.core.errors import InputError
-from longrein.jobs.config import load_config
-from longrein.jobs.kinds import BASES, KINDS, find_kind
-from longrein.jobs.resume import refuse_changes
 from longrein.runs.folder import RunFolder
+from longrein.training.resume import check_config_unchanged
 
 EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.yaml"))
 
@@ -135,9 +135,11 @@ def test_a_stored_config_holds_no_secret_and_loads_as_it_was(load, tmp_path, mon
 def test_a_resumed_run_may_change_how_it_runs_but_not_what_it_learns(load, tmp_path):
     run = RunFolder(tmp_path)
     run.write_config(load("seed: 1").written())
-    refuse_changes(run, load("seed: 1", "learner.steps=500", "rollout.concurrency=2", "gateway.port=9", "device=cpu"))
+    check_config_unchanged(
+        run, load("seed: 1", "learner.steps=500", "rollout.concurrency=2", "gateway.port=9", "device=cpu")
+    )
     with pytest.raises(InputError, match=rf"learner\.lr: .* new `out`, and add model={tmp_path}"):
-        refuse_changes(run, load("seed: 1", "learner.lr=0.1"))
+        check_config_unchanged(run, load("seed: 1", "learner.lr=0.1"))
 
 
 GIVEN = {"rollout.runner.arn": "arn:aws:bedrock-agentcore:us-west-2:1:runtime/app", "gateway.public_url": "http://host"}

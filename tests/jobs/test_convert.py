@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from longrein import InputError
-from longrein.jobs.config import load_config
+from longrein.config.schema import load_config
 from longrein.jobs.convert import convert
 from tests.cli.commands import longrein
 from tests.shared import shared_data

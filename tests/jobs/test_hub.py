@@ -13,7 +13,7 @@ from aiohttp.test_utils import TestServer
 COMMIT = "a" * 40
 MODEL = {"config.json": b"{}", "1.safetensors": b"one", "2.safetensors": b"two"}
 OTHERS = {"model.py": b"code", "onnx/config.json": b"[]"}
-FETCH = "from longrein.jobs import hub; print(hub.cached('some/model') or hub.download('some/model'))"
+FETCH = "from longrein.inference import hub; print(hub.cached('some/model') or hub.download('some/model'))"
 
 
 @pytest.fixture

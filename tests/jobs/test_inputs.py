@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import longrein
+from longrein.config.schema import load_config
 from longrein.jobs.compare import compare
-from longrein.jobs.config import load_config
-from longrein.jobs.hashing import own_sources
-from longrein.jobs.inputs import describe_inputs, differences
-from longrein.jobs.mix import load_mix
-from longrein.jobs.resume import fingerprint
+from longrein.tasks.hashing import own_sources
+from longrein.tasks.inputs import describe_inputs, differences
+from longrein.tasks.mix import load_mix
+from longrein.training.resume import fingerprint
 from tests.envs.folders import harbor
 from tests.tiny import write_chat_model
 
@@ -122,6 +122,6 @@ def test_a_users_code_is_the_file_and_what_it_imports_of_its_own(tmp_path):
 
 
 def test_a_hash_is_the_same_in_every_process():
-    code = "from longrein.jobs.hashing import Hasher; print(Hasher().of([set('abcdefgh'), object(), lambda: 0]))"
+    code = "from longrein.tasks.hashing import Hasher; print(Hasher().of([set('abcdefgh'), object(), lambda: 0]))"
     runs = (subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed}) for seed in "12")
     assert len(set(runs)) == 1

@@ -10,19 +10,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from longrein.config.schema import load_config
 from longrein.core.agent import Endpoint
 from longrein.core.engine import Weights
 from longrein.core.episode import Call
-from longrein.core.progress import Progress
 from longrein.core.tokens import as_tokens
 from longrein.core.world import Grade, Task
-from longrein.jobs.batches import Batches
-from longrein.jobs.config import load_config
-from longrein.jobs.loop import Loop
-from longrein.jobs.records import Records
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
+from longrein.system.progress import Progress
+from longrein.training.batches import Batches
+from longrein.training.loop import Loop
+from longrein.training.records import Records
 from tests.records import sample
 
 TASKS = [Task(f"task-{number}") for number in range(5)]
@@ -45,12 +45,12 @@ class Rig:
     def open(self, rules):
         yield SimpleNamespace(rules=rules, calls=[], endpoint=Endpoint("", "", native_tools=True))
 
-    async def play(self, task, split, line):
+    async def play(self, task, split, session):
         assert split == "train" or not self.asleep
         self.running += 1
         try:
             for _ in range(self.rng.randint(1, 3)):
-                line.calls.append(Call(as_tokens([1]), sample([2], version=self.sampling - self.lag), 1.0))
+                session.calls.append(Call(as_tokens([1]), sample([2], version=self.sampling - self.lag), 1.0))
                 await asyncio.sleep(self.episode_time * self.rng.lognormvariate(-1, 1))
         finally:
             self.running -= 1
@@ -116,9 +116,9 @@ async def test_episodes_go_on_while_the_learner_waits_for_a_slow_one(tmp_path):
     rig, played, released = Rig(random.Random(0), 0), itertools.count(), asyncio.Event()
     play = rig.play
 
-    async def slow_first(task, split, line):
+    async def slow_first(task, split, session):
         first = split == "train" and next(played) == 0
-        result = await play(task, split, line)
+        result = await play(task, split, session)
         if first:
             await released.wait()
         elif split == "train" and next(others) == 3 * 4 - 2:

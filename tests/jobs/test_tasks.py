@@ -4,12 +4,12 @@ import pytest
 
 from longrein.core.errors import InputError, JobError
 from longrein.core.filters import matches
-from longrein.core.progress import Progress
 from longrein.core.world import Environment, Task
 from longrein.envs.terminal import Terminal
-from longrein.jobs.findings import Finding, update_report
-from longrein.jobs.tasks import load_tasks, prepare_each, runnable
 from longrein.sandboxes.bubblewrap import Bubblewrap
+from longrein.system.progress import Progress
+from longrein.tasks.findings import Finding, update_report
+from longrein.tasks.loading import load_tasks, prepare_each, runnable
 from tests.envs.folders import CLIENT, harbor, tbench
 
 TWO_SERVICES = {"docker-compose.yaml": CLIENT + "  db:\n    image: host\n"}

@@ -1,9 +1,9 @@
 import pytest
 
+from longrein.algorithms.advantages import centred, examples
 from longrein.core.engine import Sample
 from longrein.core.errors import Fault
-from longrein.learner.advantages import centred, examples
-from longrein.learner.terms import pack
+from longrein.learner.token_batch import pack
 from tests.records import call, episode, sample
 
 

@@ -16,13 +16,13 @@ from transformers import AutoModelForCausalLM
 
 from longrein.core.errors import JobError
 from longrein.core.tokens import as_tokens
-from longrein.core.tree import TokenTree
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from longrein.learner.ranks import Ranks
-from longrein.learner.ranks.local import local_places
-from longrein.learner.ranks.shares import share_out
+from longrein.learner.ranks.local import local_ranks
+from longrein.learner.ranks.partition import partition
 from longrein.learner.tensors import load_tensors
+from longrein.learner.tree import TokenTree
 from tests.batches import random_batch
 
 pytestmark = pytest.mark.integration
@@ -37,7 +37,7 @@ def places():
             joined.append(own(method, *arguments))
         return joined[0] if method == "join" else own(method, *arguments)
 
-    with local_places([0, 1]) as places:
+    with local_ranks([0, 1]) as places:
         for rank in places.ranks:
             rank.call = partial(call, rank.call, [])
         yield places
@@ -149,7 +149,7 @@ def test_a_dead_rank_is_named_though_the_other_waits_for_it(places, model):
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=7), st.integers(1, 3))
 def test_no_other_cut_of_the_tree_has_a_smaller_largest_share(sequences, ranks):
     sequences = [as_tokens(sequence) for sequence in sequences]
-    shares = share_out(sequences, ranks)
+    shares = partition(sequences, ranks)
     order = [number for share in shares for number in share]
     assert (len(shares), sorted(order)) == (ranks, list(range(len(sequences))))
 

@@ -8,9 +8,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from longrein.algorithms.advantages import advantages, examples
 from longrein.core.errors import InputError
 from longrein.engines.reference import Reference
-from longrein.learner.advantages import advantages, examples
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from tests.batches import gradient, random_batch

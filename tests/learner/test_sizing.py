@@ -6,8 +6,8 @@ import torch
 from benchmarks.gpu.memory import Case, measure
 from benchmarks.gpu.meta import meta_gpu
 from benchmarks.gpu.shapes import describe
+from longrein.algorithms.advantages import Example
 from longrein.learner import sizing
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from tests.records import call

@@ -17,13 +17,13 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from longrein.config.schema import load_config
+from longrein.core.chat import Rules
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import Rules
-from longrein.jobs.config import load_config
-from longrein.jobs.players import open_players
-from longrein.rollout.agentcore import open_agentcore
 from longrein.rollout.config import RunnerConfig
-from longrein.rollout.contract import Hints
+from longrein.runners.agentcore.client import open_agentcore
+from longrein.runners.agentcore.contract import Hints
+from longrein.runners.local import open_runner
 from tests.aws import ARN, BUCKET, AgentCoreService
 from tests.cli.commands import exported, metric, result_of, started
 from tests.episodes import ending
@@ -185,7 +185,7 @@ async def test_deployed_sessions_keep_to_the_rate_and_are_all_stopped(app, templ
 )
 async def test_a_runner_that_cannot_work_is_named_at_the_start(app, runner, cause):
     with pytest.raises(InputError, match=cause):
-        async with open_players(load_config(None, [f"rollout.runner={{kind: agentcore, {runner.format(app=app)}}}"])):
+        async with open_runner(load_config(None, [f"rollout.runner={{kind: agentcore, {runner.format(app=app)}}}"])):
             pass
 
 

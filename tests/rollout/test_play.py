@@ -14,22 +14,22 @@ from tests.episodes import ASK, Counter, Counting, command, ending, fenced, nati
 
 
 async def test_a_model_without_tools_writes_fenced_commands_and_sees_their_output(played):
-    result, line = await played(Basic(), fenced("name=done; echo hi"), fenced("touch $name"), "Finished.")
+    result, session = await played(Basic(), fenced("name=done; echo hi"), fenced("touch $name"), "Finished.")
     assert ending(result) == ("done", 1)
-    assert [message["content"] for message in line.calls[-1].messages[1::2]] == [
+    assert [message["content"] for message in session.calls[-1].messages[1::2]] == [
         "Make the file done.",
         "hi\n",
         "(no output)",
     ]
-    assert not line.calls[0].tools
+    assert not session.calls[0].tools
 
 
 async def test_a_model_with_tools_calls_them_and_is_told_of_its_mistakes(played):
     replies = [native("python", code="1"), native(), native(command="touch done"), "Finished."]
-    result, line = await played(Basic(tools="bash"), *replies, template="qwen2_5")
+    result, session = await played(Basic(tools="bash"), *replies, template="qwen2_5")
     assert ending(result) == ("done", 1)
-    assert [tool["function"]["name"] for tool in line.calls[0].tools] == ["bash"]
-    assert [message["content"] for message in line.calls[-1].messages if message["role"] == "tool"] == [
+    assert [tool["function"]["name"] for tool in session.calls[0].tools] == ["bash"]
+    assert [message["content"] for message in session.calls[-1].messages if message["role"] == "tool"] == [
         "There is no tool 'python'. The tools are: bash.",
         "Bad arguments. command: Field required.",
         "(no output)",
@@ -37,19 +37,19 @@ async def test_a_model_with_tools_calls_them_and_is_told_of_its_mistakes(played)
 
 
 async def test_prompts_replace_the_agents_own(played):
-    _, line = await played(Basic(prompts={"system": "Be {brief}.", "user": "Do: {task}"}), "No.")
-    [call] = line.calls
+    _, session = await played(Basic(prompts={"system": "Be {brief}.", "user": "Do: {task}"}), "No.")
+    [call] = session.calls
     assert [message["content"] for message in call.messages] == ["Be {brief}.", "Do: Make the file done.", "No."]
 
 
 async def test_at_the_limit_on_calls_the_last_command_has_run_and_counts(played):
-    result, line = await played(Basic(max_calls=2), fenced("true"), fenced("touch done"))
-    assert (*ending(result), len(line.calls)) == ("max_calls", 1, 2)
+    result, session = await played(Basic(max_calls=2), fenced("true"), fenced("touch done"))
+    assert (*ending(result), len(session.calls)) == ("max_calls", 1, 2)
 
 
 async def test_a_full_context_is_graded(played):
-    result, line = await played(Basic(), fenced("touch done; seq 2000"), context=1000)
-    assert (*ending(result), len(line.calls)) == ("context_full", 1, 1)
+    result, session = await played(Basic(), fenced("touch done; seq 2000"), context=1000)
+    assert (*ending(result), len(session.calls)) == ("context_full", 1, 1)
 
 
 async def test_at_the_deadline_the_command_stops_before_the_tests(played):
@@ -80,9 +80,9 @@ async def test_a_lost_engine_is_void_even_after_the_task_was_done(played):
 
 
 async def test_a_command_agent_gets_the_message_and_reaches_its_endpoint(played):
-    result, line = await played(command(ASK + "[[ $answer = *Sesame* && $OPENAI_API_KEY ]] && touch done"), "Sesame")
+    result, session = await played(command(ASK + "[[ $answer = *Sesame* && $OPENAI_API_KEY ]] && touch done"), "Sesame")
     assert ending(result) == ("done", 1)
-    assert line.calls[0].messages[0]["content"] == "Make the file done."
+    assert session.calls[0].messages[0]["content"] == "Make the file done."
 
 
 async def test_a_command_agent_that_crashes_is_graded(played):
@@ -103,15 +103,15 @@ async def test_an_agent_that_never_asks_the_model_is_void(played):
 
 
 async def test_the_stderr_of_an_agent_that_hangs_is_kept(played):
-    result, line = await played(command(ASK + "echo stuck >&2; sleep 600", timeout=1), "Sesame")
-    assert (*ending(result), line.endpoint.stderr.text()) == ("timeout", 0, "stuck\n")
+    result, session = await played(command(ASK + "echo stuck >&2; sleep 600", timeout=1), "Sesame")
+    assert (*ending(result), session.endpoint.stderr.text()) == ("timeout", 0, "stuck\n")
 
 
 @pytest.mark.parametrize(("message", "outcome"), [("$(seq -s . 2000)", "context_full"), ("'\"'", "agent_error")])
 async def test_an_agent_that_keeps_sending_what_is_refused_is_stopped(played, message, outcome):
     script = f"ask() {{ {ASK} }}; ask; while true; do echo {message} | ask; done"
-    result, line = await played(command(script), "Sesame", context=1000)
-    assert (*ending(result), len(line.calls)) == (outcome, 0, 1)
+    result, session = await played(command(script), "Sesame", context=1000)
+    assert (*ending(result), len(session.calls)) == (outcome, 0, 1)
 
 
 @pytest.mark.parametrize(("answered", "end"), [([], ("void", None)), (["Sesame"], ("agent_error", 0))])
@@ -128,8 +128,10 @@ async def test_a_conversation_that_passes_by_the_model_ends(played, monkeypatch)
         return "Again."
 
     monkeypatch.setattr(Counter, "respond", again)
-    result, line = await played(command(f"[ -f asked ] || {{ {ASK} }}; touch asked", max_calls=1), "a", env=Counting())
-    assert (*ending(result), len(line.calls)) == ("max_turns", 0, 1)
+    result, session = await played(
+        command(f"[ -f asked ] || {{ {ASK} }}; touch asked", max_calls=1), "a", env=Counting()
+    )
+    assert (*ending(result), len(session.calls)) == ("max_turns", 0, 1)
 
 
 async def test_a_policy_that_stops_every_new_process_scores_zero(played, monkeypatch):

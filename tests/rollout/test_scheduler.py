@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from longrein.core.agent import Endpoint
+from longrein.core.chat import Rules
 from longrein.core.errors import JobError
-from longrein.core.line import Rules
-from longrein.core.progress import Progress
 from longrein.core.world import Grade, Task
-from longrein.jobs.batches import why_nothing
 from longrein.rollout.config import Matcher, RolloutConfig
-from longrein.rollout.order import tasks_of_step
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.rollout.scores import score
+from longrein.system.progress import Progress
+from longrein.tasks.order import tasks_of_step
+from longrein.training.batches import why_no_signal
 from tests.records import episode
 
 PASSED, VOID = Result("done", Grade(1.0, True)), Result("void", None, "the sandbox did not start")
@@ -40,7 +40,7 @@ def round_of(tasks="a", step=1):
 async def test_a_void_episode_is_retried_and_then_left_out_and_named(failures, rewards, caplog):
     results = [VOID] * failures + [PASSED] * 8
 
-    async def runner(task, split, line):
+    async def runner(task, split, session):
         return results.pop(0)
 
     playing = scheduler(runner, concurrency=1)
@@ -51,7 +51,7 @@ async def test_a_void_episode_is_retried_and_then_left_out_and_named(failures, r
 
 
 async def test_when_most_are_void_the_job_stops_with_the_cause():
-    async def runner(task, split, line):
+    async def runner(task, split, session):
         return PASSED if task.id == "a" else VOID
 
     playing = scheduler(runner)
@@ -62,12 +62,12 @@ async def test_when_most_are_void_the_job_stops_with_the_cause():
 async def test_concurrency_is_bounded_and_each_episode_has_a_seed_of_its_own_that_repeats():
     running, seeds = set(), Counter()
 
-    async def runner(task, split, line):
-        running.add(line.rules.seed)
-        seeds[line.rules.seed] += 1
+    async def runner(task, split, session):
+        running.add(session.rules.seed)
+        seeds[session.rules.seed] += 1
         await asyncio.sleep(0)
         assert len(running) <= 3
-        running.remove(line.rules.seed)
+        running.remove(session.rules.seed)
         return PASSED
 
     for step in (1, 2, 1):
@@ -78,7 +78,7 @@ async def test_concurrency_is_bounded_and_each_episode_has_a_seed_of_its_own_tha
 async def test_cancelling_a_round_cancels_a_grader_that_sleeps():
     ended = []
 
-    async def runner(task, split, line):
+    async def runner(task, split, session):
         try:
             await asyncio.sleep(600)
         finally:
@@ -124,4 +124,4 @@ def test_a_matcher_needs_all_its_values():
     ("member", "cause"), [(episode(None), "void"), (episode(1), "rollout.ignore"), (episode(1, trained=True), "equal")]
 )
 def test_each_way_of_having_nothing_to_train_on_has_its_message(member, cause):
-    assert cause in why_nothing([[member, member]])
+    assert cause in why_no_signal([[member, member]])

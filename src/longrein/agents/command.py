@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
-from longrein.agents.inside import Inside, Place, failure
+from longrein.agents.inside import Inside, Placement, failure
 from longrein.core.agent import Conversation, Endpoint, pick_tools
 from longrein.core.errors import Fault, InputError
 from longrein.core.sandbox import Runtime, Variables, assigned
@@ -64,7 +64,7 @@ class Command(Inside):
 
             yield answer
 
-    async def _set_up(self, place: Place, env: Mapping[str, str]) -> None:
+    async def _set_up(self, place: Placement, env: Mapping[str, str]) -> None:
         for target, source in self.files.items():
             await place.sandbox.put(source, target)
         if self.setup:

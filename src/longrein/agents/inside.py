@@ -19,7 +19,7 @@ _LAST_WORDS = 2000
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """A sandbox, and the episode's addresses as they are there."""
 
     sandbox: Sandbox
@@ -37,7 +37,7 @@ class Inside(Agent, ABC):
         yield agent
 
     @asynccontextmanager
-    async def _place(self, world: World, endpoint: Endpoint, tools: Sequence[Tool]) -> AsyncIterator[Place]:
+    async def _place(self, world: World, endpoint: Endpoint, tools: Sequence[Tool]) -> AsyncIterator[Placement]:
         """The World's sandbox, or an empty one if it has none. `tools` are served there over MCP."""
         async with AsyncExitStack() as stack:
             sandbox, mcp_url = world.sandbox, None
@@ -51,7 +51,7 @@ class Inside(Agent, ABC):
 
                 outside = await stack.enter_async_context(serve_tools(tools, self.command_timeout))
                 mcp_url = await _reach(sandbox, outside)
-            yield Place(sandbox, replace(endpoint, base_url=await _reach(sandbox, endpoint.base_url)), mcp_url)
+            yield Placement(sandbox, replace(endpoint, base_url=await _reach(sandbox, endpoint.base_url)), mcp_url)
 
 
 def failure(program: str, done: Completed) -> AgentError:

@@ -17,7 +17,7 @@ def check(arguments: Arguments = None, repeat: Repeat = 1, as_json: Json = False
     """See that each task's reference solution passes, and that doing nothing fails. Loads no model."""
     from longrein.cli.display import display
     from longrein.jobs import check as job
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
 
     config = read_config(arguments, dry_run, as_json)
     with display() as progress:

@@ -14,8 +14,8 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Print the config that matches another trainer's, and list each key that could not be carried over."""
-    from longrein.core.yaml_text import dump
     from longrein.jobs import convert as job
+    from longrein.system.yaml_text import dump
 
     result = job.convert(file)
     if as_json:

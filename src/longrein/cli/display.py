@@ -11,8 +11,8 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from longrein.core.progress import Progress
 from longrein.core.timeline import ACTIVITIES
+from longrein.system.progress import Progress
 
 _QUIET_SECONDS = 15
 """In a log, a count gets a line only this often."""

@@ -9,7 +9,7 @@ def doctor(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun =
     """Say what this machine can run, and how to get what is missing."""
     from longrein.cli.display import display, printable
     from longrein.jobs import doctor as job
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
 
     config = read_config(arguments, dry_run, as_json)
     with display():

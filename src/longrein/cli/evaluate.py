@@ -29,8 +29,8 @@ def evaluate(
     from longrein.cli.display import display, printable
     from longrein.jobs import compare as comparing
     from longrein.jobs import evaluate as job
-    from longrein.jobs.running import run_job
     from longrein.runs.folder import RunFolder
+    from longrein.system.running import run_job
 
     if against:  # a mistake here should not cost a whole eval, and the folder may soon hold a later one
         comparing.held_out_rewards(against := RunFolder(against).readable().path)

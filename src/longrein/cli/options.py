@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from longrein.jobs.config import Config
+    from longrein.config.schema import Config
 
 
 def _complete(incomplete: str) -> list[str]:
     """Config files and keys."""
-    from longrein.jobs.keys import all_keys
+    from longrein.config.keys import all_keys
 
     paths = [path for path in glob.glob(f"{glob.escape(incomplete)}*") if path.endswith((".yaml", ".yml"))]
     paths += glob.glob(f"{glob.escape(incomplete)}*/*.y*ml")
@@ -37,8 +37,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved conf
 
 def read_config(arguments: Sequence[str] | None, dry_run: bool = False, as_json: bool = False) -> "Config":
     """The config that the arguments name. A dry run prints it and ends the command."""
-    from longrein.core.yaml_text import dump
-    from longrein.jobs.config import load_config
+    from longrein.config.schema import load_config
+    from longrein.system.yaml_text import dump
 
     overrides = list(arguments or ())
     names_file = bool(overrides) and ("=" not in overrides[0] or os.path.isfile(overrides[0]))

@@ -9,7 +9,7 @@ def prepare(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun 
     """Fetch the model and the agent, and build the tasks' images, so that a run needs no network for them."""
     from longrein.cli.display import display, printable
     from longrein.jobs import prepare as job
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
 
     config = read_config(arguments, dry_run, as_json)
     with display() as progress:

@@ -11,7 +11,7 @@ def serve(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = 
 
     from longrein.cli.display import display
     from longrein.jobs import serve as job
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
 
     def announce(serving: job.Serving) -> None:
         if as_json:

@@ -22,7 +22,7 @@ def train(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = 
 
     from longrein.cli.display import display
     from longrein.jobs import train as job
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
 
     try:
         with display() as progress:

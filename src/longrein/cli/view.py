@@ -20,7 +20,7 @@ def view(
     from contextlib import AsyncExitStack, suppress
 
     from longrein.core.errors import JobError
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
     from longrein.viewer.server import open_viewer
 
     async def serve() -> None:

@@ -19,7 +19,7 @@ def worker(
 
     from longrein.cli.display import display
     from longrein.jobs import worker as job
-    from longrein.jobs.running import run_job
+    from longrein.system.running import run_job
 
     def announce(working: job.Working) -> None:
         print_json(working) if as_json else typer.echo(f"Listening at {working.url}")

@@ -1,1 +1,3 @@
-"""The records, the protocols and the token tree. Imports nothing else of ours, and no torch."""
+"""The records and protocols that users implement. It imports nothing else of ours, and no torch."""
+
+from longrein.core import compat as compat

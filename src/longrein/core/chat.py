@@ -8,10 +8,11 @@ from typing import Any
 
 import orjson
 
+from longrein.core.compat import add_old_names
 from longrein.core.engine import Unsampled
 from longrein.core.episode import Call, Message
-from longrein.core.line import Rules
 from longrein.core.settings import Settings
+from longrein.core.task import Action
 from longrein.core.tokens import as_tokens
 
 Tool = Mapping[str, Any]
@@ -20,6 +21,21 @@ Tool = Mapping[str, Any]
 MAX_DEPTH, MAX_VALUES = 100, 100_000
 """Of JSON from an agent or a model. Twice that depth can still be rendered and stored."""
 _CHARACTERS_A_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a Line's calls are sampled and limited, whatever the agent asks for."""
+
+    seed: int
+    temperature: float
+    max_reply_tokens: int
+    max_calls: int | None = None
+    top_p: float = 1.0
+    tool_names: Mapping[str, str] = field(default_factory=dict)
+    """What the model sees in place of the agent's names."""
+    reference: Sequence[Action] = ()
+    """The task's solution, on a Line that needs it."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,7 @@ class Responder(ABC):
         return request.estimate_tokens()
 
 
-class Teacher(Settings, ABC):
+class ChatBackend(Settings, ABC):
     """An `engine` section that answers in place of the model. With no logprobs, it serves eval and warm starts."""
 
     kind: str
@@ -116,3 +132,6 @@ def tool_call(name: str, arguments: Any, id: str | None = None) -> dict[str, Any
 def with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     """A tool call as OpenAI's API writes it."""
     return {**call, "function": {**call["function"], "arguments": orjson.dumps(call["function"]["arguments"]).decode()}}
+
+
+add_old_names(globals())

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from longrein.core.engine import Sample
+from longrein.core.task import Grade, Split
 from longrein.core.timeline import Phase
 from longrein.core.tokens import Tokens
-from longrein.core.world import Grade, Split
 
 Outcome = Literal["done", "max_calls", "max_turns", "context_full", "timeout", "out_of_memory", "agent_error", "void"]
 

@@ -4,35 +4,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from longrein.core.filters import TaskFilters
 from longrein.core.sandbox import Runtime, Sandbox
+from longrein.core.task import REPLY, Action, Broken, Grade, Split, Task, Verdict
 
 if TYPE_CHECKING:
-    from longrein.core.speaker import Connect
+    from longrein.core.auxiliary import Connect
 
-Split = Literal["train", "val"]
-Verdict = Literal["graded", "skipped", "test_timeout", "test_out_of_memory", "no_result", "empty_patch", "bad_patch"]
-
-REPLY = "<reply>"
-"""In place of a tool's name: the action is to answer the user."""
-
-
-@dataclass(frozen=True)
-class Task:
-    """Plain data that an Environment extends with what it needs to open a World."""
-
-    id: str
-
-
-@dataclass(frozen=True)
-class Broken:
-    """A task that cannot be read or prepared. It is reported by name, and the others run."""
-
-    id: str
-    cause: str
+__all__ = ["REPLY", "Action", "Broken", "Environment", "Grade", "Preamble", "Split", "Task", "Tool", "Verdict", "World"]
 
 
 @dataclass(frozen=True)
@@ -61,30 +43,6 @@ class Tool:
         """As Chat Completions takes it."""
         function = {"name": self.name, "description": self.description, "parameters": dict(self.parameters)}
         return {"type": "function", "function": function}
-
-
-@dataclass(frozen=True)
-class Action:
-    """One step of a reference solution: a call of one of the World's tools, or a reply to the user."""
-
-    tool: str
-    arguments: Mapping[str, Any]
-
-    @classmethod
-    def reply(cls, text: str) -> "Action":
-        return cls(REPLY, {"text": text})
-
-
-@dataclass(frozen=True)
-class Grade:
-    reward: float
-    passed: bool
-    verdict: Verdict = "graded"
-    tests: Mapping[str, str] = field(default_factory=dict)
-    """The status of each test."""
-    log: str = ""
-    patch: str | None = None
-    """The agent's work, where that is what is graded."""
 
 
 @dataclass(frozen=True)

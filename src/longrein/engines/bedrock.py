@@ -5,23 +5,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from longrein.core.aws import AwsFault, Service, open_service
-from longrein.core.chat import Request, Responder, Response, Tool, tool_call
+from longrein.core.auxiliary import AuxiliaryModel
+from longrein.core.chat import Request, Responder, Response, Rules, Tool, tool_call
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
-from longrein.core.line import CONTEXT_FULL, Refused, Rules, is_context_overflow
-from longrein.core.speaker import Speaker
+from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
+from longrein.system.aws import AwsFault, Service, open_service
 
 
 @contextmanager
-def open_bedrock(speaker: Speaker, place: str) -> Iterator[Responder]:
+def open_bedrock(speaker: AuxiliaryModel, place: str) -> Iterator[Responder]:
     patience: dict[str, Any] = {"timeout": speaker.timeout, "attempts": speaker.attempts}
     with open_service("bedrock-runtime", place, region=speaker.region, url=speaker.base_url, **patience) as service:
         yield _Client(speaker, service)
 
 
 class _Client(Responder):
-    def __init__(self, speaker: Speaker, service: Service) -> None:
+    def __init__(self, speaker: AuxiliaryModel, service: Service) -> None:
         self._speaker, self._service = speaker, service
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:

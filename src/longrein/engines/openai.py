@@ -12,17 +12,17 @@ import aiohttp
 import orjson
 from pydantic import Field, PositiveInt
 
-from longrein.core.chat import Request, Responder, Response, Teacher, tool_call, with_json_arguments
+from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules, tool_call, with_json_arguments
 from longrein.core.episode import Message
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import CONTEXT_FULL, Refused, Rules, is_context_overflow
+from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
 from longrein.core.settings import Seconds
 
 _TRANSIENT = (408, 409, 429)
 _LONGEST_PAUSE = 30.0
 
 
-class OpenAI(Teacher):
+class OpenAI(ChatBackend):
     kind: str = "openai"
     base_url: Annotated[str, Field(pattern=r"^https?://[^/]")]
     """That of any API that speaks Chat Completions."""

@@ -5,10 +5,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
-from longrein.core.chat import Request, Responder, Response, Teacher, tool_call
+from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules, tool_call
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
-from longrein.core.line import Rules
 from longrein.core.world import REPLY, Action
 
 _SHELL_TOOL = re.compile("bash|shell|terminal|command|exec|run", re.IGNORECASE)
@@ -16,7 +15,7 @@ _SHELL_KEYS = ("command", "cmd", "script")
 _FILLERS = {"string": "run", "integer": 60, "number": 60, "boolean": True, "array": [], "object": {}}
 
 
-class Reference(Teacher):
+class Reference(ChatBackend):
     kind: str = "reference"
 
     @asynccontextmanager

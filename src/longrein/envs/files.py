@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from longrein.core.errors import InputError
-from longrein.core.yaml_text import for_type, invalid, load
+from longrein.system.yaml_text import for_type, invalid, load
 
 
 class Foreign(BaseModel):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
+from longrein.core.checks import checked_tasks
 from longrein.core.filters import Names, TaskFilters, matches
-from longrein.core.returned import checked_tasks
 from longrein.core.world import Broken, Environment, Split, Task
 
 __all__ = ["Names", "Selection", "filters_of", "load_selected", "some"]

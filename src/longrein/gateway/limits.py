@@ -8,7 +8,7 @@ import orjson
 from aiohttp import web
 
 from longrein.core.chat import MAX_DEPTH, MAX_VALUES, is_too_complex
-from longrein.core.line import Refused
+from longrein.core.session import Refused
 
 MAX_BYTES = 16 * 1024**2
 MAX_SECONDS = 30

@@ -3,10 +3,9 @@
 from abc import ABC
 from dataclasses import replace
 
-from longrein.core.chat import Request, Responder, Response
+from longrein.core.chat import Request, Responder, Response, Rules
 from longrein.core.engine import Engine, Sampling, Unsampled
 from longrein.core.episode import Call
-from longrein.core.line import Rules
 from longrein.core.tokens import Tokens
 from longrein.gateway.template import ChatTemplate, Overlong
 
@@ -48,7 +47,7 @@ class SamplingResponder(_Rendering):
         return Response(call, cut, len(prompt), len(sample.ids), self._template.stop_text(request, sample.ids))
 
 
-class Demonstrating(_Rendering):
+class DemonstrationResponder(_Rendering):
     """A teacher's replies, recorded as the tokens with which the model would have given them."""
 
     def __init__(self, template: ChatTemplate, teacher: Responder, context: int) -> None:

@@ -13,13 +13,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from longrein.core.agent import Endpoint
-from longrein.core.chat import Responder
+from longrein.core.chat import Responder, Rules
 from longrein.core.errors import Fault, JobError
-from longrein.core.line import Refused, Rules
+from longrein.core.session import Refused
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.dialects import chat_completions, messages, responses
 from longrein.gateway.limits import MAX_BYTES, Deadline, read_json
-from longrein.gateway.line import RecordingLine
+from longrein.gateway.session import RecordingSession
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _MODEL = "policy"
 _HTTP_LOG = logging.Logger("aiohttp", logging.CRITICAL)
 """It would print a traceback for each malformed request."""
 
-Dialect = Callable[[Any, RecordingLine], Awaitable[web.Response]]
+Dialect = Callable[[Any, RecordingSession], Awaitable[web.Response]]
 _ROUTES: dict[str, Dialect] = {
     "chat/completions": chat_completions.complete,
     "responses": responses.respond,
@@ -45,7 +45,7 @@ class Gateway:
 
     def __init__(self, responder: Responder) -> None:
         self.responder = responder
-        self._lines: dict[str, RecordingLine] = {}
+        self._sessions: dict[str, RecordingSession] = {}
         self._url = ""
 
     @asynccontextmanager
@@ -73,7 +73,7 @@ class Gateway:
         return other
 
     @contextmanager
-    def open(self, rules: Rules) -> Iterator[RecordingLine]:
+    def open(self, rules: Rules) -> Iterator[RecordingSession]:
         secret = secrets.token_hex(16)
         endpoint = Endpoint(
             f"{self._url}/{secret}/v1",
@@ -82,28 +82,28 @@ class Gateway:
             context=self.responder.context,
             max_reply_tokens=rules.max_reply_tokens,
         )
-        self._lines[secret] = RecordingLine(endpoint, rules, self.responder)
+        self._sessions[secret] = RecordingSession(endpoint, rules, self.responder)
         try:
-            yield self._lines[secret]
+            yield self._sessions[secret]
         finally:
-            self._lines.pop(secret).close()
+            self._sessions.pop(secret).close()
 
     async def _answer(self, dialect: Dialect, request: web.Request) -> web.Response:
-        line = self._line(request)
+        session = self._session(request)
         try:
-            return await dialect(await read_json(request), line)
+            return await dialect(await read_json(request), session)
         except Refused as refusal:
-            line.note(refusal)
+            session.note(refusal)
             raise
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = {"id": self._line(request).endpoint.model, "object": "model", "created": 0, "owned_by": "longrein"}
+        model = {"id": self._session(request).endpoint.model, "object": "model", "created": 0, "owned_by": "longrein"}
         return web.json_response({"object": "list", "data": [model]})
 
-    def _line(self, request: web.Request) -> RecordingLine:
-        if request.match_info["secret"] not in self._lines:
+    def _session(self, request: web.Request) -> RecordingSession:
+        if request.match_info["secret"] not in self._sessions:
             raise web.HTTPNotFound(text="No episode is running at this address.")
-        return self._lines[request.match_info["secret"]]
+        return self._sessions[request.match_info["secret"]]
 
 
 async def _listen(http: web.Server, config: GatewayConfig) -> asyncio.Server:

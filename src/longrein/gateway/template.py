@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from longrein.core.chat import Request, Tool
 from longrein.core.episode import Message
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import CONTEXT_FULL, Refused
+from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.core.tokens import Tokens
 from longrein.gateway import parsing
 from longrein.gateway.encoding import Encoder

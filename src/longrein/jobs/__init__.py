@@ -1,1 +1,1 @@
-"""The jobs, and the only place where the parts meet."""
+"""One module for each command. It checks the input and sets up the parts."""

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from longrein.config.schema import Config
 from longrein.core.errors import Fault, InputError
-from longrein.core.progress import Progress
 from longrein.core.sandbox import Runtime
 from longrein.core.world import Broken, Split, Task
 from longrein.envs.selection import load_selected
-from longrein.jobs.config import Config
-from longrein.jobs.findings import Finding, read_report, update_report
-from longrein.jobs.hashing import Hasher
-from longrein.jobs.inputs import warn_of_shared_tasks
-from longrein.jobs.players import open_runtime
-from longrein.jobs.tasks import prepare_each, refuse_if_all_broken, run_workers
-from longrein.jobs.trials import Trial, judge, try_idle, try_reference
+from longrein.runners.local import open_runtime
+from longrein.system.progress import Progress
+from longrein.tasks.findings import Finding, read_report, update_report
+from longrein.tasks.hashing import Hasher
+from longrein.tasks.inputs import warn_of_shared_tasks
+from longrein.tasks.loading import check_any_usable, prepare_each, run_workers
+from longrein.tasks.trials import Trial, judge, try_idle, try_reference
 
 # More trials than cores would push tests past their time limits, and a sound task would be called flaky.
 _TASKS_AT_ONCE = max(os.cpu_count() or 1, 2)
@@ -80,7 +80,7 @@ def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
     train, val = load_selected(config.env, "train"), load_selected(config.env, "val")
     if not train and not val:
         raise InputError("there is no task to check: set env.train or env.val, or loosen the filters")
-    refuse_if_all_broken([*train, *val], "env")
+    check_any_usable([*train, *val], "env")
     held_out, hash_of = {task.id: task for task in val}, Hasher().of
     warn_of_shared_tasks([str(t.id) for t in train if t.id in held_out and hash_of(held_out[t.id]) == hash_of(t)])
     shared = {task.id for task in train if held_out.get(task.id) == task}

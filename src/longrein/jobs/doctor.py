@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from longrein.core.chat import Teacher
+from longrein.config.schema import Config
+from longrein.core.chat import ChatBackend
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.sandbox import SandboxConfig
-from longrein.jobs.config import Config
-from longrein.jobs.mix import load_mix
-from longrein.jobs.model import find_model
+from longrein.inference.model import find_model
 from longrein.sandboxes.auto import Auto
 from longrein.sandboxes.docker.compose import require_compose
 from longrein.sandboxes.images.store import require_buildah
 from longrein.sandboxes.outbound import require_outbound
+from longrein.tasks.mix import load_mix
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,15 @@ async def _device(config: Config) -> str:
 
 
 async def _model(config: Config) -> str:
-    if isinstance(config.engine, Teacher):
+    if isinstance(config.engine, ChatBackend):
         return f"the engine {config.engine.kind} needs none"
     return str(find_model(config) or f"{config.model} is not here yet; `longrein prepare` fetches it")
 
 
 async def _memory(config: Config) -> str:
-    if isinstance(config.engine, Teacher) or not (folder := find_model(config)):
+    if isinstance(config.engine, ChatBackend) or not (folder := find_model(config)):
         return "no estimate without the model's files"
-    from longrein.jobs.memory import describe_memory  # imports torch
+    from longrein.training.memory_check import describe_memory  # imports torch
 
     return describe_memory(config, folder)
 

@@ -6,23 +6,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
+from longrein.config.schema import Config
 from longrein.core.episode import Episode, Group
 from longrein.core.errors import InputError, JobError
-from longrein.core.progress import Progress
-from longrein.jobs.config import Config
-from longrein.jobs.fit import refuse_overlong
-from longrein.jobs.inputs import describe_inputs, differences
-from longrein.jobs.mix import by_part, load_mix
-from longrein.jobs.players import open_players
-from longrein.jobs.resume import fingerprint, refuse_changes
-from longrein.jobs.stage import model_to_sample, open_gateway, validation_round
-from longrein.jobs.tasks import runnable
+from longrein.inference.policy import model_to_sample, open_gateway, validation_round
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.rollout.scores import Scores, score
 from longrein.rollout.uncertainty import Interval, mean_interval
+from longrein.runners.local import open_runner
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
 from longrein.runs.inputs import Inputs, read_inputs, write_inputs
+from longrein.system.progress import Progress
+from longrein.tasks.context_check import check_context
+from longrein.tasks.inputs import describe_inputs, differences
+from longrein.tasks.loading import runnable
+from longrein.tasks.mix import by_part, load_mix
+from longrein.training.resume import check_config_unchanged, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,12 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
         raise InputError("env.val: there is no task to evaluate on")
     folder, inputs = model_to_sample(config), describe_inputs(config, {"val": tasks})
     with _own_folder(config, inputs, fingerprint(folder) if folder else "") as (run, database):
-        async with open_players(config) as players:
-            tasks = runnable(await players.prepare_each(tasks, progress))
+        async with open_runner(config) as runner:
+            tasks = runnable(await runner.prepare_each(tasks, progress))
             async with open_gateway(config, folder, run.path) as gateway:
-                refuse_overlong(config, tasks, gateway.responder)
+                check_context(config, tasks, gateway.responder)
                 round = validation_round(config, 0, tasks)
-                scheduler = Scheduler(config.rollout, gateway, players.play, progress)
+                scheduler = Scheduler(config.rollout, gateway, runner.play, progress)
                 groups = await scheduler.finish(round, _played(database, round), lambda e: database.add(0, [e], {}))
         scheduler.account_for_voids(groups)
     return _summed_up(config, run, groups, inputs)
@@ -73,7 +73,7 @@ def _own_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[
         for mark in sorted(config.out.glob(f"eval-*/{_UNFINISHED}"), reverse=True):
             with suppress(InputError, JobError, FileNotFoundError):  # another config's, or still running
                 if mark.read_text() == weights:
-                    refuse_changes(run := RunFolder(mark.parent), config)
+                    check_config_unchanged(run := RunFolder(mark.parent), config)
                     if changed := "; ".join(differences(read_inputs(run.path) or inputs, inputs)):
                         log.warning("The unfinished eval in %s is not resumed: %s.", run.path, changed)
                         continue

@@ -3,13 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 
+from longrein.config.schema import Config
 from longrein.core.errors import InputError
-from longrein.core.progress import Progress
-from longrein.jobs.config import Config
-from longrein.jobs.mix import load_mix
-from longrein.jobs.players import open_players
-from longrein.jobs.stage import model_to_sample
-from longrein.jobs.tasks import runnable
+from longrein.inference.policy import model_to_sample
+from longrein.runners.local import open_runner
+from longrein.system.progress import Progress
+from longrein.tasks.loading import runnable
+from longrein.tasks.mix import load_mix
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ async def prepare(config: Config, progress: Progress) -> Prepared:
     tasks = [*load_mix(config, "train"), *load_mix(config, "val")]
     if not tasks:
         raise InputError("there is no task to prepare: set env.train or env.val, or loosen the filters")
-    async with open_players(config) as players:
+    async with open_runner(config) as runner:
         # The model comes first, since a wrong name should not wait for an hour of builds.
         model = await asyncio.to_thread(model_to_sample, config) if config.model else None
-        ready = runnable(await players.prepare_each(tasks, progress))
+        ready = runnable(await runner.prepare_each(tasks, progress))
     kept = {id(task) for task in ready}
     return Prepared(len(ready), [task.id for task in tasks if id(task) not in kept], str(model) if model else None)

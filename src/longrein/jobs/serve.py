@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from longrein.config.schema import Config
+from longrein.core.chat import Rules
 from longrein.core.episode import Episode
-from longrein.core.line import Rules
-from longrein.jobs.config import Config
-from longrein.jobs.stage import model_to_sample, open_gateway
+from longrein.inference.policy import model_to_sample, open_gateway
 from longrein.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,16 @@ async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
     with run.writing("serve") as database:
         run.write_config(config.written())
         async with open_gateway(config, folder, run.path) as gateway:
-            with gateway.open(rules) as line:
-                started, endpoint = time.monotonic(), line.endpoint
+            with gateway.open(rules) as session:
+                started, endpoint = time.monotonic(), session.endpoint
                 try:
                     announce(Serving(endpoint.base_url, endpoint.api_key, endpoint.model, str(run.path)))
-                    await line.limit(None)
+                    await session.limit(None)
                 except asyncio.CancelledError:
                     log.debug("Stopped by hand.")
                 finally:
-                    episode = Episode("serve", "val", 0, "done", None, line.calls, seconds=time.monotonic() - started)
+                    episode = Episode(
+                        "serve", "val", 0, "done", None, session.calls, seconds=time.monotonic() - started
+                    )
                     database.add(0, [episode], {})
-                    log.info("Stored %d calls in %s.", len(line.calls), run.path)
+                    log.info("Stored %d calls in %s.", len(session.calls), run.path)

@@ -1,34 +1,34 @@
 """The `train` job: check the input, set up the parts, run the loop."""
 
-import importlib.util
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from longrein.core.background import in_own_thread
-from longrein.core.chat import Teacher
+from longrein.config.schema import Config
+from longrein.core.chat import ChatBackend
 from longrein.core.errors import InputError
-from longrein.core.progress import Progress
 from longrein.core.world import Task
-from longrein.jobs.batches import Batches
-from longrein.jobs.config import Config
-from longrein.jobs.fit import refuse_overlong
-from longrein.jobs.inputs import describe_inputs, record_inputs
-from longrein.jobs.loop import Loop
-from longrein.jobs.mix import load_mix, refuse_idle_parts
-from longrein.jobs.model import fetch_model
-from longrein.jobs.players import open_players
-from longrein.jobs.records import Records
-from longrein.jobs.resume import refuse_changes, refuse_other_initial
-from longrein.jobs.stage import open_policy
-from longrein.jobs.tasks import runnable
-from longrein.jobs.warm_start import open_teacher, tasks_to_show, taught_by
+from longrein.inference.model import fetch_model
+from longrein.inference.policy import open_policy
 from longrein.rollout.scheduler import Scheduler
+from longrein.runners.local import open_runner
 from longrein.runs.folder import RunFolder
 from longrein.runs.inputs import Change, read_inputs
 from longrein.runs.trace import Trace
 from longrein.runs.trackers import open_trackers, require_trackers
+from longrein.system.background import in_own_thread
+from longrein.system.extras import require_extra
+from longrein.system.progress import Progress
+from longrein.tasks.context_check import check_context
+from longrein.tasks.inputs import describe_inputs, record_inputs
+from longrein.tasks.loading import runnable
+from longrein.tasks.mix import check_parts_have_tasks, load_mix
+from longrein.training.batches import Batches
+from longrein.training.loop import Loop
+from longrein.training.records import Records
+from longrein.training.resume import check_config_unchanged, check_initial_model
+from longrein.training.warm_start import open_teacher, teacher_sessions, warm_start_tasks
 
 log = logging.getLogger(__name__)
 
@@ -47,29 +47,29 @@ class Trained:
 
 
 async def train(config: Config, progress: Progress) -> Trained:
-    if isinstance(config.engine, Teacher):
+    if isinstance(config.engine, ChatBackend):
         raise InputError(
             f"engine.kind: {config.engine.kind} does not sample from the model, so it serves `eval` and not `train`. "
             "To learn from it, name it as learner.warm_start.engine."
         )
     train_tasks = load_mix(config, "train")
     val_tasks = load_mix(config, "val", config.validation.limit)
-    refuse_idle_parts(config, train_tasks)
+    check_parts_have_tasks(config, train_tasks)
     if not train_tasks:
         raise InputError("env.train: there is no task to train on")
-    tasks_to_show(config, train_tasks)
+    warm_start_tasks(config, train_tasks)
     run = RunFolder(config.out)
-    if config.learner.lora and not importlib.util.find_spec("peft"):
-        raise InputError("learner.lora: it needs peft: run `pip install 'longrein[lora]'`")
+    if config.learner.lora:
+        require_extra("lora", "peft", "learner.lora")
     require_trackers(config.tracking)
     needs_initial = config.learner.lora or config.learner.kl
     initial = fetch_model(config) if needs_initial or not run.checkpoints.latest() else None
 
     with run.writing("train") as database:
         if database.has_metrics():  # a run that never got going binds nothing
-            refuse_changes(run, config)
+            check_config_unchanged(run, config)
         if initial and needs_initial:
-            refuse_other_initial(run, initial)
+            check_initial_model(run, initial)
         run.write_config(config.written())
         counted = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
         config = config.model_copy(update={"learner": counted})
@@ -77,7 +77,7 @@ async def train(config: Config, progress: Progress) -> Trained:
         with open_trackers(config.tracking, run.path, config.written()) as track:
             records = Records(config, run, database, progress, track=track)
             await _run(config, train_tasks, val_tasks, initial, records)
-            await records.tidy(at_end=True)
+            await records.prune_and_plot(at_end=True)
         last = run.checkpoints.latest()
         assert last
         val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
@@ -102,20 +102,20 @@ async def _run(
     records.database.supersede_after(start)
     record_inputs(run.path, records.database, describe_inputs(config, {"train": train_tasks, "val": val_tasks}), start)
 
-    async with open_teacher(config, start) as teacher, open_players(config) as players:
-        train_tasks = runnable(await players.prepare_each(train_tasks, progress))
-        val_tasks = runnable(await players.prepare_each(val_tasks, progress))
-        refuse_idle_parts(config, train_tasks)
+    async with open_teacher(config, start) as teacher, open_runner(config) as runner:
+        train_tasks = runnable(await runner.prepare_each(train_tasks, progress))
+        val_tasks = runnable(await runner.prepare_each(val_tasks, progress))
+        check_parts_have_tasks(config, train_tasks)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
-        from longrein.jobs.learners import colocation, open_learner  # imports torch
+        from longrein.training.learners import colocation, open_learner  # imports torch
 
         async with open_policy(config, folder, lora.rank if lora else None, colocation(config, folder)) as policy:
-            refuse_overlong(config, [*train_tasks, *val_tasks], policy.responder)
-            scheduler = Scheduler(config.rollout, policy.gateway, players.play, progress)
-            teaching = (
-                Scheduler(config.rollout, taught_by(teacher, policy), players.play, progress) if teacher else None
+            check_context(config, [*train_tasks, *val_tasks], policy.responder)
+            scheduler = Scheduler(config.rollout, policy.gateway, runner.play, progress)
+            teacher_scheduler = (
+                Scheduler(config.rollout, teacher_sessions(teacher, policy), runner.play, progress) if teacher else None
             )
-            batches = Batches(config, train_tasks, scheduler, teaching)
+            batches = Batches(config, train_tasks, scheduler, teacher_scheduler)
             async with open_learner(config, policy.model, start, initial) as learner:
                 if checkpoint:
                     await in_own_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)

@@ -13,16 +13,16 @@ import orjson
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from longrein.core.aws import Service, open_service
+from longrein.config.schema import Config
 from longrein.core.errors import Fault, InputError
-from longrein.core.serving import serving
 from longrein.core.world import Broken, Task
-from longrein.jobs.config import Config
-from longrein.jobs.players import Here, open_here
-from longrein.jobs.tasks import load_tasks
-from longrein.rollout.contract import SESSION_HEADER, Receipt, Rollout, report_of
-from longrein.rollout.far_line import FarLine
 from longrein.rollout.play import Result, play
+from longrein.runners.agentcore.contract import SESSION_HEADER, Receipt, Rollout, report_of
+from longrein.runners.local import Here, open_here
+from longrein.runners.remote_session import RemoteSession
+from longrein.system.aws import Service, open_service
+from longrein.system.serving import serving
+from longrein.tasks.loading import load_tasks
 
 log = logging.getLogger(__name__)
 
@@ -93,18 +93,18 @@ class _Worker:
         return task
 
     async def _episode(self, task: Task, rollout: Rollout, key: str) -> None:
-        line, result, here = FarLine(rollout), Result("void", None, "the worker was stopped"), self.here
+        session, result, here = RemoteSession(rollout), Result("void", None, "the worker was stopped"), self.here
         try:
             async with self.places:
                 await here.env.prepare(task, here.runtime)
-                result = await play(here.env, task, here.runtime, here.agent, line, recorded=False)
+                result = await play(here.env, task, here.runtime, here.agent, session, recorded=False)
         except Exception as error:  # it must not end the other episodes
             log.warning("%s failed.", task.id, exc_info=not isinstance(error, Fault))
             result = Result("void", None, f"the worker failed: {error}")
         finally:
             log.info("%s: %s, %s", task.id, result.outcome, result.grade.reward if result.grade else result.detail)
             try:
-                body = orjson.dumps(report_of(result, line.endpoint.stderr.text()))
+                body = orjson.dumps(report_of(result, session.endpoint.stderr.text()))
                 await self.s3.call("put_object", Bucket=rollout.s3_bucket, Key=key, Body=body)
             except Fault as fault:
                 log.warning("The result of %s cannot be stored: %s", task.id, fault)

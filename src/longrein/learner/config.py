@@ -15,17 +15,17 @@ from pydantic import (
     model_validator,
 )
 
-from longrein.core.chat import Teacher
+from longrein.algorithms.config import AlgorithmConfig
+from longrein.core.chat import ChatBackend
 from longrein.core.settings import Settings, as_list
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Level = Literal["group", "batch", "none"]
 
 
 class WarmStart(Settings):
     """The run's first steps train by likelihood on the episodes that a teacher passes."""
 
-    engine: SerializeAsAny[Teacher]
+    engine: SerializeAsAny[ChatBackend]
     """`{kind: reference}`, which is the default, or `openai` with its keys."""
     steps: PositiveInt = 10
     """They count among `learner.steps`."""
@@ -46,7 +46,7 @@ class Lora(Settings):
     """Names of linear layers. By default all that end in `_proj`."""
 
 
-class LearnerConfig(Settings):
+class LearnerConfig(AlgorithmConfig):
     steps: PositiveInt = 100
     """How many the run takes in all."""
     epochs: PositiveFloat | None = None
@@ -65,31 +65,8 @@ class LearnerConfig(Settings):
     """AdamW's."""
     max_grad_norm: PositiveFloat = 1.0
     """A longer gradient is scaled down to this."""
-    reward_bias: float = 0.0
-    """Added to each reward. A baseline undoes it."""
-    reward_scale: PositiveFloat = 1.0
-    """Applied after the bias. Normalising undoes it."""
-    baseline: Level = "group"
-    """An episode's advantage is its reward less the mean of these."""
-    normalise: Level = "group"
-    """It is then divided by its root mean square over these. With the same baseline, that is the standard deviation."""
-    discount: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """A call's advantage is multiplied by this for each later call of its episode."""
-    reward_discount: Annotated[float, Field(gt=0, le=1)] | None = None
-    """As AReaL's `turn_discount`: a call's reward is its episode's, multiplied by this for each later call. The bias,
-    the scale, the baseline and the normalising then apply to each sampled token, and not to each episode."""
-    average: Literal["token", "episode"] = "token"
-    """What weighs the same in the loss."""
     minibatches: PositiveInt = 1
     """Updates in a step, each on a run of the batch's calls. All but the first cost one more forward pass."""
-    clip: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """The ratio of current to proximal probability is clipped to 1 - clip and 1 + clip_high."""
-    clip_high: PositiveFloat | None = None
-    """The clip's upper side. By default `clip`."""
-    kl: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the initial model. It costs a forward pass, and without LoRA a copy."""
-    behaviour_cap: PositiveFloat = 2.0
-    """The most that a token's weight rises because the learner finds it likelier than the sampler did."""
     token_budget: PositiveInt | None = None
     """Tokens whose activations are held at once. It sets the memory, and never changes the gradient. By default as many
     as the accelerator's free memory holds, and 1,536 on a CPU."""

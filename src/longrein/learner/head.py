@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longrein.algorithms.loss import LossInputs
 from longrein.core.tokens import Indices
-from longrein.learner.terms import Terms
+from longrein.learner.token_batch import TokenBatch
 from longrein.models.device import upload
 from longrein.models.network import Network
 
-Loss = Callable[[Tensor, Terms], Tensor]
+Loss = Callable[[LossInputs], Tensor]
 
 
 class Head:
-    """Serves one batch, and keeps the logprob that it found for each term. It never waits for the device."""
+    """Serves one batch, and keeps the logprob that it found for each sampled token. It never waits for the device."""
 
     def __init__(self, network: Network, dtype: torch.dtype, loss: Loss | None, size: int, chunk: int) -> None:
         self.network, self.dtype, self._loss, self._chunk = network, dtype, loss, chunk
@@ -26,18 +27,18 @@ class Head:
         mixed = self.dtype == torch.bfloat16
         return torch.autocast(self.network.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False)
 
-    def backward(self, hidden: Tensor, rows: Indices, terms: Terms) -> Tensor:
-        """Add the terms' gradient to the head's weights, and give their gradient at `hidden` [n, hidden].
+    def backward(self, hidden: Tensor, rows: Indices, batch_tokens: TokenBatch) -> Tensor:
+        """Add the tokens' gradient to the head's weights, and give their gradient at `hidden` [n, hidden].
 
-        `rows` says which row of `hidden` predicts each term. Terms with the same row and temperature share logits.
+        `rows` says which row of `hidden` predicts each token. Those with the same row and temperature share logits.
         """
         gradient, device = torch.zeros_like(hidden), hidden.device
-        keys, shared = np.unique(np.stack([rows, terms.temperature], 1), axis=0, return_inverse=True)
+        keys, shared = np.unique(np.stack([rows, batch_tokens.temperature], 1), axis=0, return_inverse=True)
         shared, logits = shared.ravel(), self.network.head(self.dtype)
         for start in range(0, len(keys), self._chunk):
             row, temperature = keys[start : start + self._chunk].T
             here = (shared >= start) & (shared < start + self._chunk)
-            own, places = terms[here], upload(row.astype(np.int64), device)
+            own, places = batch_tokens[here], upload(row.astype(np.int64), device)
             chunk = hidden.detach()[places].requires_grad_()
             logit_row, target, index = upload(np.stack([shared[here] - start, own.target, own.index]), device)
             with self.autocast():
@@ -47,7 +48,7 @@ class Head:
             logprobs = scores.log_softmax(-1).view(-1).gather(0, logit_row * scores.shape[1] + target)
             del scores
             if self._loss:
-                self._loss(logprobs, own).backward()
+                self._loss(LossInputs(logprobs, *upload(own.loss_inputs, device).T)).backward()
                 assert chunk.grad is not None
                 gradient.index_add_(0, places, chunk.grad)
             self.logprobs.index_copy_(0, index, logprobs.detach())

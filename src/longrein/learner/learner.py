@@ -14,18 +14,18 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from longrein.algorithms.advantages import Example
+from longrein.algorithms.loss import kl_divergence, policy_loss
 from longrein.core.engine import Model, Weights
 from longrein.core.errors import JobError
 from longrein.core.tokens import Logprobs
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.head import Loss
-from longrein.learner.loss import divergence, policy_loss
 from longrein.learner.passes import run_pass
 from longrein.learner.plan import Plan
 from longrein.learner.planner import Planner
-from longrein.learner.tensors import held_like, load_tensors, whole
-from longrein.learner.terms import sampled_logprobs, sampled_versions
+from longrein.learner.tensors import full_tensor, load_tensors, shard_like
+from longrein.learner.token_batch import rollout_logprobs, rollout_versions
 from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
 
@@ -48,7 +48,7 @@ class Learner:
         tune(device)
         self.planner = Planner(config, model, device, self._dtype)
         self._adapter: Adapter | None = None
-        self._initial: Network | None = None
+        self._reference: Network | None = None
         with self.planner.holding_state():
             # What is trained is fp32, since bf16 would round a small update away.
             self.network = self._load(model, device, self._dtype if config.lora else torch.float32)
@@ -57,8 +57,8 @@ class Learner:
 
                 self._adapter = lora.Adapter(self.network.module, config.lora, seed)
             elif config.kl:
-                self._initial = self._load(replace(model, folder=initial or model.folder), device, torch.float32)
-            for network in filter(None, [self.network, self._initial]):
+                self._reference = self._load(replace(model, folder=initial or model.folder), device, torch.float32)
+            for network in filter(None, [self.network, self._reference]):
                 network.settle()
         self._parameters = {name: w for name, w in self.network.module.named_parameters() if w.requires_grad}
         self._optimizer = torch.optim.AdamW(
@@ -91,7 +91,9 @@ class Learner:
 
     def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
         """Write a folder that transformers loads, the optimiser's state as a file, and the adapter if there is one."""
-        if not torch.isfinite(whole(torch.nn.utils.get_total_norm(w.detach() for w in self._parameters.values()))):
+        if not torch.isfinite(
+            full_tensor(torch.nn.utils.get_total_norm(w.detach() for w in self._parameters.values()))
+        ):
             raise JobError(f"the weights after step {self._version} are not finite. {_DIVERGED}")
         self._save_model(model, torch.float32)
         if self._adapter and adapter:
@@ -107,7 +109,7 @@ class Learner:
         for entry, tensor in load_tensors(optimizer).items():
             key, _, name = entry.partition("/")
             weight = self._parameters[name]
-            self._optimizer.state[weight][key] = held_like(weight, tensor)
+            self._optimizer.state[weight][key] = shard_like(weight, tensor)
 
     def _load(self, model: Model, device: torch.device, dtype: torch.dtype) -> Network:
         return Network(model, device, dtype)
@@ -121,26 +123,26 @@ class Learner:
         return self.planner.retrying(attempt, batch)
 
     def _learn(self, batch: Sequence[Example]) -> dict[str, float]:
-        taught = self._version < self._config.warm_steps
-        if self._config.kl and not taught:
-            batch = _with(batch, "initial", self._initial_logprobs(batch))
-        first, *later = _minibatches(batch, 1 if taught else self._config.minibatches)
-        proximal = [self.logprobs(part) for part in later]  # the first minibatch's come with its own pass
-        logprobs = np.concatenate([self.backward(first), *proximal])
-        metrics = {"warm_start_loss": -float(logprobs.mean())} if taught else self._compare(batch, logprobs)
+        is_sft = self._version < self._config.warm_steps
+        if self._config.kl and not is_sft:
+            batch = _with(batch, "ref_logprobs", self._ref_logprobs(batch))
+        first, *later = _minibatches(batch, 1 if is_sft else self._config.minibatches)
+        old = [self.logprobs(part) for part in later]  # the first minibatch's come with its own pass
+        logprobs = np.concatenate([self.backward(first), *old])
+        metrics = {"warm_start_loss": -float(logprobs.mean())} if is_sft else self._compare(batch, logprobs)
         norms = [self._update()]
-        for part, before in zip(later, proximal, strict=True):
-            self.backward(_with(part, "proximal", before))
+        for part, before in zip(later, old, strict=True):
+            self.backward(_with(part, "old_logprobs", before))
             norms.append(self._update())
         return {**metrics, "grad_norm": fmean(norms), "trained_tokens": len(logprobs), "lr": self._lr}
 
     def _compare(self, batch: Sequence[Example], logprobs: Logprobs) -> dict[str, float]:
         """Only on tokens of these very weights must sampler and learner agree."""
-        gaps, ages = np.abs(logprobs - sampled_logprobs(batch)), self._version - sampled_versions(batch)
+        gaps, ages = np.abs(logprobs - rollout_logprobs(batch)), self._version - rollout_versions(batch)
         parts = {"gap": gaps[ages <= 0], "stale_gap": gaps[ages > 0], "staleness": ages if ages.any() else ages[:0]}
         if self._config.kl:
-            initial = np.concatenate([example.initial for example in batch if example.initial is not None])
-            parts["kl"] = divergence(torch.from_numpy(logprobs), torch.from_numpy(initial)).numpy()
+            ref = np.concatenate([example.ref_logprobs for example in batch if example.ref_logprobs is not None])
+            parts["kl"] = kl_divergence(torch.from_numpy(logprobs), torch.from_numpy(ref)).numpy()
         metrics = {name: float(values.mean()) for name, values in parts.items() if len(values)}
         if metrics.get("gap", 0) > self._config.max_gap:
             raise JobError(
@@ -151,7 +153,7 @@ class Learner:
         return metrics
 
     def _update(self) -> float:
-        norm = float(whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)))
+        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)))
         if not math.isfinite(norm):
             raise JobError(f"the gradient of step {self._version + 1} is not finite. {_DIVERGED}")
         self._optimizer.param_groups[0]["lr"] = self._lr
@@ -164,12 +166,12 @@ class Learner:
     def _lr(self) -> float:
         return self._config.lr_of(self._version + 1)
 
-    def _initial_logprobs(self, batch: Sequence[Example]) -> Logprobs:
+    def _ref_logprobs(self, batch: Sequence[Example]) -> Logprobs:
         if self._adapter:
             with self._adapter.off():
                 return self.logprobs(batch)
-        assert self._initial
-        return self._pass(self._initial, batch)
+        assert self._reference
+        return self._pass(self._reference, batch)
 
     def _tensors(self) -> Mapping[str, Tensor]:
         return self._adapter or {name: weight.detach() for name, weight in self._parameters.items()}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from longrein.core.errors import InputError
 from longrein.learner.config import Lora
-from longrein.learner.tensors import held_like, is_first, whole
+from longrein.learner.tensors import full_tensor, is_rank_zero, shard_like
 
 
 class Adapter(Mapping[str, Tensor]):
@@ -53,15 +53,15 @@ class Adapter(Mapping[str, Tensor]):
 
     def save(self, folder: Path) -> None:
         """Every rank must call it."""
-        trained = {name: whole(weight) for name, weight in self._peft.named_parameters() if weight.requires_grad}
-        if is_first():
+        trained = {name: full_tensor(weight) for name, weight in self._peft.named_parameters() if weight.requires_grad}
+        if is_rank_zero():
             self._peft.save_pretrained(str(folder), state_dict=trained, save_embedding_layers=False)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         for name, tensor in load_file(folder / "adapter_model.safetensors").items():
             weight = self._peft.get_parameter(f"{name.removesuffix('.weight')}.default.weight")
-            weight.copy_(held_like(weight, tensor))
+            weight.copy_(shard_like(weight, tensor))
 
 
 def _targets(module: Any, config: Lora) -> list[str]:

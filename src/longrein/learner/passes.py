@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from longrein.algorithms.advantages import Example
 from longrein.core.tokens import Logprobs
-from longrein.learner.advantages import Example
 from longrein.learner.head import Head, Loss
 from longrein.learner.plan import Plan
 from longrein.learner.sequence_pass import backward_calls, backward_leaves
-from longrein.learner.terms import pack
+from longrein.learner.token_batch import pack
 from longrein.learner.tree_pass import backward_tree
 from longrein.models.network import Network
 
@@ -22,13 +22,13 @@ def run_pass(
     loss: Loss | None = None,
 ) -> Logprobs:
     """The logprob of each sampled token. With a loss, its gradient is added to the weights'."""
-    tree, terms = pack(batch)
-    head = Head(network, dtype, loss, len(terms), plan.logit_rows)
+    tree, batch_tokens = pack(batch)
+    head = Head(network, dtype, loss, len(batch_tokens), plan.logit_rows)
     with torch.set_grad_enabled(loss is not None):
         if network.length_matters:
-            backward_calls(head, batch, terms, plan)
+            backward_calls(head, batch, batch_tokens, plan)
         elif network.why_no_tree:
-            backward_leaves(head, tree, terms, plan)
+            backward_leaves(head, tree, batch_tokens, plan)
         else:
-            backward_tree(head, tree, terms, plan)
+            backward_tree(head, tree, batch_tokens, plan)
     return head.logprobs.numpy(force=True)

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import torch
 
+from longrein.algorithms.advantages import Example
 from longrein.core.engine import Model
 from longrein.core.errors import JobError
 from longrein.learner import sizing
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 from longrein.learner.plan import Plan
 from longrein.models.device import free_memory, release_memory, uses_host_memory

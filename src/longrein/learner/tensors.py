@@ -8,13 +8,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Every rank must call it."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.detach()
 
 
-def held_like(weight: Any, tensor: Tensor) -> Tensor:
+def shard_like(weight: Any, tensor: Tensor) -> Tensor:
     """A copy on the weight's device, and if it has the weight's shape, only of the part that this rank holds."""
     if not hasattr(weight, "placements") or tensor.shape != weight.shape:
         return tensor.to(weight.device, copy=True)
@@ -23,7 +23,7 @@ def held_like(weight: Any, tensor: Tensor) -> Tensor:
     return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None).clone()
 
 
-def is_first() -> bool:
+def is_rank_zero() -> bool:
     return not (
         torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()
     )

@@ -13,27 +13,27 @@ import torch
 from torch import Tensor
 
 from longrein.core.tokens import Indices, common_prefix
-from longrein.core.tree import TokenTree
 from longrein.learner.context import Context
 from longrein.learner.head import Head
 from longrein.learner.plan import Plan
 from longrein.learner.run_attention import RunAttention
-from longrein.learner.terms import Terms
+from longrein.learner.token_batch import TokenBatch
+from longrein.learner.tree import TokenTree
 from longrein.models.attention import Attend, Paths, Scoring
 from longrein.models.blocks import Span
 from longrein.models.device import upload
 
 
-def backward_tree(head: Head, tree: TokenTree, terms: Terms, plan: Plan) -> None:
+def backward_tree(head: Head, tree: TokenTree, batch_tokens: TokenBatch, plan: Plan) -> None:
     """Add the loss's gradient to the model's weights."""
     runs = tree.split(plan.budget)
     walk = _Walk(head, tree, plan, runs)
     for run in reversed(runs):
-        _backward(head, walk.forward(run), run, terms.within(run))
+        _backward(head, walk.forward(run), run, batch_tokens.within(run))
 
 
-def _backward(head: Head, hidden: Tensor, run: range, terms: Terms) -> None:
-    gradient = head.backward(hidden, terms.node - run.start, terms)
+def _backward(head: Head, hidden: Tensor, run: range, batch_tokens: TokenBatch) -> None:
+    gradient = head.backward(hidden, batch_tokens.node - run.start, batch_tokens)
     if hidden.requires_grad:
         hidden.backward(gradient)
 
@@ -64,14 +64,14 @@ class _Walk:
             return layers[layer](queries, torch.stack([keys.to(dtype), values.to(dtype)]))
 
         with self._head.network.checkpointing(self._plan.checkpointing and torch.is_grad_enabled()):
-            return self._along(nodes[length:], paths, attend)
+            return self._forward_tree(nodes[length:], paths, attend)
 
     @torch.no_grad()
     def _move_to(self, path: Indices) -> None:
         for start in range(common_prefix(self._nodes, path), len(path), self._plan.budget):
             new = path[start : start + self._plan.budget]
             paths = Paths([Span(np.arange(start + len(new)), len(new))], self._device, self._head.dtype)
-            self._along(new, paths, partial(self._store, paths, start))
+            self._forward_tree(new, paths, partial(self._store, paths, start))
         self._nodes = path
 
     def _store(
@@ -82,8 +82,8 @@ class _Walk:
         keys, values = self._context.joined(layer, start, own)
         return paths.attend(queries, keys, values, scoring)
 
-    def _along(self, new: Indices, paths: Paths, attend: Attend) -> Tensor:
+    def _forward_tree(self, new: Indices, paths: Paths, attend: Attend) -> Tensor:
         with self._head.autocast():
-            return self._head.network.along(
+            return self._head.network.forward_tree(
                 upload(self._tree.tokens[new], self._device).long(), paths.positions, attend
             )

@@ -44,13 +44,13 @@ class Network:
         """Whether a token's state depends on how long the sequence is that it comes in."""
         with torch.no_grad():
             self._head = self._separate_head()
-            self.why_no_tree = self._refuse_tree()
+            self.why_no_tree = self._check_tree()
             """None if the model can take a tree. Such a model runs only through `along`."""
 
     def settle(self) -> None:
         """The module has all its weights now, an adapter's too."""
 
-    def along(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Hidden states [n, hidden] of tokens [n], whose attention is left to `attend`."""
         body = self.module.get_decoder()
         # Without a padding mask, transformers would wait for the device to look for packed sequences.
@@ -59,7 +59,7 @@ class Network:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def plain(self, tokens: Tensor) -> Tensor:
+    def forward_sequence(self, tokens: Tensor) -> Tensor:
         """Hidden states [n, hidden] of one sequence, with the model's own attention."""
         hidden: Tensor = (self.module.get_decoder() if self._head else self.module)(tokens[None], use_cache=False)[0][0]
         return hidden
@@ -123,7 +123,7 @@ class Network:
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
             return None
 
-    def _refuse_tree(self) -> str | None:
+    def _check_tree(self) -> str | None:
         kind = self.module.config.model_type
         if kind not in _TREE_MODELS or not self._head:
             return f"{kind} is not among the architectures that are known to take one"
@@ -132,10 +132,10 @@ class Network:
             return "its positions depend on the length of the sequence"
         own = self.module.config._attn_implementation
         tokens, spans = self._probe(8), [Span(np.arange(5), 5), Span(np.array([0, 1, 5, 6, 7]), 3)]
-        expected = torch.cat([self.plain(tokens[span.path])[-span.new :] for span in spans]).float()
+        expected = torch.cat([self.forward_sequence(tokens[span.path])[-span.new :] for span in spans]).float()
         self.module.set_attn_implementation(IMPLEMENTATION)
         paths = Paths(spans, self.device, self.module.dtype)
-        hidden = self.along(tokens, paths.positions, lambda _, *arguments: paths.attend(*arguments))
+        hidden = self.forward_tree(tokens, paths.positions, lambda _, *arguments: paths.attend(*arguments))
         if (hidden - expected).norm() > (1e-3 if hidden.dtype == torch.float32 else 0.25) * expected.norm():
             self.module.set_attn_implementation(own)
             return "a trial on a small tree differed from the model's own attention"

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from longrein.core.agent import Agent, AgentError
-from longrein.core.background import in_background
-from longrein.core.clock import pace_of, tick_for
+from longrein.core.checks import check_prompts, checked_grade, checked_message, checked_reference, checked_usage
 from longrein.core.episode import Outcome
 from longrein.core.errors import Fault
-from longrein.core.line import CONTEXT_FULL, Line
-from longrein.core.returned import check_prompts, checked_grade, checked_message, checked_reference, checked_usage
 from longrein.core.sandbox import Runtime, SandboxLost
+from longrein.core.session import CONTEXT_FULL, GatewaySession
 from longrein.core.world import Environment, Grade, Task, World, as_text
+from longrein.system.background import in_background
+from longrein.system.clock import pace_of, tick_for
 
 DEFAULT_TIMEOUT = 1800.0
 LONGEST_ATTEMPT = 86_400.0
@@ -37,21 +37,21 @@ class Result:
 
 
 async def play(
-    env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, line: Line, *, recorded: bool = True
+    env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, session: GatewaySession, *, recorded: bool = True
 ) -> Result:
     """Open the World, let the agent act until it ends or meets a limit, and grade what it left.
 
     `recorded` is false where the Line's calls are known only on another machine.
     """
-    agent, world = agent.variant(task.id, line.rules.seed), None
+    agent, world = agent.variant(task.id, session.rules.seed), None
     try:
         async with _bounded(agent), env.open(task, runtime) as world:
-            await brief(line, agent, world)
-            await world.begin(line.rules.seed)
+            await brief(session, agent, world)
+            await world.begin(session.rules.seed)
             check_prompts(world)
-            outcome, detail = await _act(agent, world, line)
-            if recorded and not line.calls:
-                raise Fault(no_model_call(line, detail or outcome))
+            outcome, detail = await _act(agent, world, session)
+            if recorded and not session.calls:
+                raise Fault(no_model_call(session, detail or outcome))
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
             acted, grade = time.monotonic(), await _grade(world)
@@ -81,28 +81,28 @@ async def _grade(world: World) -> Grade:
     return checked_grade(grade)
 
 
-async def brief(line: Line, agent: Agent, world: World | None) -> None:
+async def brief(session: GatewaySession, agent: Agent, world: World | None) -> None:
     """Tell the Line the tools' names, and the solution if it needs it."""
-    reference = checked_reference(await world.reference()) if world and line.needs_reference else ()
+    reference = checked_reference(await world.reference()) if world and session.needs_reference else ()
     if reference is None:
         raise Fault("it has no reference solution")
     actions = [agent.translate(action) for action in reference]
-    await line.amend(replace(line.rules, tool_names=agent.tool_names, reference=actions))
+    await session.update_rules(replace(session.rules, tool_names=agent.tool_names, reference=actions))
 
 
-def no_model_call(line: Line, detail: str) -> str:
-    return f"the agent made no model call: {line.refusal or detail}"
+def no_model_call(session: GatewaySession, detail: str) -> str:
+    return f"the agent made no model call: {session.refusal or detail}"
 
 
-async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
+async def _act(agent: Agent, world: World, session: GatewaySession) -> tuple[Outcome, str]:
     started = asyncio.Event()
-    limit = asyncio.create_task(_limit(line, world, started, agent.timeout or world.timeout or DEFAULT_TIMEOUT))
-    conversation = asyncio.create_task(_converse(agent, world, line, started))
+    limit = asyncio.create_task(_limit(session, world, started, agent.timeout or world.timeout or DEFAULT_TIMEOUT))
+    conversation = asyncio.create_task(_converse(agent, world, session, started))
     try:
         await asyncio.wait([limit, conversation], return_when=asyncio.FIRST_COMPLETED)
     finally:
         conversation.cancel()
-        line.close()
+        session.close()
         started.set()
         ended, said = await asyncio.gather(limit, conversation, return_exceptions=True)
 
@@ -112,9 +112,9 @@ async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
     if isinstance(said, Fault):
         raise said
     if ended != "done":
-        return ended, str(line.refusal or "") if ended != "max_calls" else ""
-    if line.refusal and line.refusal.code == CONTEXT_FULL:
-        return "context_full", str(line.refusal)
+        return ended, str(session.refusal or "") if ended != "max_calls" else ""
+    if session.refusal and session.refusal.code == CONTEXT_FULL:
+        return "context_full", str(session.refusal)
     if isinstance(said, AgentError | SandboxLost):
         return "agent_error", str(said)
     if isinstance(said, BaseException):
@@ -122,30 +122,30 @@ async def _act(agent: Agent, world: World, line: Line) -> tuple[Outcome, str]:
     return said, ""
 
 
-async def _limit(line: Line, world: World, started: asyncio.Event, seconds: float) -> Outcome:
+async def _limit(session: GatewaySession, world: World, started: asyncio.Event, seconds: float) -> Outcome:
     """Setting the agent up is not its time, unless that never ends."""
     with suppress(TimeoutError):
         await asyncio.wait_for(started.wait(), DEFAULT_TIMEOUT)
-    async with in_background(_follow_pace(line, world, tick_for(seconds))):
-        return await line.limit(seconds)
+    async with in_background(_follow_pace(session, world, tick_for(seconds))):
+        return await session.limit(seconds)
 
 
-async def _follow_pace(line: Line, world: World, tick: float) -> None:
+async def _follow_pace(session: GatewaySession, world: World, tick: float) -> None:
     pace = 1.0
     while True:
-        before, pace = pace, min(map(pace_of, [world.sandbox, *line.endpoint.hosts]))
+        before, pace = pace, min(map(pace_of, [world.sandbox, *session.endpoint.hosts]))
         if pace != before:
-            line.set_pace(pace)
+            session.set_pace(pace)
         await asyncio.sleep(tick)
 
 
-async def _converse(agent: Agent, world: World, line: Line, started: asyncio.Event) -> Outcome:
-    async with agent.open(world, line.endpoint) as answer:
+async def _converse(agent: Agent, world: World, session: GatewaySession, started: asyncio.Event) -> Outcome:
+    async with agent.open(world, session.endpoint) as answer:
         started.set()
         message = agent.first_message(world)
         for _ in range(_TURNS_A_CALL * agent.max_calls):
             reply = await answer(message)
-            with line.waiting():
+            with session.waiting():
                 if (response := await world.respond(as_text(reply))) is None:
                     return "max_turns" if world.out_of_turns else "done"
             message = checked_message(response, "respond()")

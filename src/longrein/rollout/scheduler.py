@@ -7,18 +7,19 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
+from longrein.core.chat import Rules
 from longrein.core.episode import Episode, Group
 from longrein.core.errors import JobError
-from longrein.core.line import Line, Rules, Switchboard, derive_seed
-from longrein.core.progress import Progress
+from longrein.core.session import GatewaySession, SessionFactory, derive_seed
 from longrein.core.timeline import Phase, phases
 from longrein.core.world import Split, Task
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.play import Result
+from longrein.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
-Runner = Callable[[Task, Split, Line], Awaitable[Result]]
+Runner = Callable[[Task, Split, GatewaySession], Awaitable[Result]]
 
 _MOST_LOSSES = 3
 """An episode that has seen more machines go may be what ends them."""
@@ -39,8 +40,8 @@ class Round:
 
 
 class Scheduler:
-    def __init__(self, config: RolloutConfig, switchboard: Switchboard, runner: Runner, progress: Progress) -> None:
-        self._config, self._switchboard, self._runner, self._progress = config, switchboard, runner, progress
+    def __init__(self, config: RolloutConfig, sessions: SessionFactory, runner: Runner, progress: Progress) -> None:
+        self._config, self._sessions, self._runner, self._progress = config, sessions, runner, progress
         self._places = asyncio.Semaphore(config.concurrency)
         self._recent: deque[str | None] = deque(maxlen=_RECENT)
         self._counts: dict[Split, tuple[int, int]] = {}
@@ -115,9 +116,9 @@ class Scheduler:
         voids = losses = 0
         while voids <= self._config.retries and losses <= _MOST_LOSSES:
             began = time.monotonic()
-            with self._switchboard.open(replace(round.rules, seed=seed)) as line:
-                result = await self._runner(task, round.split, line)
-            timeline += phases(began, (call.times for call in line.calls), result.grading, time.monotonic())
+            with self._sessions.open(replace(round.rules, seed=seed)) as session:
+                result = await self._runner(task, round.split, session)
+            timeline += phases(began, (call.times for call in session.calls), result.grading, time.monotonic())
             usage.update(result.usage)
             if result.outcome != "void":
                 break
@@ -129,12 +130,12 @@ class Scheduler:
             step=round.step,
             outcome=result.outcome,
             grade=result.grade,
-            calls=line.calls,
+            calls=session.calls,
             detail=result.detail,
             seconds=time.monotonic() - started,
             group=group,
             sample=sample,
-            stderr=line.endpoint.stderr.text(),
+            stderr=session.endpoint.stderr.text(),
             usage=dict(usage),
             phases=timeline,
         )

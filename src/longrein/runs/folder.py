@@ -12,11 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from longrein.core.errors import InputError, JobError
-from longrein.core.yaml_text import dump
 from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.database import Database
 from longrein.runs.durable import explaining_a_full_disk, write_whole
 from longrein.runs.figure import reward_figure
+from longrein.system.yaml_text import dump
 
 FORMAT = 1
 

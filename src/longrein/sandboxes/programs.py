@@ -7,8 +7,8 @@ from typing import Any
 
 import pyte
 
-from longrein.core.clock import Clock
 from longrein.core.sandbox import Process, Sandbox
+from longrein.system.clock import Clock
 
 ROWS, COLUMNS = 40, 160
 MAX_PROGRAMS = 16

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from longrein.core.clock import Clock
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Process, Sandbox
+from longrein.system.clock import Clock
 
 # One bash reads commands that end in NUL, and prints a mark before and after each. It is sent as one line, so that
 # its error messages count lines from the command's first. After each command it saves its folder and exported

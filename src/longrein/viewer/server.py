@@ -13,9 +13,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from longrein.core.errors import JobError
-from longrein.core.serving import serving
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
+from longrein.system.serving import serving
 from longrein.viewer import queries
 from longrein.viewer.conversation import conversation
 from longrein.viewer.tokens import find_tokenizer, pieces

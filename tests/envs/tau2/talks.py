@@ -6,8 +6,7 @@ from pathlib import Path
 
 import longrein
 from longrein.agents.basic import Basic
-from longrein.core.chat import Responder, Response, tool_call
-from longrein.core.line import Rules
+from longrein.core.chat import Responder, Response, Rules, tool_call
 from longrein.envs.tau2 import Tau2
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.server import Gateway
@@ -53,8 +52,8 @@ async def stage():
     """Gives a function that plays a whole episode, through the gateway and the basic agent."""
 
     async def talk(env, assistant, user, judge=None, task=None, **agent):
-        voices = {"env.user": user, "env.judge": judge}
-        async with env.ready(lambda speaker, place: nullcontext(voices[place])) as ready:
+        clients = {"env.user": user, "env.judge": judge}
+        async with env.ready(lambda model, place: nullcontext(clients[place])) as ready:
             with gateway.answered_by(assistant).open(Rules(0, 1.0, 500, 100)) as line:
                 return await play(ready, task or env.load("val")[0], None, Basic(**agent), line)
 

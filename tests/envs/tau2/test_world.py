@@ -6,7 +6,7 @@ import json
 import pytest
 
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import CONTEXT_FULL, Refused
+from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.envs.tau2 import Tau2
 from longrein.envs.tau2.domains import State, domain_named
 from tests.envs.tau2.talks import CANCEL, REFUND, STOP, TASK, Says, criteria, own

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from longrein.agents.inside import Inside, Place, failure
+from longrein.agents.inside import Inside, Placement, failure
 from longrein.agents.opencode import release
 from longrein.core.agent import AgentError, Conversation, Endpoint
 from longrein.core.errors import Fault, InputError, JobError
@@ -98,7 +98,7 @@ class Opencode(Inside):
         for target, source in (await asyncio.to_thread(self._programs, done.stdout.strip())).items():
             await sandbox.put(source, target)
 
-    def _config(self, place: Place, tools: Sequence[Tool], world: World) -> Mapping[str, Any]:
+    def _config(self, place: Placement, tools: Sequence[Tool], world: World) -> Mapping[str, Any]:
         endpoint = place.endpoint
         context = endpoint.context or _ASSUMED_CONTEXT
         provider = {

@@ -14,8 +14,8 @@ from urllib.request import urlopen
 
 from filelock import FileLock
 
-from longrein.core.cache import cache_folder
 from longrein.core.errors import Fault
+from longrein.system.cache import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 from pydantic import ByteSize, PositiveInt
 
-from longrein.core.background import in_own_thread
 from longrein.core.engine import Engine, EngineConfig, Model
+from longrein.system.background import in_own_thread
 
 
 class Embedded(EngineConfig):

@@ -27,8 +27,8 @@ class PlainRunner:
             self._caches[reply] = None
         return replies
 
-    def advance(self, replies: Sequence[Reply]) -> Tensor:
-        return torch.stack([self._advance(reply) for reply in replies])
+    def decode(self, replies: Sequence[Reply]) -> Tensor:
+        return torch.stack([self._decode(reply) for reply in replies])
 
     def release(self, reply: Reply) -> None:
         self._caches.pop(reply, None)
@@ -36,7 +36,7 @@ class PlainRunner:
     def clear(self) -> None:
         self._caches.clear()
 
-    def _advance(self, reply: Reply) -> Tensor:
+    def _decode(self, reply: Reply) -> Tensor:
         network = self._network
         rope = getattr(network.config, "rope_parameters", None) or {}
         if network.length_matters and len(reply) - 1 == rope.get("original_max_position_embeddings"):

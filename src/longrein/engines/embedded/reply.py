@@ -42,7 +42,7 @@ class Runner(Protocol):
     def admit(self, replies: Sequence[Reply]) -> Sequence[Reply]:
         """Take on as many as there is room for, the first ones first."""
 
-    def advance(self, replies: Sequence[Reply]) -> Tensor:
+    def decode(self, replies: Sequence[Reply]) -> Tensor:
         """Feed each its last token. Gives the logits [replies, vocabulary] of the next."""
 
     def release(self, reply: Reply) -> None: ...

@@ -11,7 +11,9 @@ from longrein.core.engine import Sampling
 from longrein.models.device import upload
 
 
-def draw(logits: Tensor, settings: Sequence[Sampling], rngs: Sequence[random.Random]) -> tuple[list[int], list[float]]:
+def sample_tokens(
+    logits: Tensor, settings: Sequence[Sampling], rngs: Sequence[random.Random]
+) -> tuple[list[int], list[float]]:
     """A token and its logprob for each row of fp32 logits. A row's own random number decides, by inverse CDF.
 
     It waits for the device once, at its end.
@@ -25,7 +27,7 @@ def draw(logits: Tensor, settings: Sequence[Sampling], rngs: Sequence[random.Ran
     probabilities = (logits / temperatures if (columns[:, 0] != 1).any() else logits).softmax(-1)
     allowed = probabilities
     if len(narrowed := upload(np.flatnonzero(columns[:, 1] < 1), logits.device)):
-        allowed = probabilities.index_copy(0, narrowed, _nucleus(probabilities[narrowed], masses[narrowed]))
+        allowed = probabilities.index_copy(0, narrowed, _top_p(probabilities[narrowed], masses[narrowed]))
     cumulative = allowed.cumsum(-1)
     # A share in (0, 1] first reaches a token with mass, and never passes the last one.
     tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
@@ -33,7 +35,7 @@ def draw(logits: Tensor, settings: Sequence[Sampling], rngs: Sequence[random.Ran
     return list(map(int, ids)), logprobs
 
 
-def _nucleus(probabilities: Tensor, masses: Tensor) -> Tensor:
+def _top_p(probabilities: Tensor, masses: Tensor) -> Tensor:
     """Top-p: in each row, zero all but the fewest tokens that hold its mass, and at least one."""
     ordered, tokens = probabilities.sort(descending=True, stable=True)
     ordered[:, 1:].masked_fill_(ordered.cumsum(-1)[:, :-1] >= masses, 0)

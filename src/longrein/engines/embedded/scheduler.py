@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from transformers import AutoTokenizer
 
-from longrein.core.background import OwnThread, in_background, in_own_thread
 from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
@@ -18,10 +17,11 @@ from longrein.engines.embedded.budget import Budget
 from longrein.engines.embedded.packing import pack_linears
 from longrein.engines.embedded.plain_runner import PlainRunner
 from longrein.engines.embedded.reply import Reply, Runner
-from longrein.engines.embedded.sampling import draw
+from longrein.engines.embedded.sampling import sample_tokens
 from longrein.engines.embedded.tree_runner import TreeRunner
 from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
+from longrein.system.background import OwnThread, in_background, in_own_thread
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -109,9 +109,9 @@ class Scheduler:
             return ended
 
         replies, self._running = self._running, []
-        logits = self.runner.advance(replies)
-        drawn = draw(logits, [reply.sampling for reply in replies], [reply.rng for reply in replies])
-        for reply, token, logprob in zip(replies, *drawn, strict=True):
+        logits = self.runner.decode(replies)
+        sampled = sample_tokens(logits, [reply.sampling for reply in replies], [reply.rng for reply in replies])
+        for reply, token, logprob in zip(replies, *sampled, strict=True):
             reply.ids.append(token)
             reply.logprobs.append(logprob)
             reply.versions.append(self._version)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from longrein.core.tokens import Indices, Tokens
 from longrein.engines.embedded.budget import Budget, slot_shape
-from longrein.engines.embedded.cohort import Cohort, cohorts
+from longrein.engines.embedded.decode_batch import DecodeBatch, decode_batches
 from longrein.engines.embedded.prefix_cache import PrefixCache
 from longrein.engines.embedded.reply import Reply
 from longrein.models.attention import Paths, Scoring
@@ -25,9 +25,9 @@ class TreeRunner:
         self._network, self._budget = network, budget
         self._chunk = _CPU_PREFILL if network.device.type == "cpu" else _PREFILL
         (layers, heads, size), dtype = slot_shape(network), network.module.dtype
-        self._store = torch.empty(layers, 2, heads, budget.store, size, dtype=dtype, device=network.device)
+        self._kv_cache = torch.empty(layers, 2, heads, budget.store, size, dtype=dtype, device=network.device)
         self._logits = network.head(dtype)
-        self._store[:, :, :, 0] = 0  # padding may read it before any token has
+        self._kv_cache[:, :, :, 0] = 0  # padding may read it before any token has
         self.prefilled = 0
         """How many prompt tokens it has had to compute."""
         self.clear()
@@ -36,7 +36,7 @@ class TreeRunner:
         self._cache = PrefixCache(self._budget.store)
         self._slots: dict[Reply, Indices] = {}
         self._filled: dict[Reply, int] = {}
-        self._cohorts: dict[tuple[Reply, ...], Cohort] = {}
+        self._batches: dict[tuple[Reply, ...], DecodeBatch] = {}
         self._twin: dict[Reply, Reply] = {}
         """Replies with the same twin were alike before their last token, as a group's are at first."""
 
@@ -62,11 +62,11 @@ class TreeRunner:
             del work[:count]
         return admitted
 
-    def advance(self, replies: Sequence[Reply]) -> Tensor:
+    def decode(self, replies: Sequence[Reply]) -> Tensor:
         """Outside attention, replies that are alike so far are computed once."""
         self._regroup(replies)
-        ordered = [reply for members in self._cohorts for reply in members]
-        sizes, device = [len(members) for members in self._cohorts], self._network.device
+        ordered = [reply for members in self._batches for reply in members]
+        sizes, device = [len(members) for members in self._batches], self._network.device
         firsts: dict[tuple[Reply, int], tuple[int, int]] = {}  # its row among the distinct, and its place among all
         for place, reply in enumerate(ordered):
             firsts.setdefault((self._twin[reply], reply.last), (len(firsts), place))
@@ -80,13 +80,13 @@ class TreeRunner:
             parts = (
                 (new.index_select(1, spread) if shared else new).split(sizes, 1) for new in (queries, keys, values)
             )
-            pieces = zip(self._cohorts.values(), *parts, strict=True)
-            mixed = torch.cat([cohort.attend(layer, q, k, v, scoring) for cohort, q, k, v in pieces])
+            pieces = zip(self._batches.values(), *parts, strict=True)
+            mixed = torch.cat([batch.attend(layer, q, k, v, scoring) for batch, q, k, v in pieces])
             return mixed.index_select(0, distinct) if shared else mixed
 
-        hidden = self._network.along(tokens[distinct], positions[distinct], attend)
-        for cohort, own in zip(self._cohorts.values(), slots.split(sizes), strict=True):
-            cohort.finish_step(own)
+        hidden = self._network.forward_tree(tokens[distinct], positions[distinct], attend)
+        for batch, own in zip(self._batches.values(), slots.split(sizes), strict=True):
+            batch.finish_step(own)
         self._filled |= {reply: len(reply) for reply in replies}
         return self._logits(hidden)[upload(np.array([row[reply][0] for reply in replies]), device)]
 
@@ -95,33 +95,33 @@ class TreeRunner:
         del self._twin[reply]
         self._cache.remember(reply.tokens[:filled], slots[:filled])
         self._cache.release(slots)
-        self._cohorts = {members: cohort for members, cohort in self._cohorts.items() if reply not in members}
+        self._batches = {members: batch for members, batch in self._batches.items() if reply not in members}
 
     def _prefill(self, tokens: Tokens, spans: Sequence[Span]) -> None:
         device = self._network.device
-        paths = Paths(spans, device, self._store.dtype)
+        paths = Paths(spans, device, self._kv_cache.dtype)
         slots = upload(np.concatenate([span.path[-span.new :] for span in spans]), device)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            stored_keys, stored_values = self._store[layer]
+            stored_keys, stored_values = self._kv_cache[layer]
             stored_keys.index_copy_(1, slots, keys)
             stored_values.index_copy_(1, slots, values)
             return paths.attend(queries, stored_keys, stored_values, scoring)
 
-        self._network.along(upload(tokens, device).long(), paths.positions, attend)
+        self._network.forward_tree(upload(tokens, device).long(), paths.positions, attend)
         self.prefilled += len(tokens)
 
     def _regroup(self, replies: Sequence[Reply]) -> None:
         """Copy keys only for the cohorts whose members changed or whose rows are full."""
-        kept = {members: cohort for members, cohort in self._cohorts.items() if not cohort.is_full}
-        self._cohorts = kept
+        kept = {members: batch for members, batch in self._batches.items() if not batch.is_full}
+        self._batches = kept
         if sum(map(len, kept)) == len(replies):
             return
         path = {reply: self._slots[reply][: len(reply) - 1] for reply in replies}
         ordered = sorted(replies, key=lambda reply: path[reply].tobytes())
-        runs = cohorts([path[reply] for reply in ordered], self._budget.fits)
+        runs = decode_batches([path[reply] for reply in ordered], self._budget.fits)
         groups = [tuple(ordered[rows.start : rows.stop]) for rows in runs]
-        self._cohorts = kept = {members: kept[members] for members in groups if members in kept}
+        self._batches = kept = {members: kept[members] for members in groups if members in kept}
         for members in (members for members in groups if members not in kept):
-            room = self._budget.copies - sum(cohort.copied for cohort in kept.values())
-            kept[members] = Cohort([path[reply] for reply in members], self._store, room)
+            room = self._budget.copies - sum(batch.copied for batch in kept.values())
+            kept[members] = DecodeBatch([path[reply] for reply in members], self._kv_cache, room)

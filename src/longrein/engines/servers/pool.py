@@ -14,13 +14,13 @@ from typing import Any, Self
 import numpy as np
 from cachetools import LRUCache
 
-from longrein.core.background import in_background, in_own_thread
 from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault, InputError, JobError
-from longrein.core.line import derive_seed
+from longrein.core.session import derive_seed
 from longrein.core.tokens import Tokens, as_tokens
 from longrein.engines.servers.api import ServerError
 from longrein.engines.servers.replica import Replica, Version
+from longrein.system.background import in_background, in_own_thread
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault, InputError
-from longrein.core.line import CONTEXT_FULL, Refused
+from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.core.tokens import Tokens
 from longrein.engines.servers.api import Api, Part, Served, ServerError
 from longrein.engines.servers.launch import Process
@@ -80,7 +80,7 @@ class Replica:
         """Raises InputError if this server cannot serve the job, and ServerError if it does not answer."""
         await self._wake()
         served = await self.api.describe()
-        self._refuse_other_model(served)
+        self._check_model(served)
         if served.context < self._model.context - _RESERVED:
             raise InputError(
                 f"engine: {self.url} takes {served.context} tokens in a call, and the job needs {self._model.context}. "
@@ -160,7 +160,7 @@ class Replica:
         await self.api.load_adapter(name, version.folder)
         self._adapter = name
 
-    def _refuse_other_model(self, served: Served) -> None:
+    def _check_model(self, served: Served) -> None:
         """Loading our weights into another architecture could end the server. Names alone prove nothing."""
         theirs, ours = _shape(served.model), _shape(str(self._model.folder))
         for key in (key for key in theirs if theirs[key] != ours.get(key)):

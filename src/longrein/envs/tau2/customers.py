@@ -10,8 +10,8 @@ from longrein.core.chat import Tool
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
 from longrein.core.world import Action
+from longrein.envs.tau2.auxiliary import AuxiliaryClient
 from longrein.envs.tau2.scenarios import Scenario
-from longrein.envs.tau2.voice import Voice
 
 FAREWELL = re.compile("###(STOP|TRANSFER|OUT-OF-SCOPE)###")
 _MOST_CALLS = 20
@@ -28,14 +28,16 @@ class Customer(Protocol):
 class Simulated:
     """To its model, the agent is the user. It hears only what the agent says to it."""
 
-    def __init__(self, voice: Voice, prompt: str, tools: Sequence[Tool], seed: int, usage: Counter[str]) -> None:
-        self._voice, self._tools, self._seed, self._usage = voice, tools, seed, usage
+    def __init__(
+        self, client: AuxiliaryClient, prompt: str, tools: Sequence[Tool], seed: int, usage: Counter[str]
+    ) -> None:
+        self._client, self._tools, self._seed, self._usage = client, tools, seed, usage
         self._messages: list[Message] = [{"role": "system", "content": prompt}]
 
     async def answer(self, text: str, use: Use) -> str:
         self._messages.append({"role": "user", "content": text})
         for _ in range(_MOST_CALLS):
-            reply = await self._voice.ask(self._messages, self._tools, self._seed, self._usage)
+            reply = await self._client.ask(self._messages, self._tools, self._seed, self._usage)
             said = str(reply["content"] or "").strip()
             if not (calls := reply.get("tool_calls")):
                 self._messages.append({"role": "assistant", "content": (said := said or "(says nothing)")})

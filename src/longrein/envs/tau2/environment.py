@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt, PrivateAttr
 
+from longrein.core.auxiliary import AuxiliaryModel, Connect
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Runtime
 from longrein.core.settings import as_list, locate
-from longrein.core.speaker import Connect, Speaker
 from longrein.core.world import Broken, Environment, Preamble, Split, World
 from longrein.envs.selection import Selection
-from longrein.envs.tau2.voice import Voice
+from longrein.envs.tau2.auxiliary import AuxiliaryClient
 
 if TYPE_CHECKING:
     from longrein.envs.tau2.scenarios import Scenario
@@ -51,7 +51,7 @@ def _warn_of_outdated(tasks: Sequence["Scenario | Broken"], fate: str) -> list[s
     return ids
 
 
-class User(Speaker):
+class User(AuxiliaryModel):
     prompt: Annotated[str, AfterValidator(_has_scenario)] = "{guidelines}\n\n<scenario>\n{scenario}\n</scenario>"
     """Its system prompt, over tau2's {guidelines} and the task's {scenario}."""
 
@@ -70,7 +70,7 @@ class Tau2(Environment[Any], Selection):
     """The held-out tasks, in the same forms."""
     user: User = User()
     """The model that plays the customer."""
-    judge: Speaker | None = None
+    judge: AuxiliaryModel | None = None
     """The model for NL_ASSERTION, with the keys of `user` but `prompt`."""
     max_turns: PositiveInt = 50
     """Exchanges with the user."""
@@ -82,7 +82,7 @@ class Tau2(Environment[Any], Selection):
     """Whether such a reply ends the conversation, which then scores 0."""
 
     needs_sandbox: ClassVar[bool] = False
-    _voices: Mapping[str, Voice] = PrivateAttr(default={})
+    _clients: Mapping[str, AuxiliaryClient] = PrivateAttr(default={})
 
     def load(self, split: Split) -> Sequence["Scenario | Broken"]:
         package = importlib.util.find_spec("tau2")
@@ -139,14 +139,14 @@ class Tau2(Environment[Any], Selection):
 
     @asynccontextmanager
     async def ready(self, connect: Connect) -> AsyncIterator[Self]:
-        env, voices = self.model_copy(), {}
+        env, clients = self.model_copy(), {}
         async with AsyncExitStack() as stack:
-            for role, speaker in (("user", self.user), ("judge", self.judge)):
-                if speaker:
-                    voices[role] = Voice(
-                        role, speaker, await stack.enter_async_context(connect(speaker, f"env.{role}"))
+            for role, model in (("user", self.user), ("judge", self.judge)):
+                if model:
+                    clients[role] = AuxiliaryClient(
+                        role, model, await stack.enter_async_context(connect(model, f"env.{role}"))
                     )
-            env._voices = voices
+            env._clients = clients
             yield env
 
     async def prepare(self, task: "Scenario", runtime: Runtime) -> None:
@@ -156,12 +156,12 @@ class Tau2(Environment[Any], Selection):
 
     @asynccontextmanager
     async def open(self, task: "Scenario", runtime: Runtime) -> AsyncIterator[World]:
-        from longrein.envs.tau2.world import Tau2World, Terms, aside
+        from longrein.envs.tau2.world import Tau2World, WorldSettings, aside
 
-        terms = Terms(
-            self.max_turns, self.max_errors, self.markup_penalty, self.end_on_markup, self.user.prompt, self._voices
+        settings = WorldSettings(
+            self.max_turns, self.max_errors, self.markup_penalty, self.end_on_markup, self.user.prompt, self._clients
         )
-        yield await aside(Tau2World, task, terms)
+        yield await aside(Tau2World, task, settings)
 
     def _judged(self, task: "Scenario | Broken") -> "Scenario | Broken":
         if isinstance(task, Broken) or self.judge or not task.needs_judge:

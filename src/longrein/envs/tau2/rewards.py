@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
-from longrein.core.line import Refused
+from longrein.core.session import Refused
+from longrein.envs.tau2.auxiliary import AuxiliaryClient
 from longrein.envs.tau2.domains import State, domain_named
 from longrein.envs.tau2.scenarios import Scenario
-from longrein.envs.tau2.voice import Voice
 
 Misses = Mapping[str, Sequence[str]]
 """For each part of the reward basis, what it found wanting."""
@@ -52,7 +52,7 @@ def _holds(state: State, assertion: object) -> bool:
 
 
 async def judge(
-    voice: Voice, claims: Sequence[str], conversation: Sequence[Message], seed: int, usage: Counter[str]
+    client: AuxiliaryClient, claims: Sequence[str], conversation: Sequence[Message], seed: int, usage: Counter[str]
 ) -> list[str]:
     """The claims that the judge does not confirm."""
     unmet = []
@@ -60,7 +60,7 @@ async def judge(
         case = json.dumps({"conversation": conversation, "claim": claim}, ensure_ascii=False)
         messages = [{"role": "system", "content": _JUDGE}, {"role": "user", "content": case}]
         try:
-            answer = (await voice.ask(messages, (), seed, usage))["content"] or ""
+            answer = (await client.ask(messages, (), seed, usage))["content"] or ""
         except Refused:  # an agent must not escape by talking too much
             answer = "FALSE"
         if not (words := re.findall(r"\b(?:TRUE|FALSE)\b", answer.upper())):

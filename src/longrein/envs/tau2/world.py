@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
-from longrein.core.line import Refused
+from longrein.core.session import Refused
 from longrein.core.world import Action, Grade, Tool, World, fill
 from longrein.envs.tau2 import rewards
+from longrein.envs.tau2.auxiliary import AuxiliaryClient
 from longrein.envs.tau2.customers import FAREWELL, Customer, Scripted, Simulated
 from longrein.envs.tau2.domains import Side, State, domain_named
 from longrein.envs.tau2.scenarios import Scenario
-from longrein.envs.tau2.voice import Voice
 
 T = TypeVar("T")
 
@@ -48,19 +48,19 @@ def customer_prompt(template: str, scenario: Scenario) -> str:
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorldSettings:
     max_turns: int
     max_errors: int
     markup_penalty: float
     end_on_markup: bool
     user_prompt: str
-    voices: Mapping[str, Voice]
+    clients: Mapping[str, AuxiliaryClient]
     """`user` and `judge`, where the job has them."""
 
 
 class Tau2World(World):
-    def __init__(self, scenario: Scenario, terms: Terms) -> None:
-        self._scenario, self._terms, self._domain = scenario, terms, domain_named(scenario.domain)
+    def __init__(self, scenario: Scenario, settings: WorldSettings) -> None:
+        self._scenario, self._settings, self._domain = scenario, settings, domain_named(scenario.domain)
         self._state = State(self._domain, scenario.spec)
         self._customer: Customer | None = None
         self._conversation: list[Message] = []
@@ -78,8 +78,8 @@ class Tau2World(World):
     async def begin(self, seed: int) -> None:
         if self._customer:
             return
-        self._seed, prompt = seed, customer_prompt(self._terms.user_prompt, self._scenario)
-        self._customer = Simulated(self._terms.voices["user"], prompt, self._scenario.user_tools, seed, self.usage)
+        self._seed, prompt = seed, customer_prompt(self._settings.user_prompt, self._scenario)
+        self._customer = Simulated(self._settings.clients["user"], prompt, self._scenario.user_tools, seed, self.usage)
         try:
             self.opening = await self._hear(_GREETING)
         except Refused as refusal:
@@ -89,15 +89,15 @@ class Tau2World(World):
 
     async def respond(self, text: str) -> str | None:
         self._replies.append(text := _THOUGHTS.sub("", text).strip())
-        if self._state.errors >= self._terms.max_errors or (self._terms.end_on_markup and _MARKUP.search(text)):
+        if self._state.errors >= self._settings.max_errors or (self._settings.end_on_markup and _MARKUP.search(text)):
             return None
         try:
             said = await self._hear(text or "(says nothing)")
         except Refused:  # the customer's context is full. An agent must not escape by talking too much.
             self.out_of_turns = True
             return None
-        self._left = bool(FAREWELL.search(said)) and self._state.errors < self._terms.max_errors
-        self.out_of_turns = not FAREWELL.search(said) and len(self._replies) >= self._terms.max_turns
+        self._left = bool(FAREWELL.search(said)) and self._state.errors < self._settings.max_errors
+        self.out_of_turns = not FAREWELL.search(said) and len(self._replies) >= self._settings.max_turns
         return None if FAREWELL.search(said) or self.out_of_turns else said
 
     async def grade(self) -> Grade:
@@ -105,15 +105,15 @@ class Tau2World(World):
         if self._scenario.needs_judge and not isinstance(self._customer, Scripted):
             misses["NL_ASSERTION"] = claims = self._scenario.spec.evaluation_criteria.nl_assertions
             if self._left and self._replies:
-                judge = self._terms.voices["judge"]
+                judge = self._settings.clients["judge"]
                 misses["NL_ASSERTION"] = await rewards.judge(judge, claims, self._conversation, self._seed, self.usage)
         if not self._left:
             misses["ENDING"] = [f"the customer had not ended the conversation; {self._state.errors} tool calls failed"]
         passed = not any(misses.values())
         leaks = [found[0] for found in map(_MARKUP.search, self._replies) if found]
-        if leaks and (self._terms.markup_penalty or self._terms.end_on_markup):
+        if leaks and (self._settings.markup_penalty or self._settings.end_on_markup):
             misses["MARKUP"] = leaks
-        reward = passed - (self._terms.markup_penalty if leaks else 0.0)
+        reward = passed - (self._settings.markup_penalty if leaks else 0.0)
         log = [f"{basis}: {miss}" for basis, found in misses.items() for miss in found]
         log += [json.dumps(message, ensure_ascii=False) for message in self._conversation]
         tests = {basis: "failed" if found else "passed" for basis, found in misses.items()}

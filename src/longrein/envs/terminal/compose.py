@@ -14,9 +14,9 @@ from pydantic import BeforeValidator
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Compose, Dockerfile
 from longrein.core.settings import as_list
-from longrein.core.yaml_text import Scalar
 from longrein.envs.files import Foreign, read_text, read_yaml, validate
 from longrein.envs.terminal.task import Copy
+from longrein.system.yaml_text import Scalar
 
 LOGS = "/longrein-logs"
 """Stands for the host's folders in which the formats' own harnesses collect logs. Nothing is kept from them."""

@@ -76,7 +76,7 @@ def read_harbor(name: str, folder: Path, host: Mapping[str, str]) -> TerminalTas
     """`host` holds those of the host's variables that the task may read."""
     path = folder / "task.toml"
     file = validate(TaskFile, read_toml(path), path)
-    _refuse_unsupported(file, path)
+    _check_supported(file, path)
     container = _container(file, folder, host)
     probe = file.environment.healthcheck
     return TerminalTask(
@@ -102,7 +102,7 @@ def read_harbor(name: str, folder: Path, host: Mapping[str, str]) -> TerminalTas
     )
 
 
-def _refuse_unsupported(file: TaskFile, path: Path) -> None:
+def _check_supported(file: TaskFile, path: Path) -> None:
     asked = {
         "several steps": file.steps,
         "a separate container for its tests": file.verifier.environment or file.verifier.environment_mode != "shared",

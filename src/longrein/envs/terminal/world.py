@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Runtime, Sandbox, SandboxLost
 from longrein.core.world import Action, Grade, World
@@ -16,6 +15,7 @@ from longrein.envs.tools import shell_tools
 from longrein.sandboxes.defaults import with_defaults
 from longrein.sandboxes.programs import Programs, open_programs
 from longrein.sandboxes.shell import Shell, open_shell
+from longrein.system.clock import Clock
 
 _SET_UP_TIMEOUT = 60
 _PROBE_INTERVAL = 0.5

@@ -10,10 +10,10 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveIn
 
 from longrein.core.chat import Request, Response, as_arguments, with_json_arguments
 from longrein.core.episode import Message
-from longrein.core.line import Refused
+from longrein.core.session import Refused
 from longrein.gateway.dialects import wire
 from longrein.gateway.dialects.wire import Json
-from longrein.gateway.line import RecordingLine
+from longrein.gateway.session import RecordingSession
 
 
 class _Function(BaseModel):
@@ -56,10 +56,10 @@ class _Body(BaseModel):
     chat_template_kwargs: dict[str, bool | int | str] | None = None
 
 
-async def complete(data: Any, line: RecordingLine) -> web.Response:
+async def complete(data: Any, session: RecordingSession) -> web.Response:
     body = wire.read(_Body, data)
-    response = await line.answer(_request(body))
-    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": line.endpoint.model}
+    response = await session.answer(_request(body))
+    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": session.endpoint.model}
     if not body.stream:
         choice = {"index": 0, "message": _message(response), "finish_reason": _finish_reason(response)}
         return wire.whole({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(response)})

@@ -10,10 +10,10 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from longrein.core.chat import Request, Response, tool_call
 from longrein.core.episode import Message
-from longrein.core.line import CONTEXT_FULL
+from longrein.core.session import CONTEXT_FULL
 from longrein.gateway.dialects import wire
 from longrein.gateway.dialects.wire import Json
-from longrein.gateway.line import RecordingLine
+from longrein.gateway.session import RecordingSession
 
 _SIGNATURE = "unsigned"
 """Clients drop a thinking block that has none."""
@@ -93,14 +93,14 @@ class _Body(BaseModel):
         )
 
 
-async def create(data: Any, line: RecordingLine) -> web.Response:
+async def create(data: Any, session: RecordingSession) -> web.Response:
     body = wire.read(_Body, data)
-    response = await line.answer(body.neutral())
+    response = await session.answer(body.neutral())
     answer = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",
-        "model": line.endpoint.model,
+        "model": session.endpoint.model,
         "content": list(_blocks(response)),
         "stop_reason": _stop_reason(response),
         "stop_sequence": response.stop,
@@ -109,8 +109,8 @@ async def create(data: Any, line: RecordingLine) -> web.Response:
     return wire.stream(_events(answer)) if body.stream else wire.whole(answer)
 
 
-async def count_tokens(data: Any, line: RecordingLine) -> web.Response:
-    return wire.whole({"input_tokens": line.count_tokens(wire.read(_Body, data).neutral())})
+async def count_tokens(data: Any, session: RecordingSession) -> web.Response:
+    return wire.whole({"input_tokens": session.count_tokens(wire.read(_Body, data).neutral())})
 
 
 def error(status: int, message: str, code: str) -> Json:

@@ -10,11 +10,11 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from longrein.core.chat import MAX_VALUES, Request, Response, tool_call, with_json_arguments
 from longrein.core.episode import Message
-from longrein.core.line import CONTEXT_FULL, Refused
+from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.gateway.dialects import wire
 from longrein.gateway.dialects.wire import Json
 from longrein.gateway.limits import MAX_BYTES
-from longrein.gateway.line import RecordingLine
+from longrein.gateway.session import RecordingSession
 
 
 class _Said(BaseModel):
@@ -82,30 +82,30 @@ class _Body(_Input):
     stream: bool | None = None
 
 
-async def respond(data: Any, line: RecordingLine) -> web.Response:
+async def respond(data: Any, session: RecordingSession) -> web.Response:
     body = wire.read(_Body, data)
-    items = _recall(line, body.previous_response_id) if body.previous_response_id else []
+    items = _recall(session, body.previous_response_id) if body.previous_response_id else []
     for item in body.input:
-        items += _recall(line, item.id) if isinstance(item, _Reference) else [item]
+        items += _recall(session, item.id) if isinstance(item, _Reference) else [item]
         if len(items) > MAX_VALUES:
             break
     if len(items) > MAX_VALUES or sum(len(text) for item in items for text in vars(item).values()) > MAX_BYTES:
         raise Refused("With the items that it refers to, the request is too large.", CONTEXT_FULL)
-    response = await line.answer(_request(body, items))
-    answer = _answer(response, body, line.endpoint.model)
+    response = await session.answer(_request(body, items))
+    answer = _answer(response, body, session.endpoint.model)
     if body.store is not False:
         output = wire.read(_Input, {"input": answer["output"]}).input
-        line.stored[answer["id"]] = [*items, *output]
-        line.stored |= {sent["id"]: [item] for sent, item in zip(answer["output"], output, strict=True)}
+        session.stored[answer["id"]] = [*items, *output]
+        session.stored |= {sent["id"]: [item] for sent, item in zip(answer["output"], output, strict=True)}
     if not body.stream:
         return wire.whole(answer)
     return wire.stream({**event, "sequence_number": number} for number, event in enumerate(_events(answer)))
 
 
-def _recall(line: RecordingLine, id: str) -> list[_Item]:
-    if id not in line.stored:
+def _recall(session: RecordingSession, id: str) -> list[_Item]:
+    if id not in session.stored:
         raise Refused(f"This episode has stored nothing with the id {id!r}.", "previous_response_not_found")
-    return list(line.stored[id])
+    return list(session.stored[id])
 
 
 def _request(body: _Body, items: Sequence[_Item]) -> Request:

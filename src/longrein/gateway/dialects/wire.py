@@ -10,7 +10,7 @@ from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from longrein.core.chat import Response, Tool
-from longrein.core.line import Refused, derive_seed
+from longrein.core.session import Refused, derive_seed
 from longrein.core.settings import as_list
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from longrein.config.file import ConfigFile, Key
 from longrein.core.errors import InputError
-from longrein.core.yaml_text import for_type
-from longrein.jobs.config_file import ConfigFile, Key
+from longrein.system.yaml_text import for_type
 
 MISSING = "???"
 

@@ -11,22 +11,22 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from longrein.algorithms.advantages import Example
 from longrein.core.engine import Model, Weights
 from longrein.core.errors import JobError
 from longrein.core.tokens import Logprobs
-from longrein.learner.advantages import Example
 from longrein.learner.config import LearnerConfig
 
 log = logging.getLogger(__name__)
 
-_PULSE = 0.5
+_POLL_SECONDS = 0.5
 
 
 class RankLost(Exception):
     """Its process or its machine is gone."""
 
 
-class Place(Protocol):
+class RankHandle(Protocol):
     """A process that holds a Rank."""
 
     @property
@@ -37,10 +37,10 @@ class Place(Protocol):
 
 
 @dataclass(frozen=True)
-class Places:
-    ranks: Sequence[Place]
+class RankGroup:
+    ranks: Sequence[RankHandle]
     device_ids: Sequence[int]
-    meeting: str
+    init_method: str
     """Where they find each other, as torch.distributed takes it."""
 
 
@@ -48,22 +48,24 @@ class Ranks:
     """A Learning."""
 
     def __init__(
-        self, places: Places, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int
+        self, places: RankGroup, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int
     ) -> None:
         assert model.out
         self._ranks, self._version, self._dump = places.ranks, version, model.out / "tensors"
         joining = enumerate(zip(places.ranks, places.device_ids, strict=True))
-        self._await([rank.call("join", places.meeting, n, len(self._ranks), model, id) for n, (rank, id) in joining])
+        self._await(
+            [rank.call("join", places.init_method, n, len(self._ranks), model, id) for n, (rank, id) in joining]
+        )
         self.why_no_tree: str | None = self._all("load", config, model, version, initial, seed)
         log.info("Ranks of the learner: %d.", len(self._ranks))
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
-        metrics: dict[str, float] = self._all("step", _bare(batch))
+        metrics: dict[str, float] = self._all("step", _without_messages(batch))
         self._version += 1
         return metrics
 
     def logprobs(self, batch: Sequence[Example]) -> Logprobs:
-        logprobs: Logprobs = self._all("logprobs", _bare(batch))
+        logprobs: Logprobs = self._all("logprobs", _without_messages(batch))
         return logprobs
 
     def weights(self) -> Weights:
@@ -78,8 +80,8 @@ class Ranks:
     async def watch(self) -> None:
         """Raises JobError when a rank is lost, also while the learner is idle."""
         while True:
-            self._refuse_losses()
-            await asyncio.sleep(_PULSE)
+            self._check_alive()
+            await asyncio.sleep(_POLL_SECONDS)
 
     def tensors(self) -> Mapping[str, Any]:
         """They travel through files, which are gone once nothing maps them."""
@@ -100,16 +102,16 @@ class Ranks:
         """The first failure ends the wait, since the other ranks would wait for the one that failed."""
         waiting = set(answers)
         while waiting:
-            done, waiting = wait(waiting, _PULSE, FIRST_COMPLETED)
+            done, waiting = wait(waiting, _POLL_SECONDS, FIRST_COMPLETED)
             if error := next(filter(None, (answer.exception() for answer in done)), None):
-                time.sleep(_PULSE)  # it may only be the echo of another rank's death
-                self._refuse_losses()
+                time.sleep(_POLL_SECONDS)  # it may only be the echo of another rank's death
+                self._check_alive()
                 log.debug("A rank failed.", exc_info=error)
                 raise error
-            self._refuse_losses()
+            self._check_alive()
         return answers[0].result()
 
-    def _refuse_losses(self) -> None:
+    def _check_alive(self) -> None:
         for number, rank in enumerate(self._ranks):
             if rank.ended.done():
                 cause = str(rank.ended.exception()).strip().partition("\n")[0]
@@ -136,5 +138,5 @@ class _Dumped(Mapping[str, Any]):
         return len(self._tensors)
 
 
-def _bare(batch: Sequence[Example]) -> list[Example]:
+def _without_messages(batch: Sequence[Example]) -> list[Example]:
     return [replace(example, call=replace(example.call, messages=(), tools=())) for example in batch]

@@ -14,15 +14,15 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from longrein.algorithms.advantages import Example
 from longrein.core.engine import Model
 from longrein.core.tokens import Logprobs
-from longrein.learner.advantages import Example
 from longrein.learner.head import Loss
 from longrein.learner.learner import Learner
 from longrein.learner.passes import run_pass
 from longrein.learner.ranks.network import ShardedNetwork
-from longrein.learner.ranks.shares import share_out
-from longrein.learner.tensors import is_first, part_path, whole
+from longrein.learner.ranks.partition import partition
+from longrein.learner.tensors import full_tensor, is_rank_zero, part_path
 from longrein.models.network import Network
 
 
@@ -43,7 +43,7 @@ class ShardedLearner(Learner):
     def _pass(self, network: Network, batch: Sequence[Example], loss: Loss | None = None) -> Logprobs:
         assert isinstance(network, ShardedNetwork)
         ranks = dist.get_world_size()
-        share = share_out((example.call.tokens[:-1] for example in batch), ranks)[dist.get_rank()]
+        share = partition((example.call.tokens[:-1] for example in batch), ranks)[dist.get_rank()]
         bounds = np.cumsum([0, *(len(example.call.reply.ids) for example in batch)])
         logprobs = np.zeros(bounds[-1], np.float32)
         if share:  # FSDP takes the mean of the ranks' gradients, and we need their sum
@@ -59,7 +59,7 @@ class ShardedLearner(Learner):
         """A file for each layer. transformers writes only on the first rank."""
         index: dict[str, str] = {}
         for number, part in enumerate(_by_layer(self._tensors())):
-            if is_first():
+            if is_rank_zero():
                 self.network.save(scratch := folder / "part", part, dtype, served=served)
                 for path in sorted(scratch.glob("*.safetensors")):
                     path = path.rename(part_path(folder / path.name, number))
@@ -67,7 +67,7 @@ class ShardedLearner(Learner):
                         index |= dict.fromkeys(file.keys(), path.name)
                 shutil.copytree(scratch, folder, dirs_exist_ok=True)
                 shutil.rmtree(scratch)
-        if is_first():
+        if is_rank_zero():
             (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
     def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path, dtype: torch.dtype | None = None) -> None:
@@ -87,7 +87,7 @@ def _by_layer(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     for name in tensors:
         layers.setdefault(found[0] if (found := re.search(r"\.\d+\.", name)) else "", []).append(name)
     for names in layers.values():
-        yield {name: whole(tensors[name]) for name in names}
+        yield {name: full_tensor(tensors[name]) for name in names}
 
 
 def _write(files: dict[Path, dict[str, Tensor]]) -> None:

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager
 from multiprocessing import Pipe
 from typing import Any
 
-from longrein.learner.ranks import Places, RankLost
+from longrein.learner.ranks import RankGroup, RankLost
 
 
 @contextmanager
-def local_places(device_ids: Sequence[int]) -> Iterator[Places]:
+def local_ranks(device_ids: Sequence[int]) -> Iterator[RankGroup]:
     """The ranks meet through a file, and talk on loopback."""
     variables = {
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(device_ids))),
@@ -27,7 +27,7 @@ def local_places(device_ids: Sequence[int]) -> Iterator[Places]:
         for _ in device_ids:
             processes.append(process := _Process({**variables, **os.environ}))
             stack.callback(process.stop)
-        yield Places(processes, device_ids, f"file://{folder}/meeting")
+        yield RankGroup(processes, device_ids, f"file://{folder}/meeting")
 
 
 class _Process:

@@ -45,18 +45,18 @@ class ShardedNetwork(Network):
             fully_shard(self._widen(layer), mesh=mesh, mp_policy=MixedPrecisionPolicy(self._precision, torch.float32))
         # The embeddings and the output layer stay gathered through a pass, so the head needs no rank but its own.
         self._root = fully_shard(self._widen(root), mesh=mesh, reshard_after_forward=False)
-        self._idle(_Pass.FORWARD)  # FSDP notes at the first pass which weights are trained
+        self._dummy_pass(_Pass.FORWARD)  # FSDP notes at the first pass which weights are trained
         self.finish()
 
-    def along(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self._in_step(partial(super().along, tokens, positions, attend))
+    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self._in_step(partial(super().forward_tree, tokens, positions, attend))
 
-    def plain(self, tokens: Tensor) -> Tensor:
-        return self._in_step(partial(super().plain, tokens))
+    def forward_sequence(self, tokens: Tensor) -> Tensor:
+        return self._in_step(partial(super().forward_sequence, tokens))
 
     def finish(self) -> None:
         """Keep step until every rank is through with its batch."""
-        self._await_turn(_Pass.NONE)
+        self._synchronize(_Pass.NONE)
         self._root.reshard()
 
     def _widen(self, module: nn.Module) -> nn.Module:
@@ -68,27 +68,27 @@ class ShardedNetwork(Network):
     def _in_step(self, forward: Callable[[], Tensor]) -> Tensor:
         if self._root is None:
             return forward()
-        self._await_turn(_Pass.WITH_GRADIENT if torch.is_grad_enabled() else _Pass.FORWARD)
+        self._synchronize(_Pass.WITH_GRADIENT if torch.is_grad_enabled() else _Pass.FORWARD)
         return self._gathered(forward)
 
-    def _await_turn(self, wanted: _Pass) -> None:
+    def _synchronize(self, wanted: _Pass) -> None:
         while True:
             dist.all_reduce(vote := torch.tensor(wanted.value), dist.ReduceOp.MAX)
             if vote == wanted:
                 return
-            self._idle(_Pass(int(vote)))
+            self._dummy_pass(_Pass(int(vote)))
 
-    def _idle(self, kind: _Pass) -> None:
+    def _dummy_pass(self, kind: _Pass) -> None:
         token, paths = self._probe(1), Paths([Span(np.arange(1), 1)], self.device, self._precision)
 
         def attend(_: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
             own = torch.stack([keys, values]).to(self._precision)
             return RunAttention(paths, scoring, torch.clone, torch.clone)(queries, own)
 
-        along = partial(Network.along, self, token, paths.positions, attend)
+        along = partial(Network.forward_tree, self, token, paths.positions, attend)
         mixed = torch.autocast(self.device.type, torch.bfloat16, self._precision == torch.bfloat16, cache_enabled=False)
         with torch.set_grad_enabled(kind == _Pass.WITH_GRADIENT), mixed:
-            hidden = self._gathered(partial(Network.plain, self, token) if self.why_no_tree else along)
+            hidden = self._gathered(partial(Network.forward_sequence, self, token) if self.why_no_tree else along)
         if hidden.requires_grad:
             torch.autograd.backward(hidden, torch.zeros_like(hidden))
 

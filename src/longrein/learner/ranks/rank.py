@@ -20,7 +20,7 @@ from longrein.learner.config import LearnerConfig
 from longrein.learner.ranks.learner import ShardedLearner
 from longrein.models.device import choose
 
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 """For a rank that reads or writes a model. A dead one is noticed at once, by the trainer."""
 
 
@@ -29,7 +29,7 @@ class Rank:
         with socket.create_server(("", 0)) as server:
             return int(server.getsockname()[1])
 
-    def join(self, meeting: str, rank: int, ranks: int, model: Model, device_id: int) -> None:
+    def join(self, init_method: str, rank: int, ranks: int, model: Model, device_id: int) -> None:
         device, _ = choose(model.device, model.precision)
         backend = "gloo"
         if device.type != "cpu":
@@ -37,7 +37,7 @@ class Rank:
                 raise InputError(f"learner.devices: there is no {device.type} device {device_id}; there are {count}")
             torch.accelerator.set_device_index(device_id)
             backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-        dist.init_process_group(backend, meeting, _PATIENCE, ranks, rank)
+        dist.init_process_group(backend, init_method, _TIMEOUT, ranks, rank)
 
     def load(self, config: LearnerConfig, model: Model, version: int, initial: Path | None, seed: int) -> str | None:
         self._learner = ShardedLearner(config, model, version, initial, seed)

@@ -10,11 +10,11 @@ from typing import Any
 
 from filelock import AsyncFileLock
 
-from longrein.core.cache import cache_folder
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
 from longrein.sandboxes.apptainer.command import Command, output
 from longrein.sandboxes.images import Image, Images
+from longrein.system.cache import cache_folder
 
 # What Apptainer and its shell add to the image's own variables.
 _ADDED = re.compile(r"(APPTAINER|SINGULARITY)_.*|HOME|PWD|OLDPWD|SHLVL|PS1|PROMPT_COMMAND|USER_PATH|_")

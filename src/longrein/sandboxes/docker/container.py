@@ -9,7 +9,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
@@ -18,6 +17,7 @@ from longrein.sandboxes.docker.client import PATIENCE
 from longrein.sandboxes.docker.control import Control
 from longrein.sandboxes.docker.programs import Plan, Program, on_terminal, over_pipes
 from longrein.sandboxes.keeper.pace import Meter
+from longrein.system.clock import Clock
 
 _PATH = {"PATH": "/usr/bin:/bin"}
 _INTERVAL = 0.5

@@ -9,11 +9,11 @@ import re
 import shlex
 from contextlib import suppress
 
-from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxLost
 from longrein.sandboxes.docker.client import PATIENCE, Client, docker
 from longrein.sandboxes.keeper.pace import Sample, Thread
+from longrein.system.clock import Clock
 
 SHELL = ("/bin/sh", "-c", "echo ready; until /bin/sh; do [ $? -gt 128 ] || exit; done 2>/dev/null")
 """Ends with its input. As a first process it reaps orphans, and no `kill` from inside can end it."""

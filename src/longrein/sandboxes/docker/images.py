@@ -12,7 +12,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from longrein.core.cache import cache_folder
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
 from longrein.sandboxes.docker.archives import pack
@@ -20,6 +19,7 @@ from longrein.sandboxes.docker.client import docker, logged, options
 from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
 from longrein.sandboxes.images.lookups import Lookups
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe, Recipes
+from longrein.system.cache import cache_folder
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from longrein.core.background import in_background
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
 from longrein.sandboxes.docker import compose
@@ -22,6 +21,7 @@ from longrein.sandboxes.docker.images import Image, Images
 from longrein.sandboxes.docker.job import Job, open_job
 from longrein.sandboxes.docker.tunnel import open_tunnel
 from longrein.sandboxes.keeper.pace import Meter
+from longrein.system.background import in_background
 
 log = logging.getLogger(__name__)
 

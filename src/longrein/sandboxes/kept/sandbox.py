@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longrein.core.clock import Clock
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
@@ -20,6 +19,7 @@ from longrein.sandboxes.keeper import wire
 from longrein.sandboxes.kept.pipes import Pipe, hand_over, reply
 from longrein.sandboxes.outbound import outbound
 from longrein.sandboxes.relay import relay
+from longrein.system.clock import Clock
 
 PATIENCE = 60.0
 """For a keeper's answer. It gets 15 times as long to copy or remove files."""

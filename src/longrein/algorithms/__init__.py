@@ -1,0 +1,1 @@
+"""Advantages and losses, as functions of rewards and of flat tensors."""

@@ -1,0 +1,90 @@
+"""From a section's `kind` to its class: one of ours, or the user's own."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from longrein.core.agent import Agent
+from longrein.core.chat import ChatBackend
+from longrein.core.engine import EngineConfig
+from longrein.core.sandbox import SandboxConfig
+from longrein.core.settings import Settings, located_in
+from longrein.core.world import Environment
+
+KINDS: dict[str, dict[str, str]] = {
+    "env": {
+        "terminal": "longrein.envs.terminal:Terminal",
+        "swe": "longrein.envs.swe:Swe",
+        "tau2": "longrein.envs.tau2:Tau2",
+        "remote": "longrein.envs.remote:Remote",
+    },
+    "agent": {
+        "basic": "longrein.agents.basic:Basic",
+        "command": "longrein.agents.command:Command",
+        "python": "longrein.agents.python:Python",
+        "opencode": "longrein.agents.opencode:Opencode",
+        "camel": "longrein.agents.camel:Camel",
+        "strands": "longrein.agents.strands:Strands",
+    },
+    "sandbox": {
+        "auto": "longrein.sandboxes.auto:Auto",
+        "bubblewrap": "longrein.sandboxes.bubblewrap:Bubblewrap",
+        "docker": "longrein.sandboxes.docker:Docker",
+        "apptainer": "longrein.sandboxes.apptainer:Apptainer",
+    },
+    "engine": {
+        "embedded": "longrein.engines.embedded:Embedded",
+        "vllm": "longrein.engines.vllm:Vllm",
+        "sglang": "longrein.engines.sglang:Sglang",
+        "openai": "longrein.engines.openai:OpenAI",
+        "reference": "longrein.engines.reference:Reference",
+    },
+}
+"""The first kind of each section is its default. A class is imported only when it is asked for."""
+
+BASES: dict[str, tuple[type[Settings], ...]] = {
+    "env": (Environment,),
+    "agent": (Agent,),
+    "sandbox": (SandboxConfig,),
+    "engine": (EngineConfig, ChatBackend),
+}
+
+
+def default_kind(section: str) -> str:
+    return next(iter(KINDS[section]))
+
+
+def find_kind(section: str, kind: str) -> type[Settings]:
+    """Raises ValueError with the cause."""
+    source, _, name = KINDS[section].get(kind, located_in(kind)).rpartition(":")
+    if not source:
+        raise ValueError(f"there is no kind {kind!r}; take {', '.join(KINDS[section])} or your own file.py:Class")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise ValueError(f"cannot import {source}: {type(error).__name__}: {error}") from error
+    found, bases = getattr(module, name, None), BASES[section]
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        raise ValueError(f"{source} has no subclass of {bases[0].__name__} named {name!r}")
+    if inspect.isabstract(found):
+        raise ValueError(f"{name} in {source} lacks the method {min(found.__abstractmethods__)}")
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,211 @@
+"""The whole config, and loading it."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import Field, PrivateAttr, SerializeAsAny, SkipValidation, ValidationError
+from pydantic_core import ErrorDetails
+
+from longrein.config.file import ConfigFile, Key
+from longrein.config.kinds import BASES, KINDS, default_kind, find_kind
+from longrein.core.agent import Agent
+from longrein.core.chat import ChatBackend
+from longrein.core.engine import Device, EngineConfig, Precision
+from longrein.core.errors import InputError
+from longrein.core.filters import TaskFilters
+from longrein.core.sandbox import SandboxConfig
+from longrein.core.settings import LocalPath, PathOrName, Settings, located_in
+from longrein.core.world import Environment
+from longrein.gateway.config import GatewayConfig
+from longrein.learner.config import LearnerConfig
+from longrein.rollout.config import RolloutConfig, ValidationConfig
+from longrein.runs.config import CheckpointConfig, TrackingConfig
+from longrein.system.yaml_text import for_type
+
+STARTER = Path(__file__).with_name("starter.yaml")
+
+_SHORTEST_SECRET = 6
+_MIXED = ("env", "agent", "sandbox")
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Part(Settings):
+    """One of the jobs in a mix. Its sections are whole: what it leaves out has come from the config's own."""
+
+    name: Annotated[str, Field(pattern=r"^[\w-]+$", coerce_numbers_to_str=True)]
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1
+    """Its share of the steps' tasks, against the other parts'."""
+    env: SerializeAsAny[SkipValidation[Environment[Any]]]
+    agent: SerializeAsAny[Agent]
+    sandbox: SerializeAsAny[SandboxConfig]
+
+
+class Config(Settings):
+    model: PathOrName | None = None
+    """A hub name, a model folder, or a run folder for its latest checkpoint. It needs safetensors weights and a chat
+    template. A hub name that is in the hub's cache is not fetched again."""
+    out: LocalPath
+    """The run folder. By default runs/<the config's name>."""
+    seed: int = 0
+    """Decides the order of tasks, and each call's sampling."""
+    device: Device = "auto"
+    """Where the learner and the embedded engine compute."""
+    precision: Precision = "auto"
+    """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs where it is faster:
+    AMD's with AVX-512 BF16, and Intel's with AMX."""
+    fp32_lm_head: bool = False
+    """Whether the learner and the engine compute logits in fp32 while the rest is bf16. It narrows the gap between
+    their logprobs."""
+    trace: bool = False
+    """Whether `train` writes a timeline for Perfetto into the run folder."""
+    env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
+    agent: SerializeAsAny[Agent]
+    sandbox: SerializeAsAny[SandboxConfig]
+    engine: SerializeAsAny[EngineConfig | ChatBackend]
+    gateway: GatewayConfig = GatewayConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    learner: LearnerConfig = LearnerConfig()
+    validation: ValidationConfig = ValidationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    mix: tuple[Part, ...] = ()
+    """Several jobs for one policy: a list of `{name, weight, env, agent, sandbox}`."""
+
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def parts(self) -> dict[str, "Config"]:
+        """By name, a config for each job in the mix. Without one, this config under the empty name."""
+        sections = {part.name: {key: getattr(part, key) for key in _MIXED} for part in self.mix}
+        return {name: self.model_copy(update={**own, "mix": ()}) for name, own in sections.items()} or {"": self}
+
+    def written(self) -> dict[str, Any]:
+        """Plain data that loads as this config again. What may be a secret stands as its variable's name."""
+        data = self.model_dump(mode="json")
+        return {key: value if key == "model" else self._conceal(value) for key, value in data.items()}
+
+    def _conceal(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._conceal(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._conceal(item) for item in value]
+        if isinstance(value, str):
+            value = value.replace("${", r"\${")
+            for name, secret in self._variables.items():
+                if len(secret) >= _SHORTEST_SECRET and not os.path.exists(secret):
+                    value = value.replace(secret, f"${{oc.env:{name}}}")
+        return value
+
+
+def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    """Read a config, by default the starter's, with `key=value` overrides. Raises InputError."""
+    file = ConfigFile(STARTER if path is None else Path(path), overrides)
+    data = {key: value for key, value in file.values().items() if value is not None or key not in Config.model_fields}
+    data.setdefault("out", Path("runs", file.path.stem))
+    _check_sections(file, data)
+    if "mix" in data:
+        data["mix"] = _build_mix(file, data)
+    for section in KINDS:
+        data[section] = _build_section(file, (section,), data.get(section, {}), default_kind(section))
+    if isinstance(learner := data.get("learner"), dict) and isinstance(warm_start := learner.get("warm_start"), dict):
+        warm_start["engine"] = _build_teacher(file, warm_start.get("engine") or {})
+    config = _validate(file, Config, data, ())
+    if config.mix and config.rollout.runner.kind == "agentcore":
+        raise file.error(("mix",), "an app on AgentCore plays one environment; take the runner local or ray")
+    config._variables.update(file.variables())
+    return config
+
+
+def _check_sections(file: ConfigFile, data: dict[str, Any]) -> None:
+    """A misspelt section comes first, since it makes its keys seem missing."""
+    for key in data:
+        if key not in Config.model_fields:
+            raise file.error((key,), _unknown_key(Config, (key,)))
+
+
+def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: Any = None) -> Settings:
+    """`above` are the values that an entry of a mix starts from.
+
+    Of another kind's, those stay that all kinds have, but for the filters, which were written for other tasks.
+    """
+    if not isinstance(values, dict):
+        raise file.error(at, f"expected keys and values, such as `kind: {default}`")
+    default = (above or {}).get("kind") or default
+    kind = values.get("kind") or default
+    cls = _kind_of(file, at, kind)
+    if above is not None:
+        shared = above if kind == default else BASES[str(at[-1])][0].model_fields.keys() - TaskFilters.model_fields
+        values = {key: value for key, value in above.items() if key in shared} | values
+    elif kind != (file.own_value((*at, "kind")) or default):
+        values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}
+    return _validate(file, cls, {**values, "kind": located_in(kind)}, at)
+
+
+def _build_mix(file: ConfigFile, data: dict[str, Any]) -> list[Part]:
+    if not isinstance(data["mix"], list) or not all(isinstance(entry, dict) for entry in data["mix"]):
+        raise file.error(("mix",), "expected a list, of entries such as {name: shell, env: {train: tasks}}")
+    parts: list[Part] = []
+    for number, entry in enumerate(data["mix"]):
+        for key in _MIXED:
+            above = data[key] if isinstance(data.get(key), dict) else {}
+            entry[key] = _build_section(file, ("mix", number, key), entry.get(key) or {}, default_kind(key), above)
+        part = _validate(file, Part, entry, ("mix", number))
+        if any(part.name == other.name for other in parts):
+            raise file.error(("mix", number, "name"), f"{part.name} names two entries")
+        parts.append(part)
+    if parts and not any(part.weight for part in parts):
+        raise file.error(("mix",), "some entry needs a weight above 0")
+    return parts
+
+
+def _kind_of(file: ConfigFile, at: Key, kind: Any) -> type[Settings]:
+    try:
+        if not isinstance(kind, str):
+            raise ValueError(f"expected a name, got {kind!r}")
+        return find_kind(str(at[-1]), kind)
+    except ValueError as error:
+        raise file.error((*at, "kind"), str(error)) from None
+
+
+def _build_teacher(file: ConfigFile, values: Any) -> Settings:
+    at = ("learner", "warm_start", "engine")
+    if not isinstance(teacher := _build_section(file, at, values, "reference"), ChatBackend):
+        raise file.error(
+            (*at, "kind"), "a warm start learns from another source than the model; take reference or openai"
+        )
+    return teacher
+
+
+def _validate(file: ConfigFile, cls: type[SettingsT], values: dict[str, Any], at: Key) -> SettingsT:
+    try:
+        return cls.model_validate(for_type(values, cls))
+    except ValidationError as error:
+        problems = [file.error((*at, *problem["loc"]), _explain(cls, problem)) for problem in error.errors()]
+        raise InputError("\n".join(map(str, problems))) from None
+
+
+def _explain(cls: type[Settings], problem: ErrorDetails) -> str:
+    match problem["type"]:
+        case "extra_forbidden":
+            return _unknown_key(cls, problem["loc"])
+        case "missing":
+            return "must be given"
+        case "value_error":
+            return problem["msg"].removeprefix("Value error, ")
+        case "model_type":
+            return f"expected keys and values, got {problem['input']!r:.80}"
+        case _:
+            return f"{problem['msg'].removeprefix('Input ')}, got {problem['input']!r:.80}"
+
+
+def _unknown_key(cls: type[Settings], key: Key) -> str:
+    for part in key[:-1]:
+        if isinstance(part, str) and part in cls.model_fields:
+            annotation = cls.model_fields[part].annotation
+            inner = (annotation, *get_args(annotation))
+            cls = next((item for item in inner if isinstance(item, type) and issubclass(item, Settings)), cls)
+    nearest = difflib.get_close_matches(str(key[-1]), cls.model_fields, n=1)
+    return "unknown key; " + (f"did you mean {nearest[0]}?" if nearest else f"take {', '.join(cls.model_fields)}")

@@ -1,0 +1,91 @@
+"""A Line is one attempt's private connection to the model: its endpoint, its limits and its record."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from longrein.core.agent import Endpoint
+from longrein.core.chat import Rules
+from longrein.core.episode import Call, Outcome
+
+
+class GatewaySession(Protocol):
+    @property
+    def rules(self) -> Rules: ...
+
+    async def update_rules(self, rules: Rules) -> None:
+        """Replace the rules, before the agent starts."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether its replies come from the task's solution, and not from a model."""
+
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        """Those that were answered."""
+
+    @property
+    def refusal(self) -> "Refused | None":
+        """Why the latest request was refused, if it was."""
+
+    @property
+    def cut(self) -> bool:
+        """Whether a reply ran out of tokens."""
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Stops the agent's clock."""
+
+    def set_pace(self, pace: float) -> None:
+        """Slow the agent's clock to this share of real time, while it waits for a CPU."""
+
+    async def limit(self, seconds: float) -> Outcome:
+        """Wait until the agent asks for a call too many, keeps being refused or hanging up, or has used this time.
+
+        Raises Fault if the engine fails.
+        """
+
+    def close(self) -> None:
+        """Stop the calls under way, and take no more."""
+
+
+class SessionFactory(Protocol):
+    def open(self, rules: Rules) -> AbstractContextManager[GatewaySession]: ...
+
+
+class Refused(Exception):
+    """A request that will not be answered, however often it is sent."""
+
+    def __init__(self, message: str, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+CONTEXT_FULL = "context_length_exceeded"
+HUNG_UP = "hung_up"
+
+# No API but OpenAI's has a code for it. These are the wordings that Strands and LiteLLM know, by their common parts.
+_OVERFLOW = re.compile(
+    r"context[ _](length|limit|window|size)|exceeds the available context|max_model_len|exceed\w* (customer )?model max"
+    r"|(prompt|input)( is)? too (long|large)|too large for model|too many (input |total text )?(tokens|bytes)"
+    r"|input tokens exceed|exceeds the maximum number of tokens|maximum (input|model) length|maximum allowed length"
+    r"|`max_new_tokens` must be|current length is \d+ while limit is"
+    r"|too much media|too many images and documents|image inputs but this model supports at most",
+    re.IGNORECASE,
+)
+_THROTTLING = re.compile(r"throttl|rate.limit|please wait|per (min|day)", re.IGNORECASE)
+"""Bedrock says "Too many tokens, please wait", and a proxy may pass that on under any status."""
+
+
+def is_context_overflow(error: str) -> bool:
+    """Whether an API's error says that the conversation is too long."""
+    return bool(_OVERFLOW.search(error)) and not _THROTTLING.search(error)
+
+
+def derive_seed(*parts: str | int) -> int:
+    """The same on every machine, and small enough for every engine."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1

@@ -1,0 +1,30 @@
+"""Asking the simulated user's model, or the judge's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from longrein.core.auxiliary import AuxiliaryModel
+from longrein.core.chat import Request, Responder, Rules, Tool
+from longrein.core.episode import Message
+from longrein.core.errors import Fault
+from longrein.core.session import derive_seed
+
+
+@dataclass(frozen=True)
+class AuxiliaryClient:
+    role: str
+    model: AuxiliaryModel
+    responder: Responder
+
+    async def ask(self, messages: Sequence[Message], tools: Sequence[Tool], seed: int, usage: Counter[str]) -> Message:
+        """Raises Refused if its context is full."""
+        rules = Rules(seed, self.model.temperature, self.model.max_tokens)
+        seed = derive_seed(seed, self.role, usage[f"{self.role}_calls"])
+        try:
+            response = await self.responder.respond(Request(list(messages), tools), rules, seed)
+        except Fault as fault:
+            raise Fault(f"env.{self.role} failed: {fault}") from fault
+        used = {"calls": 1, "prompt_tokens": response.prompt_tokens, "reply_tokens": response.reply_tokens}
+        usage.update({f"{self.role}_{name}": count for name, count in used.items()})
+        return response.message

@@ -1,0 +1,148 @@
+"""One attempt's Line: it counts and records calls, and keeps the agent's clock."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from longrein.core.agent import Endpoint
+from longrein.core.chat import Request, Responder, Response, Rules
+from longrein.core.episode import Call, Message, Outcome
+from longrein.core.errors import Fault
+from longrein.core.session import CONTEXT_FULL, HUNG_UP, Refused, derive_seed
+from longrein.core.tokens import Prefixes
+from longrein.gateway.renaming import Renaming
+from longrein.system.clock import Clock
+
+log = logging.getLogger(__name__)
+
+_MOST_REFUSALS = 32
+"""In a row. An agent that trims its history a little at a time needs several; one that needs more is in a loop."""
+_ENDED = "episode_ended"
+
+
+class RecordingSession:
+    def __init__(self, endpoint: Endpoint, rules: Rules, responder: Responder) -> None:
+        self.endpoint, self.rules, self._responder = endpoint, rules, responder
+        self.needs_reference = responder.needs_reference
+        self.stored: dict[str, Any] = {}
+        """What a dialect keeps for later requests to refer to."""
+        self.calls: list[Call] = []
+        self.refusal: Refused | None = None
+        self.cut = False
+        self.pace = 1.0
+        self._refusals, self._hang_ups, self._waiting = 0, 0, False
+        self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
+        self._prompts = Prefixes()
+        self._answered: set[int] = set()
+        self._end: Outcome | Fault | None = None
+        self._changed = asyncio.Event()
+
+    async def update_rules(self, rules: Rules) -> None:
+        self.rules = rules
+
+    async def answer(self, request: Request) -> Response:
+        """Cancelling stops the generation and records nothing, so the agent's retry takes the call's place."""
+        taken = self._answered | self._under_way.keys()
+        if len(taken) == self.rules.max_calls:
+            self._finish("max_calls")
+            raise Refused(f"The episode has made all its {self.rules.max_calls} model calls.", "max_calls")
+        if self._end:
+            raise Refused("The episode has ended.", _ENDED)
+        number = min(set(range(len(taken) + 1)) - taken)
+        seed, renaming = derive_seed(self.rules.seed, number), Renaming(self.rules.tool_names)
+        request = replace(renaming.for_model(request), earlier=self.calls)
+        asked = time.monotonic()
+        self._under_way[number] = asyncio.create_task(self._responder.respond(request, self.rules, seed))
+        self._changed.set()
+        try:
+            response = await self._under_way[number]
+        except Refused:
+            raise
+        except asyncio.CancelledError:
+            self._note_hang_up(time.monotonic() - asked)
+            raise
+        except Exception as error:
+            log.debug("A model call failed.", exc_info=True)
+            fault = error if isinstance(error, Fault) else Fault(f"the gateway failed: {error!r}")
+            self._finish(fault)
+            raise fault from None
+        finally:
+            del self._under_way[number]
+            self._changed.set()
+        self._answered.add(number)
+        self._record(replace(response.call, times=(asked, time.monotonic())))
+        self.cut |= response.cut
+        return renaming.for_agent(response)
+
+    def count_tokens(self, request: Request) -> int:
+        return self._responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
+
+    def note(self, refusal: Refused) -> None:
+        if refusal.code == _ENDED and self.refusal:  # The one that ended it says more.
+            return
+        self.refusal, self._refusals = refusal, self._refusals + 1
+        if self._refusals >= _MOST_REFUSALS and self.rules.max_calls:
+            self._finish("context_full" if refusal.code == CONTEXT_FULL else "agent_error")
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waiting = True
+        self._changed.set()
+        try:
+            yield
+        finally:
+            self._waiting = False
+            self._changed.set()
+
+    def set_pace(self, pace: float) -> None:
+        self.pace = pace
+
+    async def limit(self, seconds: float | None) -> Outcome:
+        clock = Clock(self, seconds)
+        while not self._end:
+            self._changed.clear()
+            changed = asyncio.create_task(self._changed.wait())
+            try:
+                if self._under_way or self._waiting or seconds is None:
+                    await changed
+                elif not await clock.wait([changed]):
+                    return "timeout"
+            finally:
+                changed.cancel()
+        if isinstance(self._end, Fault):
+            raise self._end
+        return self._end
+
+    def close(self) -> None:
+        self._finish("done")
+        for task in self._under_way.values():
+            task.cancel()
+
+    def _note_hang_up(self, seconds: float) -> None:
+        """Such a call is not among the episode's, and has stopped its clock, so it needs a limit of its own."""
+        self._hang_ups += 1
+        if self.rules.max_calls and self._hang_ups > self.rules.max_calls and not self._end:
+            self.refusal = Refused(
+                f"the agent's client hung up on {self._hang_ups} requests, the last after {seconds:.0f} s; "
+                "give it a longer time-out",
+                HUNG_UP,
+            )
+            self._finish("agent_error")
+
+    def _finish(self, end: Outcome | Fault) -> None:
+        self._end = self._end or end
+        self._changed.set()
+
+    def _record(self, call: Call) -> None:
+        """Each request repeats the history, so hold what it repeats once."""
+        if self.calls:
+            last = self.calls[-1]
+            messages: list[Message] = [a if a == b else b for a, b in zip(last.messages, call.messages, strict=False)]
+            tools = last.tools if last.tools == call.tools else call.tools
+            call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
+        self.calls.append(replace(call, prompt=self._prompts.hold(call.prompt)))
+        self.refusal, self._refusals = None, 0

@@ -1,0 +1,1 @@
+"""From the config's `model` and `engine` to a model that answers requests."""

@@ -1,0 +1,23 @@
+"""What the loop asks of a learner, whether that is in this process or has many."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from longrein.algorithms.advantages import Example
+from longrein.core.engine import Weights
+from longrein.core.tokens import Logprobs
+
+
+class LearnerProtocol(Protocol):
+    why_no_tree: str | None
+
+    def step(self, batch: Sequence[Example]) -> dict[str, float]: ...
+
+    def logprobs(self, batch: Sequence[Example]) -> Logprobs: ...
+
+    def weights(self) -> Weights: ...
+
+    def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None: ...
+
+    def restore(self, optimizer: Path, adapter: Path | None = None) -> None: ...

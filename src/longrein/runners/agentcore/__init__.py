@@ -1,0 +1,1 @@
+"""Episodes that an app plays, under the contract of Amazon Bedrock AgentCore."""

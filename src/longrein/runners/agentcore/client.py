@@ -1,0 +1,162 @@
+"""The runner that sends each episode to an AgentCore app, and reads its reward from S3."""
+
+import asyncio
+import hashlib
+import logging
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import aiohttp
+import orjson
+from pydantic import ValidationError
+
+from longrein.core.errors import Fault, InputError
+from longrein.core.session import GatewaySession
+from longrein.rollout.config import RunnerConfig
+from longrein.rollout.play import Result
+from longrein.runners.agentcore.contract import SESSION_HEADER, Hints, Receipt, Rollout, limit_met, lost, read_report
+from longrein.system.aws import AwsFault, Service, open_service
+
+log = logging.getLogger(__name__)
+
+_PLACE = "rollout.runner"
+_START_SECONDS = 300
+
+
+class _App(Protocol):
+    async def invoke(self, session_id: str, payload: bytes) -> bytes: ...
+
+    async def stop(self, session_id: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class AgentCore:
+    _config: RunnerConfig
+    _app: _App
+    _s3: Service
+    _experiment: str
+
+    async def play(self, payload: Mapping[str, Any], hints: Hints, session: GatewaySession, seconds: float) -> Result:
+        session_id = str(uuid.uuid4())
+        try:
+            answer = await self._app.invoke(
+                session_id, orjson.dumps({**payload, "_rollout": self._rollout(hints, session)})
+            )
+            try:
+                receipt = Receipt.model_validate_json(answer)
+            except ValidationError:
+                raise Fault(f"the app did not name an s3_bucket and a result_key: {answer!r:.300}") from None
+            return await self._await_result(receipt, session, seconds)
+        except Fault as fault:
+            return Result("void", None, str(fault))
+        finally:
+            session.close()
+            await asyncio.shield(self._app.stop(session_id))
+
+    def _rollout(self, hints: Hints, session: GatewaySession) -> Mapping[str, Any]:
+        return Rollout(
+            base_url=session.endpoint.base_url,
+            model_id=session.endpoint.model,
+            api_key=session.endpoint.api_key,
+            sampling_params={"temperature": session.rules.temperature, "max_tokens": session.rules.max_reply_tokens},
+            exp_id=self._experiment,
+            input_id=hashlib.sha256(ascii(hints.task).encode()).hexdigest()[:16],  # it becomes part of a key
+            s3_bucket=str(self._config.bucket),
+            longrein=hints,
+        ).model_dump(mode="json")
+
+    async def _await_result(self, receipt: Receipt, session: GatewaySession, seconds: float) -> Result:
+        limit, report = asyncio.create_task(session.limit(seconds)), asyncio.create_task(self._poll(receipt))
+        try:
+            await asyncio.wait([limit, report], return_when=asyncio.FIRST_COMPLETED)
+            if limit.done() and limit.result() != "timeout":  # an app that was refused may still grade
+                await asyncio.wait([report], timeout=min(seconds, self._config.grace))
+            if report.done():
+                return read_report(report.result(), session, self._config.require)
+            if not session.calls:
+                raise Fault(f"the agent made no model call: {session.refusal or 'can the app reach the gateway?'}")
+            return lost(limit_met(session) or limit.result(), "the app gave no result in time")
+        finally:
+            limit.cancel()
+            report.cancel()
+            await asyncio.gather(limit, report, return_exceptions=True)
+
+    async def _poll(self, receipt: Receipt) -> bytes:
+        pause = 0.1
+        while True:
+            await asyncio.sleep(pause := min(pause * 1.3, self._config.poll))
+            try:
+                return bytes(
+                    (await self._s3.call("get_object", Bucket=receipt.s3_bucket, Key=receipt.result_key))["Body"]
+                )
+            except AwsFault as fault:
+                if fault.code != "NoSuchKey":
+                    raise
+
+
+@dataclass(frozen=True)
+class _Deployed:
+    _arn: str
+    _service: Service
+
+    async def invoke(self, session_id: str, payload: bytes) -> bytes:
+        request = {"agentRuntimeArn": self._arn, "runtimeSessionId": session_id, "contentType": "application/json"}
+        answer = await self._service.call("invoke_agent_runtime", repeatable=False, payload=payload, **request)
+        return bytes(answer["response"])
+
+    async def stop(self, session_id: str) -> None:
+        try:
+            await self._service.call("stop_runtime_session", agentRuntimeArn=self._arn, runtimeSessionId=session_id)
+        except AwsFault as fault:
+            if fault.code != "ResourceNotFoundException":
+                log.warning("The AgentCore session %s could not be stopped: %s", session_id, fault)
+
+
+@dataclass(frozen=True)
+class _Local:
+    _url: str
+    _http: aiohttp.ClientSession
+
+    async def invoke(self, session_id: str, payload: bytes) -> bytes:
+        headers = {SESSION_HEADER: session_id, "Content-Type": "application/json"}
+        return await self.ask("POST", "invocations", data=payload, headers=headers)
+
+    async def stop(self, session_id: str) -> None:
+        """The contract has no call for it. Its endpoint is gone, so the app ends at its next model call."""
+
+    async def ask(self, method: str, route: str, **options: Any) -> bytes:
+        try:
+            async with self._http.request(method, f"{self._url}/{route}", allow_redirects=False, **options) as answer:
+                if answer.status != 200:
+                    raise Fault(f"the app answered {answer.status}: {await answer.text(errors='replace'):.400}")
+                return await answer.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Fault(f"the app cannot be reached: {error or 'it timed out'}") from None
+
+
+@asynccontextmanager
+async def open_agentcore(config: RunnerConfig, experiment: str) -> AsyncIterator[AgentCore]:
+    """Raises InputError if the bucket or a local app does not answer."""
+    region = config.region or (config.arn and config.arn.split(":")[3])
+    async with AsyncExitStack() as stack:
+        s3 = stack.enter_context(open_service("s3", _PLACE, region=region, attempts=4))
+        if config.arn:
+            service = open_service("bedrock-agentcore", _PLACE, region=region, timeout=_START_SECONDS, rate=config.rate)
+            app: _App = _Deployed(config.arn, stack.enter_context(service))
+        else:
+            http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_START_SECONDS))
+            app = local = _Local(str(config.url).rstrip("/").removesuffix("/invocations"), http)
+            await stack.enter_async_context(http)
+            await _require(local.ask("GET", "ping"), "url")
+        await _require(s3.call("head_bucket", Bucket=config.bucket), "bucket")
+        yield AgentCore(config, app, s3, config.experiment or experiment)
+
+
+async def _require(answer: Any, key: str) -> None:
+    try:
+        await answer
+    except Fault as fault:
+        raise InputError(f"{_PLACE}.{key}: {fault}") from None

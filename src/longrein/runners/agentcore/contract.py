@@ -1,0 +1,113 @@
+"""What the trainer and an AgentCore app say to each other, as agentcore-rl-toolkit defines it.
+
+All that is under the key `longrein` is our own worker's addition. Other apps ignore it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from longrein.core.checks import checked_grade
+from longrein.core.episode import Outcome
+from longrein.core.errors import Fault
+from longrein.core.session import CONTEXT_FULL, HUNG_UP, GatewaySession
+from longrein.core.world import Grade, Split
+from longrein.rollout.play import Result
+
+SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
+
+
+@dataclass(frozen=True)
+class Hints:
+    task: str | None = None
+    split: Split | None = None
+    seed: int = 0
+    native_tools: bool = True
+    context: int | None = None
+    reference: bool = False
+    """Whether the replies come from the task's solution."""
+
+
+class Rollout(BaseModel):
+    """A payload's `_rollout`."""
+
+    base_url: Annotated[str, Field(pattern=r"^https?://[^/]")]
+    model_id: str
+    api_key: str = "EMPTY"
+    sampling_params: dict[str, Any] = {}
+    exp_id: str
+    input_id: str
+    s3_bucket: str
+    longrein: Hints = Hints()
+
+
+class Receipt(BaseModel):
+    """An app's first answer."""
+
+    status: str = "processing"
+    s3_bucket: str
+    result_key: str
+
+
+def _last(rewards: Any) -> Any:
+    return (rewards[-1] if rewards else None) if isinstance(rewards, list) else rewards
+
+
+class Report(BaseModel):
+    """What an app writes to S3."""
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+
+    rewards: Annotated[float | None, BeforeValidator(_last)] = None
+    status_code: int = 200
+    stop_reason: Any = "end_turn"
+    reward_info: Any = None
+    traceback: Any = None
+    longrein: Result | None = None
+    stderr: str = ""
+
+
+def report_of(result: Result, stderr: str) -> Mapping[str, Any]:
+    report = Report(longrein=result, stderr=stderr, stop_reason=result.detail or result.outcome, status_code=500)
+    if result.grade:
+        report.rewards, report.reward_info, report.status_code = result.grade.reward, dict(result.grade.tests), 200
+    return report.model_dump(mode="json")
+
+
+def read_report(data: bytes, session: GatewaySession, required: Sequence[str]) -> Result:
+    """An app's status does not say whose fault a failure was. The gateway's record does. Raises Fault if ours."""
+    try:
+        report = Report.model_validate_json(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Fault(f"the app's result cannot be read: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    session.endpoint.stderr.add(str(report.traceback or report.stderr).encode(errors="replace"))
+    if (own := report.longrein) and own.outcome == "void":
+        return own
+    lacks = [key for key in required if key not in report.model_fields_set]
+    failure = f"the app ended with status {report.status_code}: {report.stop_reason!s:.400}"
+    if report.status_code == 200:
+        failure = f"the app's result has no {(lacks or ['rewards'])[0]}" if lacks or report.rewards is None else ""
+    if not session.calls:
+        raise Fault(f"the agent made no model call: {session.refusal or failure or 'can the app reach the gateway?'}")
+    limit = limit_met(session)
+    if own:
+        return Result(limit or own.outcome, own.grade and checked_grade(own.grade), own.detail, own.usage)
+    if failure and not (limit or session.cut):
+        raise Fault(failure)
+    if failure or report.rewards is None:
+        return lost(limit or "agent_error", failure)
+    log = TypeAdapter(Any).dump_json(report.reward_info, indent=1).decode() if report.reward_info else ""
+    return Result(limit or "done", checked_grade(Grade(report.rewards, report.rewards >= 1, log=log)))
+
+
+def limit_met(session: GatewaySession) -> Outcome | None:
+    outcomes: dict[str, Outcome] = {"max_calls": "max_calls", CONTEXT_FULL: "context_full", HUNG_UP: "agent_error"}
+    return outcomes.get(session.refusal.code) if session.refusal else None
+
+
+def lost(outcome: Outcome, detail: str) -> Result:
+    """The policy's doing, with nothing to grade."""
+    return Result(outcome, Grade(0.0, False, "no_result"), detail)

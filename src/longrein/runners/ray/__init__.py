@@ -1,0 +1,1 @@
+"""Episodes on the nodes of a Ray cluster."""

@@ -1,0 +1,94 @@
+"""The tasks of a job: read, then made ready. A broken task is named and left out, and the others run."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.core.sandbox import Runtime
+from longrein.core.world import Broken, Environment, Split, Task
+from longrein.envs.selection import filters_of, load_selected, some
+from longrein.system.progress import Progress
+from longrein.tasks.findings import keep_sound
+
+log = logging.getLogger(__name__)
+
+_BUILDS_AT_ONCE = min(os.cpu_count() or 1, 16)
+_NAMED = 3
+"""Tasks in the message that ends a job."""
+
+
+def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
+    """The usable tasks of a split. Empty if the split is not configured, or if the filters leave nothing of it."""
+    loaded = load_selected(env, split)
+    check_any_usable(loaded, f"env.{split}")
+    tasks = _leave_out_broken(loaded)
+    if twice := [name for name, count in Counter(str(task.id) for task in tasks).items() if count > 1]:
+        log.warning("env.%s: tasks that share an id count as one in the records: %s", split, some(twice))
+    if tasks and (report := filters_of(env).check_report):
+        return keep_sound(tasks, split, report)
+    return tasks
+
+
+def runnable(prepared: Sequence[Task | Broken]) -> list[Task]:
+    """Those whose images could be fetched or built."""
+    if broken := _all_broken(prepared):
+        _leave_out_broken(prepared[_NAMED:])
+        raise JobError(f"no task can run here. {broken}")
+    return _leave_out_broken(prepared)
+
+
+async def prepare_each(
+    env: Environment[Any], tasks: Sequence[Task], runtime: Runtime, progress: Progress
+) -> list[Task | Broken]:
+    """Each task in its place, or else why it cannot run."""
+    prepared: list[Task | Broken] = list(tasks)
+    waiting, done = iter(enumerate(tasks)), 0
+
+    async def work() -> None:
+        nonlocal done
+        for index, task in waiting:
+            try:
+                await env.prepare(task, runtime)
+            except Fault as error:
+                prepared[index] = Broken(task.id, str(error))
+            done += 1
+            progress.count("preparing tasks", done, len(tasks))
+
+    if tasks:
+        progress.count("preparing tasks", 0, len(tasks))
+    await run_workers(work, _BUILDS_AT_ONCE)
+    return prepared
+
+
+async def run_workers(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:
+    """Run `count` copies of `work`. The first error stops them all, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(count):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+def check_any_usable(loaded: Sequence[Task | Broken], source: str) -> None:
+    if broken := _all_broken(loaded):
+        raise InputError(f"{source} has no usable task. {broken}")
+
+
+def _all_broken(tasks: Sequence[Task | Broken]) -> str | None:
+    """The first few causes, if there are tasks and every one is broken."""
+    causes = [f"{task.id}: {task.cause}" for task in tasks if isinstance(task, Broken)]
+    if not causes or len(causes) < len(tasks):
+        return None
+    return "\n".join(causes[:_NAMED]) + (f"\nand {len(causes) - _NAMED} more" if len(causes) > _NAMED else "")
+
+
+def _leave_out_broken(tasks: Sequence[Task | Broken]) -> list[Task]:
+    for task in tasks:
+        if isinstance(task, Broken):
+            log.warning("task %s is left out: %s", task.id, task.cause)
+    return [task for task in tasks if isinstance(task, Task)]

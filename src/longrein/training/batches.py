@@ -1,0 +1,88 @@
+"""A step's episodes, and which of them the learner gets."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from longrein.algorithms.advantages import Example, examples, sft_examples
+from longrein.config.schema import Config
+from longrein.core.episode import Episode, Group
+from longrein.core.session import derive_seed
+from longrein.core.world import Task
+from longrein.inference.policy import training_round
+from longrein.rollout.scheduler import Scheduler
+from longrein.tasks.order import tasks_of_step
+from longrein.training.warm_start import sft_round
+
+log = logging.getLogger(__name__)
+
+Batch = tuple[list[Group], list[Example]]
+"""All that was played, and what is trained on."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    config: Config
+    tasks: Sequence[Task]
+    scheduler: Scheduler
+    teacher_scheduler: Scheduler | None
+    """Plays the warm start's episodes."""
+
+    async def rl_batch(self, step: int) -> Batch:
+        """The model plays, and learns from its rewards."""
+        rollout = self.config.rollout
+        round = training_round(
+            self.config, step, tasks_of_step(self.tasks, self.config.seed, step, rollout.tasks_per_step)
+        )
+        groups = await self.scheduler.play(round, partial(self._replacement, step))
+        self.scheduler.account_for_voids(groups)
+        numbers = {group[0].group for group in groups}
+        kept = {number for number in numbers if number + rollout.tasks_per_step not in numbers}
+        groups = [[replace(e, trained=e.group in kept and self._is_trainable(e)) for e in group] for group in groups]
+        if not (batch := examples([[e for e in group if e.trained] for group in groups], self.config.learner)):
+            log.warning("Step %d has nothing to train on: %s.", step, why_no_signal(groups, rollout.max_staleness))
+        return groups, batch
+
+    async def sft_batch(self, step: int) -> Batch:
+        """The teacher plays, and the model learns the episodes that passed."""
+        assert self.teacher_scheduler
+        groups = await self.teacher_scheduler.play(sft_round(self.config, step, self.tasks))
+        self.teacher_scheduler.account_for_voids(groups)
+        groups = [[replace(e, trained=self._is_trainable(e) and e.passed) for e in group] for group in groups]
+        if not (batch := sft_examples([episode for group in groups for episode in group if episode.trained])):
+            log.warning("Step %d has nothing to train on: the teacher passed no episode that counts.", step)
+        return groups, batch
+
+    def _replacement(self, step: int, group: Group) -> Task | None:
+        """Spare tasks have an order of their own, so the epoch's stays as it is."""
+        count = self.config.rollout.tasks_per_step
+        done, place = divmod(group[0].group, count)
+        if done >= self.config.rollout.replacements or len({e.reward for e in group if self._is_trainable(e)}) > 1:
+            return None
+        return tasks_of_step(self.tasks, derive_seed(self.config.seed, "spare", done), step, count)[place]
+
+    def _is_trainable(self, episode: Episode) -> bool:
+        rollout = self.config.rollout
+        wanted = not any(rule.matches(episode) for rule in rollout.ignore)
+        return wanted and episode.reward is not None and staleness(episode) <= rollout.max_staleness
+
+
+def staleness(episode: Episode) -> int:
+    """How many steps its oldest token's weights are behind those that its step begins with."""
+    return max(
+        (episode.step - 1 - int(call.reply.versions.min(initial=episode.step)) for call in episode.calls), default=0
+    )
+
+
+def why_no_signal(groups: Sequence[Group], max_staleness: int = 0) -> str:
+    episodes = [episode for group in groups for episode in group]
+    if not any(episode.grade for episode in episodes):
+        return "all its episodes were void"
+    if all(episode.reward is None for episode in episodes):
+        return "the environment skips grading"
+    if all(staleness(episode) > max_staleness for episode in episodes if episode.grade):
+        return "the engine sampled from weights that are older than rollout.max_staleness allows"
+    if not any(episode.trained for episode in episodes):
+        return "rollout.ignore matches all its graded episodes"
+    return "within each group, all rewards were equal"

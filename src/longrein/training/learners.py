@@ -1,0 +1,54 @@
+"""Setting up the learner: in this process, or as ranks."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from longrein.config.schema import Config
+from longrein.core.engine import Colocation, Model
+from longrein.learner import sizing
+from longrein.learner.learner import Learner
+from longrein.learner.protocol import LearnerProtocol
+from longrein.learner.ranks import Ranks
+from longrein.learner.ranks.local import local_ranks
+from longrein.models.device import choose, memory_of, uses_host_memory
+from longrein.system.background import in_own_thread
+from longrein.system.extras import require_ray
+
+_RUNTIME = 2 * 1024**3
+"""What the learner's process holds on a device beside its tensors."""
+
+
+def colocation(config: Config, folder: Path) -> Colocation | None:
+    """None where there is no accelerator to share, and where Ray places the ranks."""
+    (device, dtype), settings = choose(config.device, config.precision), config.learner
+    if uses_host_memory(device) or settings.runner == "ray":
+        return None
+    shape = sizing.Shape.read(folder)
+    resting = sizing.state(shape, settings, dtype) - sizing.gradients(shape, settings) + _RUNTIME
+    return Colocation(tuple(settings.device_ids), 1 - resting / memory_of(device))
+
+
+@asynccontextmanager
+async def open_learner(
+    config: Config, model: Model, start: int, initial: Path | None
+) -> AsyncIterator[LearnerProtocol]:
+    """The loss of a rank cancels the body."""
+    settings = config.learner
+    if settings.runner == "local" and list(settings.device_ids) == [0]:
+        yield await in_own_thread(Learner, settings, model, start, initial, config.seed)
+        return
+    async with AsyncExitStack() as stack:
+        if settings.runner == "ray":
+            require_ray("learner.runner")
+            from longrein.training.ray_ranks import ray_ranks
+
+            places = await stack.enter_async_context(ray_ranks(len(settings.device_ids), config.device))
+        else:
+            places = stack.enter_context(local_ranks(settings.device_ids))
+        ranks = await in_own_thread(Ranks, places, settings, model, start, initial, config.seed)
+        async with asyncio.TaskGroup() as group:
+            watching = group.create_task(ranks.watch())
+            yield ranks
+            watching.cancel()

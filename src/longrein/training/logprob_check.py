@@ -1,0 +1,57 @@
+"""Before the first step: does each server sample from the distribution that the learner computes?"""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from longrein.algorithms.advantages import Example
+from longrein.config.schema import Config
+from longrein.core.chat import Request
+from longrein.core.engine import EngineConfig, Sampling
+from longrein.core.episode import Call
+from longrein.core.errors import Fault, InputError, JobError
+from longrein.inference.model import Sampler
+from longrein.learner.protocol import LearnerProtocol
+from longrein.system.background import in_own_thread
+
+log = logging.getLogger(__name__)
+
+_TOKENS, _EACH = 48, 2
+
+
+async def check_logprobs(config: Config, sampler: Sampler, learner: LearnerProtocol) -> None:
+    """Requests that arrive together are spread over all servers."""
+    assert isinstance(config.engine, EngineConfig)
+    if not config.engine.servers:
+        return
+    temperature = config.rollout.temperature
+    prompt = sampler.template.render(Request([{"role": "user", "content": "Make up a long story."}]))
+    tokens = min(_TOKENS, sampler.model.context - len(prompt))
+    probes = [Sampling(tokens, temperature, seed=n, episode=n) for n in range(_EACH * config.engine.servers)]
+    try:
+        samples = await asyncio.gather(*(sampler.engine.generate(prompt, probe) for probe in probes))
+    except Fault as fault:
+        raise JobError(f"engine: a trial request failed: {fault}") from None
+    await sampler.sleep()
+    gaps = []
+    for call in (Call(prompt, sample, temperature) for sample in samples):
+        gap, untempered = [await in_own_thread(_gap, learner, c) for c in (call, replace(call, temperature=1.0))]
+        differ = f"engine: a server's logprobs differ from the learner's by {gap:.3f} on average"
+        if untempered < gap / 2:
+            raise InputError(f"{differ}, since they leave out the temperature. {config.engine.untempered_fix()}")
+        if gap > config.learner.max_gap / 2:
+            raise InputError(
+                f"{differ}, which is past half of learner.max_gap. It may serve another model, or change this one "
+                "with a flag such as --quantization, --kv-cache-dtype or --dtype. "
+                "precision=fp32 shows whether rounding is the cause."
+            )
+        gaps.append(gap)
+    if sampler.model.colocation:
+        await sampler.engine.update(learner.weights())
+    log.info("The engine's logprobs are within %.2g of the learner's.", max(gaps))
+
+
+def _gap(learner: LearnerProtocol, call: Call) -> float:
+    return float(np.abs(learner.logprobs([Example(call, 0, 0)]) - call.reply.logprobs).mean())

@@ -1,0 +1,61 @@
+"""Where a training run's results go: its folder, the trackers, and whoever is watching."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from longrein.config.schema import Config
+from longrein.core.episode import Group
+from longrein.core.timeline import Phase
+from longrein.rollout.scores import sampling_metrics, score
+from longrein.runs.database import Database
+from longrein.runs.folder import RunFolder
+from longrein.runs.trace import Trace
+from longrein.runs.trackers import Track
+from longrein.system.background import in_own_thread
+from longrein.system.progress import Progress
+from longrein.tasks.mix import by_part
+
+log = logging.getLogger(__name__)
+
+_SECONDS_A_FIGURE = 30
+
+
+@dataclass
+class Records:
+    config: Config
+    run: RunFolder
+    database: Database
+    progress: Progress
+    trace: Trace | None = None
+    track: Track | None = None
+    _drawn: float = field(default_factory=time.monotonic, init=False)
+
+    def add(
+        self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str, trainer: Sequence[Phase] = ()
+    ) -> None:
+        """A step or a validation. `prefix` goes before the names of its episodes' metrics."""
+        parts = {"": groups, **{f"/{name}": own for name, own in by_part(self.config, groups).items()}}
+        for suffix, part in parts.items():
+            scores = score(part)
+            found = {"void": scores.void, **sampling_metrics(part), **scores.usage, "reward": scores.mean_reward}
+            metrics |= {f"{prefix}{name}{suffix}": value for name, value in found.items() if value is not None}
+        episodes = [episode for group in groups for episode in group]
+        self.database.add(step, episodes, metrics)
+        if self.trace:
+            self.trace.add(step, trainer, episodes)
+        if self.track:
+            self.track(step, metrics)
+        log.debug("step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        self.progress.step(step, self.config.learner.steps, metrics)
+
+    def has_validation(self, step: int) -> bool:
+        return step in self.database.metric("val_void")
+
+    async def prune_and_plot(self, *, at_end: bool = False) -> None:
+        """Prune checkpoints and draw the rewards. It follows a validation, which may make a checkpoint the best."""
+        await in_own_thread(self.run.checkpoints.prune, self.config.checkpoint, self.database.metric("val_reward"))
+        if at_end or time.monotonic() - self._drawn > _SECONDS_A_FIGURE:
+            self.run.draw_rewards(self.database)
+            self._drawn = time.monotonic()

@@ -1,0 +1,99 @@
+"""What may differ between a run and the config that resumes it."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from longrein.config.file import ConfigFile
+from longrein.config.schema import Config, load_config
+from longrein.core.errors import InputError
+from longrein.core.settings import located_in
+from longrein.runs.durable import write_whole
+from longrein.runs.folder import RunFolder
+
+_MAY_CHANGE = frozenset(
+    {
+        "out",
+        "device",
+        "trace",
+        "tracking",
+        "gateway",
+        "checkpoint",
+        "learner.steps",
+        "learner.epochs",
+        "learner.token_budget",
+        "learner.gradient_checkpointing",
+        "learner.max_gap",
+        "learner.devices",
+        "learner.runner",
+        "rollout.concurrency",
+        *(f"rollout.runner.{key}" for key in ("kind", "url", "arn", "bucket", "region", "rate", "poll", "grace")),
+        *(f"env.{role}.{key}" for role in ("user", "judge") for key in ("base_url", "region", "timeout", "attempts")),
+        "engine.max_batch",
+        "engine.cache",
+        *(f"engine.{key}" for key in ("urls", "replicas", "tensor_parallel", "devices", "args", "env", "python")),
+        "engine.folder",
+        "engine.timeout",
+        "sandbox.scratch",
+        "sandbox.hide",
+    }
+)
+"""How long, how fast and where it runs; never what it learns."""
+
+
+def check_config_unchanged(run: RunFolder, config: Config) -> None:
+    """The stored config is loaded again, so a key that it lacks counts as having its default."""
+    stored = dict(_kinds(ConfigFile(run.config_file, ()).values(), ""))
+    own = dict(_kinds(config.model_dump(mode="json"), ""))
+    # Loading imports the kinds, and a run folder may come from anyone.
+    foreign = [(key, kind, own.get(key)) for key, kind in stored.items() if ":" in kind and kind != own.get(key)]
+    for key, old, new in foreign or _differences(load_config(run.config_file).written(), config.written(), ""):
+        raise InputError(
+            f"{key}: the run in {run.path} has {old!r:.80}, so it cannot resume with {new!r:.80}. "
+            f"Take a new `out`, and add model={run.path} to go on from this run's weights."
+        )
+
+
+def check_initial_model(run: RunFolder, initial: Path) -> None:
+    """An adapter and a KL term need the model that the run began with, whose name may mean other weights by now."""
+    mark = run.path / "initial.sha256"
+    if not run.checkpoints.latest():
+        write_whole(mark, fingerprint(initial).encode())
+    elif mark.is_file() and mark.read_text() not in ("", fingerprint(initial)):
+        raise InputError(
+            f"model: {initial} no longer has the weights that the run in {run.path} began with. Put them back, or take "
+            f"a new `out`, and add model={run.path} to go on from this run's weights."
+        )
+
+
+def fingerprint(model: Path) -> str:
+    """A hash of parts of its weights."""
+    digest = hashlib.sha256()
+    for path in sorted(model.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sixteenth in range(16):
+                file.seek(path.stat().st_size * sixteenth // 16)
+                digest.update(file.read(2**16))
+    return digest.hexdigest()
+
+
+def _kinds(values: Any, key: str) -> Iterator[tuple[str, str]]:
+    items = values.items() if isinstance(values, dict) else enumerate(values) if isinstance(values, list) else ()
+    for name, value in items:
+        if name == "kind" and isinstance(value, str):
+            yield f"{key}kind", located_in(value)
+        yield from _kinds(value, f"{key}{name}.")
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    if re.sub(r"^mix\.\d+\.", "", key) in _MAY_CHANGE or old == new:
+        return
+    if key == "mix" and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        yield key, old, new
+        return
+    for name in old | new:
+        yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
