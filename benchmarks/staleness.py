@@ -19,7 +19,7 @@ from longrein.core.agent import Endpoint
 from longrein.core.engine import Sample, Weights
 from longrein.core.episode import Call
 from longrein.core.tokens import as_tokens
-from longrein.core.world import Grade, Task
+from longrein.core.world import Grade
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
@@ -27,6 +27,7 @@ from longrein.system.progress import Progress
 from longrein.training.batches import Batches
 from longrein.training.loop import Loop
 from longrein.training.records import Records
+from tests.records import task_ref
 
 STEPS, MEDIAN = 300, 60
 
@@ -84,7 +85,7 @@ class _Simulation:
 async def _episodes_an_hour(staleness, seed):
     settings = [f"rollout.max_staleness={staleness}", "rollout.concurrency=192", f"learner.steps={STEPS}"]
     config, parts = load_config(None, [*settings, f"seed={seed}"]), _Simulation()
-    tasks, clock = [Task(str(number)) for number in range(100)], asyncio.get_running_loop().time
+    tasks, clock = [task_ref(str(number)) for number in range(100)], asyncio.get_running_loop().time
     batches = Batches(config, tasks, Scheduler(config.rollout, parts, parts.play, Progress()), None)
     policy = SimpleNamespace(engine=parts, template=SimpleNamespace(tokenizer=SimpleNamespace(save_pretrained=str)))
     with tempfile.TemporaryDirectory() as out, (run := RunFolder(Path(out))).writing("train") as database:

@@ -90,7 +90,7 @@ def _prompts():
     tasks, (prompt,) = load_mix(config, "train"), config.agent.prompts
     for step in range(1, _STEPS + 1):
         for task in tasks_of_step(tasks, config.seed, step, config.rollout.tasks_per_step):
-            user = fill(prompt.user, {"task": task.instruction})
+            user = fill(prompt.user, {"task": task.task.instruction})
             yield [{"role": "system", "content": prompt.system}, {"role": "user", "content": user}]
 
 

@@ -39,7 +39,7 @@ def ending(result):
 
 
 async def play_once(gateway, env, agent, sandbox=None, seed=0):
-    """Gives the Result and the Line."""
+    """Gives the Result and the gateway session."""
     async with (sandbox or Bubblewrap()).open() as runtime, agent.ready(runtime) as ready:
         with gateway.open(Rules(seed, 1.0, 500, agent.max_calls)) as session:
             task = env.load("val")[0]

@@ -5,7 +5,8 @@ import numpy as np
 from longrein.core.engine import Sample
 from longrein.core.episode import Call, Episode
 from longrein.core.tokens import as_tokens
-from longrein.core.world import Grade
+from longrein.core.world import Grade, Task
+from longrein.rollout.task_ref import TaskRef
 
 
 def sample(ids, logprobs=None, version=0):
@@ -22,3 +23,7 @@ def episode(reward, calls=None, **fields):
     grade = None if reward is None else Grade(reward, reward >= 1)
     defaults = {"task": "task", "split": "train", "step": 1, "outcome": "done" if grade else "void", "grade": grade}
     return Episode(**{**defaults, "calls": [call([1], [2])] if calls is None else calls, **fields})
+
+
+def task_ref(id):
+    return TaskRef(id, "", 1, Task(id))

@@ -10,5 +10,7 @@ DATA = Path(os.environ.get("LONGREIN_TEST_DATA") or Path(__file__).parents[2] / 
 
 def shared_data(name):
     if not (DATA / name).exists():
-        pytest.skip(f"needs the public data {name}, in the folder that LONGREIN_TEST_DATA names")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"needs the public data {name}, in the folder that LONGREIN_TEST_DATA names"
+        )
     return DATA / name

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import longrein as library
 from longrein.config.schema import load_config
 from longrein.core.world import Task
-from longrein.tasks.order import TaskRef, tasks_of_step
+from longrein.rollout.task_ref import TaskRef
+from longrein.tasks.order import tasks_of_step
 from tests.cli.commands import exported, metric
 
 MIX = """

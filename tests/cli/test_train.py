@@ -99,7 +99,7 @@ def test_serve_answers_until_it_is_interrupted_and_stores_the_episode(project):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["absent.yaml"], "absent.yaml: cannot read the config"),
+        (["absent.yaml"], "absent.yaml: No such file"),
         (["learner.step=3"], "command line: learner.step: unknown key; did you mean steps?"),
         (["model=./absent"], "model: there is no folder"),
         (["env.train=bad"], "bad/task.toml: not valid TOML"),

@@ -41,8 +41,8 @@ async def talk_to(*answers):
         env = Tau2(domain="telecom", val="small", only="[service_issue]airplane_mode_on[PERSONA:None]", user=user)
         config, assistant = load_config(None, ["agent.tools=null"]), Gateway(Says("Switch it off."))
         async with env.ready(partial(connect, config)) as ready, assistant.listening(GatewayConfig()) as gateway:
-            with gateway.open(Rules(0, 1.0, 100, 10)) as line:
-                return await play(ready, env.load("val")[0], None, config.agent, line), requests
+            with gateway.open(Rules(0, 1.0, 100, 10)) as session:
+                return await play(ready, env.load("val")[0], None, config.agent, session), requests
 
 
 async def test_it_backs_off_uses_its_tools_and_reports_its_usage():

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import asynccontextmanager
+from typing import ClassVar
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint
@@ -11,6 +12,8 @@ from tests.letters import Letters
 
 class Boxed(Letters):
     """Each episode holds a sandbox with a process in it."""
+
+    needs_sandbox: ClassVar[bool] = True
 
     @asynccontextmanager
     async def open(self, task, runtime):

@@ -101,7 +101,7 @@ async def test_each_flood_harms_only_its_own_episode(templates, tmp_path):
                         env,
                         env.load("val")[0],
                         runtime,
-                        Basic(command_timeout=4 if line_of_bash == "yes" else 60),
+                        Basic(max_calls=1, command_timeout=4 if line_of_bash == "yes" else 60),
                         session,
                     )
                 )

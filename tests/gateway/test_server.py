@@ -155,7 +155,7 @@ async def test_a_dropped_connection_stops_the_generation_and_the_retry_takes_its
 async def test_the_limit_on_calls_holds_for_calls_made_at_once(serve):
     async with serve("a", max_calls=3) as it:
         answers = await asyncio.gather(*(it.ask() for _ in range(8)), return_exceptions=True)
-        assert await it.session.limit(60) == "max_calls"
+        assert await it.session.wait_for_limit(60) == "max_calls"
     assert sum(isinstance(answer, openai.BadRequestError) for answer in answers) == 5
     assert len(it.session.calls) == 3
 
@@ -165,7 +165,7 @@ async def test_a_lost_engine_is_a_fault_and_the_client_does_not_retry(serve):
         with pytest.raises(openai.InternalServerError):
             await it.ask()
         with pytest.raises(Fault, match="gone"):
-            await it.session.limit(60)
+            await it.session.wait_for_limit(60)
     assert len(it.engine.requests) == 1
 
 
@@ -200,7 +200,7 @@ async def test_the_shapes_that_harnesses_send_render_like_the_plain_ones(serve):
     ("body", "status", "cause"),
     [
         (b"{", 400, "not valid JSON"),
-        (b"[]", 400, "the request"),
+        (b"[]", 400, "expected keys and values"),
         (b'{"messages": []}', 400, "messages"),
         (b'{"messages": [{"role": "king", "content": "a"}]}', 400, "messages.0.role"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400, "only text"),

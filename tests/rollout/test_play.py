@@ -31,7 +31,7 @@ async def test_a_model_with_tools_calls_them_and_is_told_of_its_mistakes(played)
     assert [tool["function"]["name"] for tool in session.calls[0].tools] == ["bash"]
     assert [message["content"] for message in session.calls[-1].messages if message["role"] == "tool"] == [
         "There is no tool 'python'. The tools are: bash.",
-        "Bad arguments. command: Field required.",
+        "Bad arguments. command: must be given.",
         "(no output)",
     ]
 

@@ -9,7 +9,7 @@ import pytest
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Rules
 from longrein.core.errors import JobError
-from longrein.core.world import Grade, Task
+from longrein.core.world import Grade
 from longrein.rollout.config import Matcher, RolloutConfig
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Round, Scheduler
@@ -17,7 +17,7 @@ from longrein.rollout.scores import score
 from longrein.system.progress import Progress
 from longrein.tasks.order import tasks_of_step
 from longrein.training.batches import why_no_signal
-from tests.records import episode
+from tests.records import episode, task_ref
 
 PASSED, VOID = Result("done", Grade(1.0, True)), Result("void", None, "the sandbox did not start")
 
@@ -33,7 +33,7 @@ def scheduler(runner, **settings):
 
 
 def round_of(tasks="a", step=1):
-    return Round("train", step, [Task(name) for name in tasks], 8, Rules(0, 1.0, 8))
+    return Round("train", step, [task_ref(name) for name in tasks], 8, Rules(0, 1.0, 8))
 
 
 @pytest.mark.parametrize(("failures", "rewards"), [(1, [1] * 8), (2, [None] + [1] * 7)])
@@ -90,10 +90,10 @@ async def test_cancelling_a_round_cancels_a_grader_that_sleeps():
 
 
 def test_each_epoch_takes_every_task_once_in_a_new_order():
-    taken = [task for step in range(1, 8) for task in tasks_of_step(range(7), 0, step, 2)]
+    taken = [task.id for step in range(1, 8) for task in tasks_of_step(list(map(task_ref, range(7))), 0, step, 2)]
     assert sorted(taken[:7]) == sorted(taken[7:]) == list(range(7))
     assert taken[:7] != taken[7:]
-    assert tasks_of_step(range(7), 1, 1, 7) != taken[:7]
+    assert [task.id for task in tasks_of_step(list(map(task_ref, range(7))), 1, 1, 7)] != taken[:7]
 
 
 def test_scores_keep_voids_apart():

@@ -14,6 +14,7 @@ from longrein.core.agent import Agent, AgentError, Endpoint
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, Completed, Runtime, Sandbox
 from longrein.core.world import Tool, World
+from longrein.system.extras import install_command
 
 _LAST_WORDS = 2000
 
@@ -69,4 +70,4 @@ def _require_mcp() -> None:
     try:
         importlib.import_module("longrein.agents.mcp_server")
     except ImportError:
-        raise Fault("the task's tools reach this agent over MCP: run `pip install 'longrein[mcp]'`") from None
+        raise Fault(f"the task's tools reach this agent over MCP. Install it with `{install_command('mcp')}`") from None

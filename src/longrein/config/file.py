@@ -1,6 +1,5 @@
 """A config as it was written: a YAML file and overrides, and where each value came from."""
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
@@ -15,11 +14,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from longrein.core.errors import InputError
 from longrein.core.settings import Written
+from longrein.system.text_files import read_text
 from longrein.system.yaml_text import Loader, Scalar, check_duplicate_keys, invalid, load
 
 Key = tuple[str | int, ...]
 
-_MAX_BYTES = 1024**2
 _ANCHORS = "x-"
 """Top-level keys that start with this hold anchors and variables, and are no settings."""
 
@@ -27,7 +26,7 @@ _ANCHORS = "x-"
 class ConfigFile:
     def __init__(self, path: Path, overrides: Sequence[str]) -> None:
         self.path = path
-        self._text = _read(path)
+        self._text = read_text(path, max_mib=1)
         self._overrides = overrides
         self._overridden: list[Key] = []
         self._tree = self._parse()
@@ -136,20 +135,6 @@ class ConfigFile:
             name, node = children[str(part)]
             session = name.start_mark.line + 1
         return session
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise InputError(f"{path}: a config holds at most 1 MiB")
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the config: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        session = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {session}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def _given(text: str) -> Any:

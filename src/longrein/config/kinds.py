@@ -5,12 +5,15 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from longrein.core.agent import Agent
 from longrein.core.chat import ChatBackend
 from longrein.core.engine import EngineConfig
+from longrein.core.errors import InputError
 from longrein.core.sandbox import SandboxConfig
 from longrein.core.settings import Settings, located_in
 from longrein.core.world import Environment
@@ -41,10 +44,17 @@ KINDS: dict[str, dict[str, str]] = {
         "vllm": "longrein.engines.vllm:Vllm",
         "sglang": "longrein.engines.sglang:Sglang",
         "openai": "longrein.engines.openai:OpenAI",
+        "bedrock": "longrein.engines.bedrock:Bedrock",
         "reference": "longrein.engines.reference:Reference",
     },
 }
 """The first kind of each section is its default. A class is imported only when it is asked for."""
+
+RUNNERS = {
+    "local": "longrein.runners.local:LocalRunner",
+    "ray": "longrein.runners.ray.runner:RayRunner",
+    "agentcore": "longrein.runners.agentcore.runner:AgentCoreRunner",
+}
 
 BASES: dict[str, tuple[type[Settings], ...]] = {
     "env": (Environment,),
@@ -59,19 +69,31 @@ def default_kind(section: str) -> str:
 
 
 def find_kind(section: str, kind: str) -> type[Settings]:
+    found: type[Settings] = find_class(KINDS[section], kind, BASES[section])
+    return found
+
+
+def class_path(kinds: Mapping[str, str], kind: str) -> str:
     """Raises ValueError with the cause."""
-    source, _, name = KINDS[section].get(kind, located_in(kind)).rpartition(":")
-    if not source:
-        raise ValueError(f"there is no kind {kind!r}; take {', '.join(KINDS[section])} or your own file.py:Class")
+    if ":" not in (path := kinds.get(kind, located_in(kind)))[1:]:
+        raise ValueError(f"there is no kind {kind!r}; take {', '.join(kinds)} or your own file.py:Class")
+    return path
+
+
+def find_class(kinds: Mapping[str, str], kind: str, bases: tuple[type, ...]) -> Any:
+    """Raises ValueError with the cause."""
+    source, _, name = class_path(kinds, kind).rpartition(":")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    except InputError:
+        raise
     except Exception as error:
         raise ValueError(f"cannot import {source}: {type(error).__name__}: {error}") from error
-    found, bases = getattr(module, name, None), BASES[section]
+    found = getattr(module, name, None)
     if not (isinstance(found, type) and issubclass(found, bases)):
         raise ValueError(f"{source} has no subclass of {bases[0].__name__} named {name!r}")
     if inspect.isabstract(found):
-        raise ValueError(f"{name} in {source} lacks the method {min(found.__abstractmethods__)}")
+        raise ValueError(f"{name} in {source} lacks the method {min(vars(found)['__abstractmethods__'])}")
     return found
 
 

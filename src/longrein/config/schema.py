@@ -10,14 +10,15 @@ from pydantic import Field, PrivateAttr, SerializeAsAny, SkipValidation, Validat
 from pydantic_core import ErrorDetails
 
 from longrein.config.file import ConfigFile, Key
-from longrein.config.kinds import BASES, KINDS, default_kind, find_kind
+from longrein.config.kinds import BASES, KINDS, RUNNERS, class_path, default_kind, find_kind
 from longrein.core.agent import Agent
+from longrein.core.auxiliary import AuxiliaryModel
 from longrein.core.chat import ChatBackend
 from longrein.core.engine import Device, EngineConfig, Precision
-from longrein.core.errors import InputError
+from longrein.core.errors import InputError, explain
 from longrein.core.filters import TaskFilters
 from longrein.core.sandbox import SandboxConfig
-from longrein.core.settings import LocalPath, PathOrName, Settings, located_in
+from longrein.core.settings import LocalPath, MayChange, PathOrName, Settings, located_in
 from longrein.core.world import Environment
 from longrein.gateway.config import GatewayConfig
 from longrein.learner.config import LearnerConfig
@@ -48,11 +49,11 @@ class Config(Settings):
     model: PathOrName | None = None
     """A hub name, a model folder, or a run folder for its latest checkpoint. It needs safetensors weights and a chat
     template. A hub name that is in the hub's cache is not fetched again."""
-    out: LocalPath
+    out: MayChange[LocalPath]
     """The run folder. By default runs/<the config's name>."""
     seed: int = 0
     """Decides the order of tasks, and each call's sampling."""
-    device: Device = "auto"
+    device: MayChange[Device] = "auto"
     """Where the learner and the embedded engine compute."""
     precision: Precision = "auto"
     """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs where it is faster:
@@ -60,18 +61,18 @@ class Config(Settings):
     fp32_lm_head: bool = False
     """Whether the learner and the engine compute logits in fp32 while the rest is bf16. It narrows the gap between
     their logprobs."""
-    trace: bool = False
+    trace: MayChange[bool] = False
     """Whether `train` writes a timeline for Perfetto into the run folder."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
     agent: SerializeAsAny[Agent]
     sandbox: SerializeAsAny[SandboxConfig]
     engine: SerializeAsAny[EngineConfig | ChatBackend]
-    gateway: GatewayConfig = GatewayConfig()
+    gateway: MayChange[GatewayConfig] = GatewayConfig()
     rollout: RolloutConfig = RolloutConfig()
     learner: LearnerConfig = LearnerConfig()
     validation: ValidationConfig = ValidationConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    tracking: TrackingConfig = TrackingConfig()
+    checkpoint: MayChange[CheckpointConfig] = CheckpointConfig()
+    tracking: MayChange[TrackingConfig] = TrackingConfig()
     mix: tuple[Part, ...] = ()
     """Several jobs for one policy: a list of `{name, weight, env, agent, sandbox}`."""
 
@@ -115,6 +116,10 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     config = _validate(file, Config, data, ())
     if config.mix and config.rollout.runner.kind == "agentcore":
         raise file.error(("mix",), "an app on AgentCore plays one environment; take the runner local or ray")
+    try:
+        class_path(RUNNERS, config.rollout.runner.kind)
+    except ValueError as error:
+        raise file.error(("rollout", "runner", "kind"), str(error)) from None
     config._variables.update(file.variables())
     return config
 
@@ -135,13 +140,21 @@ def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: 
         raise file.error(at, f"expected keys and values, such as `kind: {default}`")
     default = (above or {}).get("kind") or default
     kind = values.get("kind") or default
-    cls = _kind_of(file, at, kind)
+    cls = _kind_of(file, at, kind, str(at[-1]))
     if above is not None:
         shared = above if kind == default else BASES[str(at[-1])][0].model_fields.keys() - TaskFilters.model_fields
         values = {key: value for key, value in above.items() if key in shared} | values
     elif kind != (file.own_value((*at, "kind")) or default):
         values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}
-    return _validate(file, cls, {**values, "kind": located_in(kind)}, at)
+    section = _validate(file, cls, {**values, "kind": located_in(kind)}, at)
+    for name, model in (field for field in section if isinstance(field[1], AuxiliaryModel)):
+        engine = _kind_of(file, (*at, name), model.kind, "engine")
+        if (
+            isinstance(built := _validate(file, engine, model.keys_for(engine), (*at, name)), EngineConfig)
+            and built.servers
+        ):
+            raise file.error((*at, name, "kind"), "start that server yourself, and take `openai` with its base_url")
+    return section
 
 
 def _build_mix(file: ConfigFile, data: dict[str, Any]) -> list[Part]:
@@ -161,11 +174,11 @@ def _build_mix(file: ConfigFile, data: dict[str, Any]) -> list[Part]:
     return parts
 
 
-def _kind_of(file: ConfigFile, at: Key, kind: Any) -> type[Settings]:
+def _kind_of(file: ConfigFile, at: Key, kind: Any, section: str) -> type[Settings]:
     try:
         if not isinstance(kind, str):
             raise ValueError(f"expected a name, got {kind!r}")
-        return find_kind(str(at[-1]), kind)
+        return find_kind(section, kind)
     except ValueError as error:
         raise file.error((*at, "kind"), str(error)) from None
 
@@ -188,17 +201,7 @@ def _validate(file: ConfigFile, cls: type[SettingsT], values: dict[str, Any], at
 
 
 def _explain(cls: type[Settings], problem: ErrorDetails) -> str:
-    match problem["type"]:
-        case "extra_forbidden":
-            return _unknown_key(cls, problem["loc"])
-        case "missing":
-            return "must be given"
-        case "value_error":
-            return problem["msg"].removeprefix("Value error, ")
-        case "model_type":
-            return f"expected keys and values, got {problem['input']!r:.80}"
-        case _:
-            return f"{problem['msg'].removeprefix('Input ')}, got {problem['input']!r:.80}"
+    return _unknown_key(cls, problem["loc"]) if problem["type"] == "extra_forbidden" else explain(problem)
 
 
 def _unknown_key(cls: type[Settings], key: Key) -> str:

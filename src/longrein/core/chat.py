@@ -25,7 +25,7 @@ _CHARACTERS_A_TOKEN = 4
 
 @dataclass(frozen=True)
 class Rules:
-    """How a Line's calls are sampled and limited, whatever the agent asks for."""
+    """How a gateway session's calls are sampled and limited, whatever the agent asks for."""
 
     seed: int
     temperature: float
@@ -35,7 +35,7 @@ class Rules:
     tool_names: Mapping[str, str] = field(default_factory=dict)
     """What the model sees in place of the agent's names."""
     reference: Sequence[Action] = ()
-    """The task's solution, on a Line that needs it."""
+    """The task's solution, for a session that needs it."""
 
 
 @dataclass(frozen=True)

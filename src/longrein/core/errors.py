@@ -1,5 +1,8 @@
 """The three ways in which longrein fails, told apart by whose move is next."""
 
+from collections.abc import Mapping
+from typing import Any
+
 
 class InputError(ValueError):
     """The user gave something that cannot work. The message names the place and the cause. Exit status 2."""
@@ -11,3 +14,21 @@ class JobError(RuntimeError):
 
 class Fault(Exception):
     """An episode failed for a reason that is not the policy's, so it is void and never scored."""
+
+
+def explain(problem: Mapping[str, Any]) -> str:
+    """The cause of one problem in a pydantic ValidationError."""
+    match problem["type"]:
+        case "missing":
+            return "must be given"
+        case "value_error" | "json_invalid" | "extra_forbidden":
+            return str(problem["msg"]).removeprefix("Value error, ")
+        case "model_type":
+            return f"expected keys and values, got {problem['input']!r:.80}"
+    return f"{problem['msg'].removeprefix('Input ')}, got {problem['input']!r:.80}"
+
+
+def describe_invalid(error: Any, most: int = 1) -> str:
+    """The first problems of a pydantic ValidationError, each with its key."""
+    problems = ((".".join(map(str, problem["loc"])), explain(problem)) for problem in error.errors()[:most])
+    return "; ".join(": ".join(filter(None, problem)) for problem in problems)

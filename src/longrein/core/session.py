@@ -1,8 +1,7 @@
-"""A Line is one attempt's private connection to the model: its endpoint, its limits and its record."""
+"""A gateway session is one attempt's own connection to the model: its endpoint, its limits and its record."""
 
 import hashlib
 import re
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -12,44 +11,36 @@ from longrein.core.episode import Call, Outcome
 
 
 class GatewaySession(Protocol):
-    @property
-    def rules(self) -> Rules: ...
+    endpoint: Endpoint
+    rules: Rules
+    needs_reference: bool
+    """Whether its replies come from the task's reference solution, and not from a model."""
+    control_url: str | None
+    """Where another machine can call its methods. The agent never learns it."""
+    calls: list[Call]
+    """Those that were answered. Only the gateway's own machine has them."""
+    was_called: bool
+    refusal: "Refused | None"
+    """Why the latest request was refused, if it was."""
+    cut: bool
+    """Whether a reply ran out of tokens."""
 
     async def update_rules(self, rules: Rules) -> None:
         """Replace the rules, before the agent starts."""
 
-    @property
-    def needs_reference(self) -> bool:
-        """Whether its replies come from the task's solution, and not from a model."""
+    async def set_paused(self, paused: bool) -> None:
+        """Stop the agent's clock, or start it again."""
 
-    @property
-    def endpoint(self) -> Endpoint: ...
-
-    @property
-    def calls(self) -> Sequence[Call]:
-        """Those that were answered."""
-
-    @property
-    def refusal(self) -> "Refused | None":
-        """Why the latest request was refused, if it was."""
-
-    @property
-    def cut(self) -> bool:
-        """Whether a reply ran out of tokens."""
-
-    def waiting(self) -> AbstractContextManager[None]:
-        """Stops the agent's clock."""
-
-    def set_pace(self, pace: float) -> None:
+    async def set_pace(self, pace: float) -> None:
         """Slow the agent's clock to this share of real time, while it waits for a CPU."""
 
-    async def limit(self, seconds: float) -> Outcome:
+    async def wait_for_limit(self, seconds: float) -> Outcome:
         """Wait until the agent asks for a call too many, keeps being refused or hanging up, or has used this time.
 
         Raises Fault if the engine fails.
         """
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Stop the calls under way, and take no more."""
 
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -64,3 +64,10 @@ LocalPath = Annotated[Path, BeforeValidator(_path)]
 PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
 """An absolute path if the value names a file or folder; else a name, such as a hub's or a registry's."""
 Seconds = Annotated[float, Field(gt=0)]
+Kind = Annotated[str, BeforeValidator(lambda value: located_in(value) if isinstance(value, str) else value)]
+"""The name of one of our classes, or a user's `file.py:Class`."""
+
+MAY_CHANGE = object()
+T = TypeVar("T")
+MayChange = Annotated[T, MAY_CHANGE]
+"""For a key that a resumed run may change: one that says how long, how fast or where it runs, not what it learns."""

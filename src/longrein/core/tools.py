@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from longrein.core.errors import describe_invalid
 from longrein.core.world import Tool
 
 
@@ -45,8 +46,7 @@ def checked_tool(
         try:
             checked = arguments.model_validate(given)
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, e['loc'])) or 'arguments'}: {e['msg']}" for e in error.errors())
-            return f"Bad arguments. {'; '.join(problems)}."
+            return f"Bad arguments. {describe_invalid(error, most=10)}."
         return await act(checked, timeout)
 
     return Tool(name, *_describe(arguments), call, is_shell)

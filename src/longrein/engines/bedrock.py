@@ -1,50 +1,71 @@
 """A model behind Amazon Bedrock's Converse API."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from longrein.core.auxiliary import AuxiliaryModel
-from longrein.core.chat import Request, Responder, Response, Rules, Tool, tool_call
+from pydantic import PositiveInt
+
+from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules, Tool, tool_call
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
 from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
-from longrein.system.aws import AwsFault, Service, open_service
+from longrein.core.settings import Seconds
+from longrein.system.aws import Service, open_service
+from longrein.system.retries import ApiFault
 
 
-@contextmanager
-def open_bedrock(speaker: AuxiliaryModel, place: str) -> Iterator[Responder]:
-    patience: dict[str, Any] = {"timeout": speaker.timeout, "attempts": speaker.attempts}
-    with open_service("bedrock-runtime", place, region=speaker.region, url=speaker.base_url, **patience) as service:
-        yield _Client(speaker, service)
+class Bedrock(ChatBackend):
+    kind: str = "bedrock"
+    model: str
+    """The model's id on Bedrock. It takes boto3's credentials, and needs the extra `aws`."""
+    region: str | None = None
+    """By default boto3's."""
+    base_url: str | None = None
+    """An endpoint other than the region's."""
+    extra: dict[str, Any] = {}
+    """Each request's `additionalModelRequestFields`."""
+    timeout: Seconds = 600
+    """The time for one request."""
+    attempts: PositiveInt = 8
+    """How often a request is sent while the API is throttled or down."""
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Responder]:
+        options: dict[str, Any] = {"url": self.base_url, "timeout": self.timeout, "attempts": self.attempts}
+        with open_service("bedrock-runtime", "engine", region=self.region, **options) as service:
+            yield _Client(self, service)
 
 
 class _Client(Responder):
-    def __init__(self, speaker: AuxiliaryModel, service: Service) -> None:
-        self._speaker, self._service = speaker, service
+    def __init__(self, config: Bedrock, service: Service) -> None:
+        self._config, self._service = config, service
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
+        most = min(rules.max_reply_tokens, request.max_tokens or rules.max_reply_tokens)
+        optional = {"topP": rules.top_p < 1 and rules.top_p, "stopSequences": list(request.stop)}
         body: dict[str, Any] = {
-            "modelId": self._speaker.model,
+            "modelId": self._config.model,
             "system": [{"text": message["content"]} for message in request.messages if message["role"] == "system"],
             "messages": _turns(request.messages),
             "toolConfig": request.tools and {"tools": list(map(_spec, request.tools))},
-            "inferenceConfig": {"temperature": rules.temperature, "maxTokens": rules.max_reply_tokens},
-            "additionalModelRequestFields": self._speaker.extra,
+            "inferenceConfig": {"temperature": rules.temperature, "maxTokens": most}
+            | {k: v for k, v in optional.items() if v},
+            "additionalModelRequestFields": self._config.extra,
         }
         try:
             answer = await self._service.call("converse", **{key: value for key, value in body.items() if value})
-        except AwsFault as fault:
+        except ApiFault as fault:
             if fault.code in ("ValidationException", "ModelErrorException") and is_context_overflow(str(fault)):
                 raise Refused(str(fault), CONTEXT_FULL) from None
             raise
         if answer.get("stopReason") == "model_context_window_exceeded":
-            raise Refused(f"The reply of {self._speaker.model} met the end of its context.", CONTEXT_FULL)
+            raise Refused(f"The reply of {self._config.model} met the end of its context.", CONTEXT_FULL)
         try:
             return _incoming(request, answer)
         except LookupError:
-            raise Fault(f"{self._speaker.model} on Bedrock gave no message: {answer!r:.300}") from None
+            raise Fault(f"{self._config.model} on Bedrock gave no message: {answer!r:.300}") from None
 
 
 def _turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -65,8 +86,8 @@ def _turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 
 def _spec(tool: Tool) -> dict[str, Any]:
-    name, description, parameters = (tool["function"][key] for key in ("name", "description", "parameters"))
-    return {"toolSpec": {"name": name, "description": description, "inputSchema": {"json": parameters}}}
+    name, description, parameters = (tool["function"].get(key) for key in ("name", "description", "parameters"))
+    return {"toolSpec": {"name": name, "description": description or name, "inputSchema": {"json": parameters or {}}}}
 
 
 def _incoming(request: Request, answer: Any) -> Response:

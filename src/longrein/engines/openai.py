@@ -1,11 +1,10 @@
 """Another model, behind any API that speaks OpenAI's Chat Completions."""
 
-import asyncio
 import os
-import random
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import aiohttp
@@ -14,12 +13,12 @@ from pydantic import Field, PositiveInt
 
 from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules, tool_call, with_json_arguments
 from longrein.core.episode import Message
-from longrein.core.errors import Fault, InputError
+from longrein.core.errors import InputError
 from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
-from longrein.core.settings import Seconds
+from longrein.core.settings import MayChange, Seconds
+from longrein.system.retries import ApiFault, with_retries
 
 _TRANSIENT = (408, 409, 429)
-_LONGEST_PAUSE = 30.0
 
 
 class OpenAI(ChatBackend):
@@ -32,16 +31,16 @@ class OpenAI(ChatBackend):
     """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""
     extra: dict[str, Any] = {}
     """More fields for each request. They replace ours, and null removes one."""
-    timeout: Seconds = 600
+    timeout: MayChange[Seconds] = 600
     """The time for one request."""
     attempts: PositiveInt = 6
     """How often a request is sent while the API is throttled or down."""
 
     @asynccontextmanager
-    async def open(self, place: str = "engine") -> AsyncIterator[Responder]:
+    async def open(self) -> AsyncIterator[Responder]:
         key = os.environ.get(self.api_key_env or "OPENAI_API_KEY", "").strip()
         if self.api_key_env and not key:
-            raise InputError(f"{place}.api_key_env: the variable {self.api_key_env} is not set")
+            raise InputError(f"engine.api_key_env: the variable {self.api_key_env} is not set")
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=aiohttp.ClientTimeout(total=self.timeout),
@@ -67,7 +66,8 @@ class _Client(Responder):
             "max_tokens": min(rules.max_reply_tokens, request.max_tokens or rules.max_reply_tokens),
             **self._config.extra,
         }
-        text = await self._post({key: value for key, value in body.items() if value is not None})
+        body = {key: value for key, value in body.items() if value is not None}
+        text = await with_retries(partial(self._post, body), self._config.attempts)
         try:
             return _incoming(request, orjson.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -76,33 +76,27 @@ class _Client(Responder):
             raise self._fault(f"gave no chat completion: {text}") from None
 
     async def _post(self, body: Mapping[str, Any]) -> str:
-        url, pause = f"{self._config.base_url.rstrip('/')}/chat/completions", 0.0
-        for attempt in range(self._config.attempts):
-            await asyncio.sleep(min(pause, _LONGEST_PAUSE))
-            pause = random.uniform(0.5, 1) * 2**attempt
-            try:
-                async with self._session.post(url, json=body, allow_redirects=False) as response:
-                    text = await response.text(errors="replace")
-            except (aiohttp.ClientError, TimeoutError) as error:
-                cause = f"cannot be reached: {error or 'it timed out'}"
-                continue
-            if response.status == 200:
-                return text
-            if response.status != 429:
-                self._check_context(text)
-            cause = f"answered {response.status}: {text}"
-            if response.status < 500 and response.status not in _TRANSIENT:
-                break
-            if (wanted := response.headers.get("Retry-After", "")).isdigit():
-                pause = float(wanted)
-        raise self._fault(cause)
+        url = f"{self._config.base_url.rstrip('/')}/chat/completions"
+        try:
+            async with self._session.post(url, json=body, allow_redirects=False) as response:
+                text, status = await response.text(errors="replace"), response.status
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._fault(f"cannot be reached: {error or 'it timed out'}", transient=True) from None
+        if status == 200:
+            return text
+        if status != 429:
+            self._check_context(text)
+        pause = float(asked) if (asked := response.headers.get("Retry-After", "")).isdigit() else None
+        raise self._fault(
+            f"answered {status}: {text}", transient=status >= 500 or status in _TRANSIENT, retry_after=pause
+        )
 
     def _check_context(self, error: str) -> None:
         if is_context_overflow(error):
             raise Refused(f"This model's maximum context length is passed: {self._hidden(error):.300}", CONTEXT_FULL)
 
-    def _fault(self, cause: str) -> Fault:
-        return Fault(f"the API of {self._config.model} {self._hidden(cause):.400}")
+    def _fault(self, cause: str, **retry: Any) -> ApiFault:
+        return ApiFault(f"the API of {self._config.model} {self._hidden(cause):.400}", **retry)
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "...") if self._key else text

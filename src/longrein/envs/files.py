@@ -1,6 +1,5 @@
 """Reading the files that describe tasks, however they were saved. A failure is an InputError that names the place."""
 
-import codecs
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,7 +7,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from longrein.core.errors import InputError
+from longrein.core.errors import InputError, describe_invalid
+from longrein.system.text_files import read_text
 from longrein.system.yaml_text import for_type, invalid, load
 
 
@@ -24,27 +24,6 @@ class Foreign(BaseModel):
 
 
 ForeignT = TypeVar("ForeignT", bound=BaseModel)
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-
-
-def read_text(path: Path) -> str:
-    """A file's text, with no byte order mark and with Unix line ends."""
-    data = read_bytes(path)
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path}: not UTF-8 text; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_yaml(path: Path) -> Any:
@@ -70,6 +49,4 @@ def validate(model: type[ForeignT], data: Any, place: Path | str) -> ForeignT:
     try:
         return model.model_validate(for_type(data, model))
     except ValidationError as error:
-        first = error.errors()[0]
-        found = "" if first["type"] == "missing" else f" (found {first['input']!r:.60})"
-        raise InputError(f"{place}: {'.'.join(map(str, first['loc']))}: {first['msg']}{found}") from None
+        raise InputError(f"{place}: {describe_invalid(error)}") from None

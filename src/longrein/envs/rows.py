@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import InputError
-from longrein.envs.files import read_text
+from longrein.system.text_files import read_text
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import copy
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic import validate_call
 
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Responder, Rules
@@ -38,14 +39,20 @@ _ROUTES: dict[str, Dialect] = {
     "v1/messages": messages.create,
     "v1/messages/count_tokens": messages.count_tokens,
 }
+_CONTROLS = {
+    name: validate_call(getattr(RecordingSession, name))
+    for name in ("update_rules", "set_paused", "set_pace", "wait_for_limit", "close")
+}
+_LONG_POLL_SECONDS = 20
 
 
 class Gateway:
-    """A Switchboard."""
+    """A SessionFactory."""
 
     def __init__(self, responder: Responder) -> None:
         self.responder = responder
         self._sessions: dict[str, RecordingSession] = {}
+        """By the paths of their endpoints and of their control URLs, which each have a secret of their own."""
         self._url = ""
 
     @asynccontextmanager
@@ -54,6 +61,7 @@ class Gateway:
         for path, dialect in _ROUTES.items():
             app.router.add_post(f"/{{secret}}/v1/{path}", partial(self._answer, dialect))
         app.router.add_get("/{secret}/v1/models", self._models)
+        app.router.add_post(f"/{{secret}}/control/{{method:{'|'.join(_CONTROLS)}}}", self._control)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=_HTTP_LOG, shutdown_timeout=1)
         await runner.setup()
         try:
@@ -67,26 +75,32 @@ class Gateway:
             await runner.cleanup()
 
     def answered_by(self, responder: Responder) -> "Gateway":
-        """This listening server, as a Switchboard whose Lines go to another Responder."""
+        """This listening server, as a SessionFactory whose sessions go to another Responder."""
         other = copy.copy(self)
         other.responder = responder
         return other
 
     @contextmanager
     def open(self, rules: Rules) -> Iterator[RecordingSession]:
-        secret = secrets.token_hex(16)
-        endpoint = Endpoint(
-            f"{self._url}/{secret}/v1",
-            _MODEL,
-            self.responder.native_tools,
-            context=self.responder.context,
-            max_reply_tokens=rules.max_reply_tokens,
-        )
-        self._sessions[secret] = RecordingSession(endpoint, rules, self.responder)
+        path, control = f"/{secrets.token_hex(16)}/v1", f"/{secrets.token_hex(16)}/control"
+        native_tools, context, most = self.responder.native_tools, self.responder.context, rules.max_reply_tokens
+        endpoint = Endpoint(self._url + path, _MODEL, native_tools, context=context, max_reply_tokens=most)
+        session = RecordingSession(endpoint, rules, self.responder, self._url + control)
+        self._sessions |= {path: session, control: session}
         try:
-            yield self._sessions[secret]
+            yield session
         finally:
-            self._sessions.pop(secret).close()
+            del self._sessions[path], self._sessions[control]
+            session.cancel_calls()
+
+    async def _control(self, request: web.Request) -> web.Response:
+        """A method of a session, for a RemoteSession. A long wait answers null, and is then asked again."""
+        session, arguments, result = self._session(request, "control"), await read_json(request), None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONG_POLL_SECONDS):
+                result = await _CONTROLS[request.match_info["method"]](session, *arguments)
+        refusal = session.refusal and [str(session.refusal), session.refusal.code]
+        return web.json_response({"result": result, "was_called": session.was_called, "refusal": refusal})
 
     async def _answer(self, dialect: Dialect, request: web.Request) -> web.Response:
         session = self._session(request)
@@ -100,10 +114,10 @@ class Gateway:
         model = {"id": self._session(request).endpoint.model, "object": "model", "created": 0, "owned_by": "longrein"}
         return web.json_response({"object": "list", "data": [model]})
 
-    def _session(self, request: web.Request) -> RecordingSession:
-        if request.match_info["secret"] not in self._sessions:
+    def _session(self, request: web.Request, kind: str = "v1") -> RecordingSession:
+        if not (session := self._sessions.get(f"/{request.match_info['secret']}/{kind}")):
             raise web.HTTPNotFound(text="No episode is running at this address.")
-        return self._sessions[request.match_info["secret"]]
+        return session
 
 
 async def _listen(http: web.Server, config: GatewayConfig) -> asyncio.Server:

@@ -1,10 +1,8 @@
-"""One attempt's Line: it counts and records calls, and keeps the agent's clock."""
+"""A gateway session: it counts and records calls, and keeps the agent's clock."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -25,16 +23,16 @@ _ENDED = "episode_ended"
 
 
 class RecordingSession:
-    def __init__(self, endpoint: Endpoint, rules: Rules, responder: Responder) -> None:
+    def __init__(self, endpoint: Endpoint, rules: Rules, responder: Responder, control_url: str | None = None) -> None:
         self.endpoint, self.rules, self._responder = endpoint, rules, responder
-        self.needs_reference = responder.needs_reference
+        self.needs_reference, self.control_url = responder.needs_reference, control_url
         self.stored: dict[str, Any] = {}
         """What a dialect keeps for later requests to refer to."""
         self.calls: list[Call] = []
         self.refusal: Refused | None = None
-        self.cut = False
-        self.pace = 1.0
-        self._refusals, self._hang_ups, self._waiting = 0, 0, False
+        self.was_called, self.cut, self.pace = False, False, 1.0
+        self._clock: Clock | None = None
+        self._refusals, self._hang_ups, self._paused = 0, 0, False
         self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
         self._prompts = Prefixes()
         self._answered: set[int] = set()
@@ -75,7 +73,7 @@ class RecordingSession:
             self._changed.set()
         self._answered.add(number)
         self._record(replace(response.call, times=(asked, time.monotonic())))
-        self.cut |= response.cut
+        self.was_called, self.cut = True, self.cut or response.cut
         return renaming.for_agent(response)
 
     def count_tokens(self, request: Request) -> int:
@@ -88,26 +86,21 @@ class RecordingSession:
         if self._refusals >= _MOST_REFUSALS and self.rules.max_calls:
             self._finish("context_full" if refusal.code == CONTEXT_FULL else "agent_error")
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._waiting = True
+    async def set_paused(self, paused: bool) -> None:
+        self._paused = paused
         self._changed.set()
-        try:
-            yield
-        finally:
-            self._waiting = False
-            self._changed.set()
 
-    def set_pace(self, pace: float) -> None:
+    async def set_pace(self, pace: float) -> None:
         self.pace = pace
 
-    async def limit(self, seconds: float | None) -> Outcome:
-        clock = Clock(self, seconds)
+    async def wait_for_limit(self, seconds: float | None) -> Outcome:
+        """If it is cancelled, the next call goes on with the same clock."""
+        clock = self._clock = self._clock or Clock(self, seconds)
         while not self._end:
             self._changed.clear()
             changed = asyncio.create_task(self._changed.wait())
             try:
-                if self._under_way or self._waiting or seconds is None:
+                if self._under_way or self._paused or seconds is None:
                     await changed
                 elif not await clock.wait([changed]):
                     return "timeout"
@@ -117,7 +110,10 @@ class RecordingSession:
             raise self._end
         return self._end
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        self.cancel_calls()
+
+    def cancel_calls(self) -> None:
         self._finish("done")
         for task in self._under_way.values():
             task.cancel()

@@ -1,17 +1,15 @@
-"""Setting up what answers in episodes: the model behind a gateway, and the rules of each round."""
+"""Setting up what answers an agent's calls: a model or a chat backend, behind a gateway."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.config.schema import Config
-from longrein.core.chat import ChatBackend, Rules
+from longrein.core.chat import ChatBackend, Responder
 from longrein.core.engine import Colocation
-from longrein.core.world import Task
 from longrein.gateway.server import Gateway
 from longrein.inference.model import Sampler, fetch_model, open_sampler
-from longrein.rollout.scheduler import Round
 
 
 @dataclass(frozen=True)
@@ -33,29 +31,27 @@ async def open_policy(
 
 
 def model_to_sample(config: Config) -> Path | None:
-    """None where a teacher answers, which needs no model."""
+    """None where a chat backend answers, which needs no model."""
     return None if isinstance(config.engine, ChatBackend) else fetch_model(config)
 
 
 @asynccontextmanager
-async def open_gateway(config: Config, folder: Path | None, out: Path) -> AsyncIterator[Gateway]:
-    """For a job that does not learn. `folder` is from `model_to_sample`, and `out` is the job's own."""
+async def open_responder(config: Config, folder: Path | None) -> AsyncIterator[Responder]:
+    """For a model that is not trained. `folder` is from `model_to_sample`."""
     if isinstance(config.engine, ChatBackend):
-        async with config.engine.open() as teacher, Gateway(teacher).listening(config.gateway) as gateway:
-            yield gateway
+        async with config.engine.open() as responder:
+            yield responder
     else:
         assert folder
-        async with open_policy(config.model_copy(update={"out": out}), folder) as policy:
-            yield policy.gateway
+        async with open_sampler(config, folder) as sampler:
+            yield sampler.responder
 
 
-def training_round(config: Config, step: int, tasks: Sequence[Task]) -> Round:
-    rollout = config.rollout
-    rules = Rules(config.seed, rollout.temperature, rollout.max_reply_tokens, config.agent.max_calls)
-    return Round("train", step, tasks, rollout.group_size, rules)
-
-
-def validation_round(config: Config, step: int, tasks: Sequence[Task]) -> Round:
-    val = config.validation
-    rules = Rules(config.seed, val.temperature, config.rollout.max_reply_tokens, config.agent.max_calls, val.top_p)
-    return Round("val", step, tasks, val.group_size, rules)
+@asynccontextmanager
+async def open_gateway(config: Config, folder: Path | None, out: Path) -> AsyncIterator[Gateway]:
+    """`out` is the job's own folder."""
+    async with (
+        open_responder(config.model_copy(update={"out": out}), folder) as responder,
+        Gateway(responder).listening(config.gateway) as gateway,
+    ):
+        yield gateway

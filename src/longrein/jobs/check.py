@@ -12,12 +12,13 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.sandbox import Runtime
 from longrein.core.world import Broken, Split, Task
 from longrein.envs.selection import load_selected
-from longrein.runners.local import open_runtime
+from longrein.runners.runtime import open_runtime
 from longrein.system.progress import Progress
 from longrein.tasks.findings import Finding, read_report, update_report
 from longrein.tasks.hashing import Hasher
 from longrein.tasks.inputs import warn_of_shared_tasks
 from longrein.tasks.loading import check_any_usable, prepare_each, run_workers
+from longrein.tasks.mix import full_id
 from longrein.tasks.trials import Trial, judge, try_idle, try_reference
 
 # More trials than cores would push tests past their time limits, and a sound task would be called flaky.
@@ -36,16 +37,14 @@ async def check(config: Config, progress: Progress, *, repeat: int = 1) -> Check
     """Try each task of both splits `repeat` times with its reference solution, and as often untouched."""
     if repeat < 1:
         raise InputError(f"repeat must be at least 1, got {repeat}")
-    if not config.mix:
-        return await _check(config, config.out / "check" / "report.json", progress, repeat)
-    findings = []
+    findings, folder = [], config.out / "check"
     for name, part in config.parts().items():
-        checked = await _check(part, config.out / "check" / name / "report.json", progress, repeat)
-        findings += [replace(finding, id=f"{name}/{finding.id}") for finding in checked.tasks]
-    return Checked(findings, str(config.out / "check" / "NAME" / "report.json"))
+        own = await _check(part, folder / name / "report.json", progress, repeat)
+        findings += [replace(finding, id=full_id(name, finding.id)) for finding in own]
+    return Checked(findings, str(folder / ("NAME" if config.mix else "") / "report.json"))
 
 
-async def _check(config: Config, report: Path, progress: Progress, repeat: int) -> Checked:
+async def _check(config: Config, report: Path, progress: Progress, repeat: int) -> list[Finding]:
     entries = _load(config)
     if report.exists():
         read_report(report)  # If it cannot take new findings, say so before the work.
@@ -53,7 +52,7 @@ async def _check(config: Config, report: Path, progress: Progress, repeat: int) 
 
     async with open_runtime(config, config.env.needs_sandbox) as runtime:
         readable = {index: task for index, (task, _) in enumerate(entries) if isinstance(task, Task)}
-        prepared = await prepare_each(config.env, list(readable.values()), runtime, progress)
+        prepared = await prepare_each(list(readable.values()), lambda task: config.env.prepare(task, runtime), progress)
         ready = dict(zip(readable, prepared, strict=True))
         waiting = iter(enumerate(entries))
         (report.parent / "logs").mkdir(parents=True, exist_ok=True)
@@ -72,7 +71,7 @@ async def _check(config: Config, report: Path, progress: Progress, repeat: int) 
         finally:  # A check of hours that is interrupted keeps what it has found.
             in_order = [findings[index] for index in sorted(findings)]
             update_report(report, in_order)
-    return Checked(in_order, str(report))
+    return in_order
 
 
 def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:

@@ -99,7 +99,7 @@ async def _model(config: Config) -> str:
 async def _memory(config: Config) -> str:
     if isinstance(config.engine, ChatBackend) or not (folder := find_model(config)):
         return "no estimate without the model's files"
-    from longrein.training.memory_check import describe_memory  # imports torch
+    from longrein.training.memory import describe_memory  # imports torch
 
     return describe_memory(config, folder)
 

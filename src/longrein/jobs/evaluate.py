@@ -9,11 +9,11 @@ from statistics import fmean
 from longrein.config.schema import Config
 from longrein.core.episode import Episode, Group
 from longrein.core.errors import InputError, JobError
-from longrein.inference.policy import model_to_sample, open_gateway, validation_round
+from longrein.inference.policy import model_to_sample, open_gateway
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.rollout.scores import Scores, score
 from longrein.rollout.uncertainty import Interval, mean_interval
-from longrein.runners.local import open_runner
+from longrein.runners import open_runner
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
 from longrein.runs.inputs import Inputs, read_inputs, write_inputs
@@ -22,6 +22,7 @@ from longrein.tasks.context_check import check_context
 from longrein.tasks.inputs import describe_inputs, differences
 from longrein.tasks.loading import runnable
 from longrein.tasks.mix import by_part, load_mix
+from longrein.tasks.rounds import validation_round
 from longrein.training.resume import check_config_unchanged, fingerprint
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
     folder, inputs = model_to_sample(config), describe_inputs(config, {"val": tasks})
     with _own_folder(config, inputs, fingerprint(folder) if folder else "") as (run, database):
         async with open_runner(config) as runner:
-            tasks = runnable(await runner.prepare_each(tasks, progress))
+            tasks = runnable(await runner.prepare(tasks, progress))
             async with open_gateway(config, folder, run.path) as gateway:
                 check_context(config, tasks, gateway.responder)
                 round = validation_round(config, 0, tasks)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from longrein.config.schema import Config
 from longrein.core.errors import InputError
 from longrein.inference.policy import model_to_sample
-from longrein.runners.local import open_runner
+from longrein.runners import open_runner
 from longrein.system.progress import Progress
 from longrein.tasks.loading import runnable
 from longrein.tasks.mix import load_mix
@@ -29,6 +29,6 @@ async def prepare(config: Config, progress: Progress) -> Prepared:
     async with open_runner(config) as runner:
         # The model comes first, since a wrong name should not wait for an hour of builds.
         model = await asyncio.to_thread(model_to_sample, config) if config.model else None
-        ready = runnable(await runner.prepare_each(tasks, progress))
+        ready = runnable(await runner.prepare(tasks, progress))
     kept = {id(task) for task in ready}
     return Prepared(len(ready), [task.id for task in tasks if id(task) not in kept], str(model) if model else None)

@@ -36,7 +36,7 @@ async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
                 started, endpoint = time.monotonic(), session.endpoint
                 try:
                     announce(Serving(endpoint.base_url, endpoint.api_key, endpoint.model, str(run.path)))
-                    await session.limit(None)
+                    await session.wait_for_limit(None)
                 except asyncio.CancelledError:
                     log.debug("Stopped by hand.")
                 finally:

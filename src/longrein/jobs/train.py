@@ -8,11 +8,11 @@ from pathlib import Path
 from longrein.config.schema import Config
 from longrein.core.chat import ChatBackend
 from longrein.core.errors import InputError
-from longrein.core.world import Task
 from longrein.inference.model import fetch_model
 from longrein.inference.policy import open_policy
 from longrein.rollout.scheduler import Scheduler
-from longrein.runners.local import open_runner
+from longrein.rollout.task_ref import TaskRef
+from longrein.runners import open_runner
 from longrein.runs.folder import RunFolder
 from longrein.runs.inputs import Change, read_inputs
 from longrein.runs.trace import Trace
@@ -87,7 +87,7 @@ async def train(config: Config, progress: Progress) -> Trained:
 
 
 async def _run(
-    config: Config, train_tasks: Sequence[Task], val_tasks: Sequence[Task], initial: Path | None, records: Records
+    config: Config, train_tasks: Sequence[TaskRef], val_tasks: Sequence[TaskRef], initial: Path | None, records: Records
 ) -> None:
     run, progress = records.run, records.progress
     checkpoint = run.checkpoints.latest()
@@ -103,8 +103,8 @@ async def _run(
     record_inputs(run.path, records.database, describe_inputs(config, {"train": train_tasks, "val": val_tasks}), start)
 
     async with open_teacher(config, start) as teacher, open_runner(config) as runner:
-        train_tasks = runnable(await runner.prepare_each(train_tasks, progress))
-        val_tasks = runnable(await runner.prepare_each(val_tasks, progress))
+        train_tasks = runnable(await runner.prepare(train_tasks, progress))
+        val_tasks = runnable(await runner.prepare(val_tasks, progress))
         check_parts_have_tasks(config, train_tasks)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
         from longrein.training.learners import colocation, open_learner  # imports torch

@@ -14,12 +14,12 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from longrein.config.schema import Config
-from longrein.core.errors import Fault, InputError
+from longrein.core.errors import Fault, InputError, describe_invalid
 from longrein.core.world import Broken, Task
 from longrein.rollout.play import Result, play
 from longrein.runners.agentcore.contract import SESSION_HEADER, Receipt, Rollout, report_of
-from longrein.runners.local import Here, open_here
-from longrein.runners.remote_session import RemoteSession
+from longrein.runners.agentcore.session import WorkerSession
+from longrein.runners.local import LocalRunner, ReadyPart
 from longrein.system.aws import Service, open_service
 from longrein.system.serving import serving
 from longrein.tasks.loading import load_tasks
@@ -44,8 +44,8 @@ async def work(config: Config, host: str, port: int, announce: Callable[[Working
         raise InputError("mix: a worker plays one environment, so give it a config without one")
     tasks = {split: {str(task.id): task for task in load_tasks(config.env, split)} for split in ("train", "val")}
     with open_service("s3", "worker", region=config.rollout.runner.region) as s3, suppress(asyncio.CancelledError):
-        async with open_here(config) as here, asyncio.TaskGroup() as episodes:
-            worker = _Worker(here, tasks, s3, episodes, asyncio.Semaphore(config.rollout.concurrency))
+        async with LocalRunner.open(config) as runner, asyncio.TaskGroup() as episodes:
+            worker = _Worker(runner.parts[""], tasks, s3, episodes, asyncio.Semaphore(config.rollout.concurrency))
             app = web.Application(client_max_size=_MAX_PAYLOAD)
             app.add_routes([web.post("/invocations", worker.invoke), web.get("/ping", worker.ping)])
             async with serving(app, host, port) as url:
@@ -55,7 +55,7 @@ async def work(config: Config, host: str, port: int, announce: Callable[[Working
 
 @dataclass
 class _Worker:
-    here: Here
+    part: ReadyPart
     tasks: Mapping[str, Mapping[str, Task]]
     s3: Service
     episodes: asyncio.TaskGroup
@@ -74,8 +74,7 @@ class _Worker:
             rollout = _Payload.model_validate(payload).rollout
             task = self._task(payload, rollout)
         except ValidationError as error:
-            first = error.errors()[0]
-            return web.json_response({"error": f"{'.'.join(map(str, first['loc']))}: {first['msg']}"}, status=400)
+            return web.json_response({"error": describe_invalid(error)}, status=400)
         except ValueError as error:
             return web.json_response({"error": str(error)}, status=400)
         key = f"{rollout.exp_id}/{rollout.input_id}/{request.headers.get(SESSION_HEADER) or uuid.uuid4()}.json"
@@ -85,7 +84,7 @@ class _Worker:
 
     def _task(self, payload: Mapping[str, Any], rollout: Rollout) -> Task:
         hints = rollout.longrein
-        task = self.here.env.task_in(payload) or self.tasks.get(hints.split or "", {}).get(hints.task or "")
+        task = self.part.env.task_in(payload) or self.tasks.get(hints.split or "", {}).get(hints.task or "")
         if task is None:
             raise InputError(f"the worker's config does not have this task: {hints.task or 'none is named'}")
         if isinstance(task, Broken):
@@ -93,11 +92,12 @@ class _Worker:
         return task
 
     async def _episode(self, task: Task, rollout: Rollout, key: str) -> None:
-        session, result, here = RemoteSession(rollout), Result("void", None, "the worker was stopped"), self.here
+        session, result = WorkerSession(rollout), Result("void", None, "the worker was stopped")
+        env, runtime, agent = self.part
         try:
             async with self.places:
-                await here.env.prepare(task, here.runtime)
-                result = await play(here.env, task, here.runtime, here.agent, session, recorded=False)
+                await env.prepare(task, runtime)
+                result = await play(env, task, runtime, agent, session)
         except Exception as error:  # it must not end the other episodes
             log.warning("%s failed.", task.id, exc_info=not isinstance(error, Fault))
             result = Result("void", None, f"the worker failed: {error}")

@@ -17,7 +17,7 @@ from pydantic import (
 
 from longrein.algorithms.config import AlgorithmConfig
 from longrein.core.chat import ChatBackend
-from longrein.core.settings import Settings, as_list
+from longrein.core.settings import MayChange, Settings, as_list
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -47,9 +47,9 @@ class Lora(Settings):
 
 
 class LearnerConfig(AlgorithmConfig):
-    steps: PositiveInt = 100
+    steps: MayChange[PositiveInt] = 100
     """How many the run takes in all."""
-    epochs: PositiveFloat | None = None
+    epochs: MayChange[PositiveFloat | None] = None
     """Passes over the training tasks, after any warm start. It replaces `steps`."""
     lr: NonNegativeFloat = 1e-6
     """AdamW's learning rate."""
@@ -67,20 +67,20 @@ class LearnerConfig(AlgorithmConfig):
     """A longer gradient is scaled down to this."""
     minibatches: PositiveInt = 1
     """Updates in a step, each on a run of the batch's calls. All but the first cost one more forward pass."""
-    token_budget: PositiveInt | None = None
+    token_budget: MayChange[PositiveInt | None] = None
     """Tokens whose activations are held at once. It sets the memory, and never changes the gradient. By default as many
     as the accelerator's free memory holds, and 1,536 on a CPU."""
-    gradient_checkpointing: bool | None = None
+    gradient_checkpointing: MayChange[bool | None] = None
     """Whether each layer's activations are computed again in the backward pass. By default only where an accelerator
     has no room to keep them. A model that cannot take the tree always does so for a sequence past the budget."""
-    max_gap: PositiveFloat = 0.3
+    max_gap: MayChange[PositiveFloat] = 0.3
     """The run stops when sampler and learner differ by more than this in mean logprob."""
-    devices: PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = 1
+    devices: MayChange[PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] = 1
     """A count of ranks, or the ids of this machine's devices. The model is sharded over them."""
-    runner: Literal["local", "ray"] = "local"
+    runner: MayChange[Literal["local", "ray"]] = "local"
     """Where the ranks run."""
     lora: Lora | None = None
-    """Train adapters in place of all weights. It needs `longrein[lora]`."""
+    """Train adapters in place of all weights. It needs the extra `lora`."""
     warm_start: WarmStart | None = None
     """The first steps imitate a teacher."""
 

@@ -1,6 +1,6 @@
 """The `rollout` and `validation` sections."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from longrein.core.episode import Episode, Outcome
-from longrein.core.settings import Seconds, Settings, as_list
+from longrein.core.settings import Kind, MayChange, Seconds, Settings, as_list
 from longrein.core.world import Verdict
 
 
@@ -36,23 +36,23 @@ class Matcher(Settings):
 class RunnerConfig(Settings):
     """Where episodes are played. All keys but `kind` and `grace` are for `agentcore`."""
 
-    kind: Literal["local", "ray", "agentcore"] = "local"
-    """On this machine, on Ray's nodes, or by an app."""
-    url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
+    kind: MayChange[Kind] = "local"
+    """`local` is this machine, `ray` the nodes of a Ray cluster, and `agentcore` an app."""
+    url: MayChange[Annotated[str, Field(pattern=r"^https?://[^/]")] | None] = None
     """An app that runs outside AgentCore."""
-    arn: Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None = None
+    arn: MayChange[Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None] = None
     """A deployed app."""
-    bucket: str | None = None
+    bucket: MayChange[str | None] = None
     """The app writes its results to BUCKET/EXPERIMENT/, where they stay."""
     experiment: str | None = None
     """The first part of the results' keys. By default the run folder's name."""
-    region: str | None = None
+    region: MayChange[str | None] = None
     """By default the ARN's, or boto3's."""
-    rate: PositiveFloat = 25
+    rate: MayChange[PositiveFloat] = 25
     """Sessions started and stopped in a second. Throttled calls are sent again."""
-    poll: Seconds = 3
+    poll: MayChange[Seconds] = 3
     """The longest pause between looks at S3."""
-    grace: Seconds = 300
+    grace: MayChange[Seconds] = 300
     """The time that an app has to give its result, once it has met a limit; or that Ray has to get a node back."""
     require: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Fields without which a result counts as a failure of the app."""
@@ -71,7 +71,7 @@ class RolloutConfig(Settings):
     """Each epoch takes every task once, in an order of its own."""
     group_size: PositiveInt = 8
     """Episodes of each task in a step."""
-    concurrency: PositiveInt = 64
+    concurrency: MayChange[PositiveInt] = 64
     """Episodes that run at once."""
     max_staleness: NonNegativeInt = 0
     """How many steps the sampler may run ahead of the learner."""

@@ -36,22 +36,17 @@ class Result:
     """The seconds that it took to grade the World and to close it."""
 
 
-async def play(
-    env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, session: GatewaySession, *, recorded: bool = True
-) -> Result:
-    """Open the World, let the agent act until it ends or meets a limit, and grade what it left.
-
-    `recorded` is false where the Line's calls are known only on another machine.
-    """
+async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, session: GatewaySession) -> Result:
+    """Open the World, let the agent act until it ends or reaches a limit, and grade what it left."""
     agent, world = agent.variant(task.id, session.rules.seed), None
     try:
         async with _bounded(agent), env.open(task, runtime) as world:
-            await brief(session, agent, world)
+            await configure_session(session, agent, world)
             await world.begin(session.rules.seed)
             check_prompts(world)
             outcome, detail = await _act(agent, world, session)
-            if recorded and not session.calls:
-                raise Fault(no_model_call(session, detail or outcome))
+            if not session.was_called:
+                raise Fault(f"the agent made no model call: {session.refusal or detail or outcome}")
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
             acted, grade = time.monotonic(), await _grade(world)
@@ -81,17 +76,15 @@ async def _grade(world: World) -> Grade:
     return checked_grade(grade)
 
 
-async def brief(session: GatewaySession, agent: Agent, world: World | None) -> None:
-    """Tell the Line the tools' names, and the solution if it needs it."""
+async def configure_session(session: GatewaySession, agent: Agent, world: World | None) -> None:
+    """Tell the session the agent's limit, its tools' names, and the reference solution if it needs that."""
     reference = checked_reference(await world.reference()) if world and session.needs_reference else ()
     if reference is None:
         raise Fault("it has no reference solution")
     actions = [agent.translate(action) for action in reference]
-    await session.update_rules(replace(session.rules, tool_names=agent.tool_names, reference=actions))
-
-
-def no_model_call(session: GatewaySession, detail: str) -> str:
-    return f"the agent made no model call: {session.refusal or detail}"
+    await session.update_rules(
+        replace(session.rules, max_calls=agent.max_calls, tool_names=agent.tool_names, reference=actions)
+    )
 
 
 async def _act(agent: Agent, world: World, session: GatewaySession) -> tuple[Outcome, str]:
@@ -102,7 +95,8 @@ async def _act(agent: Agent, world: World, session: GatewaySession) -> tuple[Out
         await asyncio.wait([limit, conversation], return_when=asyncio.FIRST_COMPLETED)
     finally:
         conversation.cancel()
-        session.close()
+        with suppress(Fault):  # a gateway that cannot be reached ends `limit` too
+            await session.close()
         started.set()
         ended, said = await asyncio.gather(limit, conversation, return_exceptions=True)
 
@@ -127,7 +121,7 @@ async def _limit(session: GatewaySession, world: World, started: asyncio.Event, 
     with suppress(TimeoutError):
         await asyncio.wait_for(started.wait(), DEFAULT_TIMEOUT)
     async with in_background(_follow_pace(session, world, tick_for(seconds))):
-        return await session.limit(seconds)
+        return await session.wait_for_limit(seconds)
 
 
 async def _follow_pace(session: GatewaySession, world: World, tick: float) -> None:
@@ -135,7 +129,8 @@ async def _follow_pace(session: GatewaySession, world: World, tick: float) -> No
     while True:
         before, pace = pace, min(map(pace_of, [world.sandbox, *session.endpoint.hosts]))
         if pace != before:
-            session.set_pace(pace)
+            with suppress(Fault):
+                await session.set_pace(pace)
         await asyncio.sleep(tick)
 
 
@@ -145,8 +140,9 @@ async def _converse(agent: Agent, world: World, session: GatewaySession, started
         message = agent.first_message(world)
         for _ in range(_TURNS_A_CALL * agent.max_calls):
             reply = await answer(message)
-            with session.waiting():
-                if (response := await world.respond(as_text(reply))) is None:
-                    return "max_turns" if world.out_of_turns else "done"
+            await session.set_paused(True)
+            if (response := await world.respond(as_text(reply))) is None:
+                return "max_turns" if world.out_of_turns else "done"
+            await session.set_paused(False)
             message = checked_message(response, "respond()")
     return "max_turns"

@@ -12,14 +12,15 @@ from longrein.core.episode import Episode, Group
 from longrein.core.errors import JobError
 from longrein.core.session import GatewaySession, SessionFactory, derive_seed
 from longrein.core.timeline import Phase, phases
-from longrein.core.world import Split, Task
+from longrein.core.world import Split
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.play import Result
+from longrein.rollout.task_ref import TaskRef
 from longrein.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
-Runner = Callable[[Task, Split, GatewaySession], Awaitable[Result]]
+Play = Callable[[TaskRef, Split, GatewaySession], Awaitable[Result]]
 
 _MOST_LOSSES = 3
 """An episode that has seen more machines go may be what ends them."""
@@ -33,24 +34,24 @@ class Round:
 
     split: Split
     step: int
-    tasks: Sequence[Task]
+    tasks: Sequence[TaskRef]
     group_size: int
     rules: Rules
     """Each episode gets a seed of its own, derived from this one."""
 
 
 class Scheduler:
-    def __init__(self, config: RolloutConfig, sessions: SessionFactory, runner: Runner, progress: Progress) -> None:
-        self._config, self._sessions, self._runner, self._progress = config, sessions, runner, progress
+    def __init__(self, config: RolloutConfig, sessions: SessionFactory, play: Play, progress: Progress) -> None:
+        self._config, self._sessions, self._play, self._progress = config, sessions, play, progress
         self._places = asyncio.Semaphore(config.concurrency)
         self._recent: deque[str | None] = deque(maxlen=_RECENT)
         self._counts: dict[Split, tuple[int, int]] = {}
 
-    async def play(self, round: Round, replacement: Callable[[Group], Task | None] | None = None) -> list[Group]:
+    async def play(self, round: Round, replacement: Callable[[Group], TaskRef | None] | None = None) -> list[Group]:
         """A group for each task, in the tasks' order. Then come their replacements, numbered a whole round later."""
         groups: dict[int, Group] = {}
 
-        async def play_group(task: Task | None, number: int) -> None:
+        async def play_group(task: TaskRef | None, number: int) -> None:
             while task is not None:
                 self._count(round.split, 0, round.group_size)
                 async with asyncio.TaskGroup() as members:
@@ -94,7 +95,7 @@ class Scheduler:
         for (task, cause), count in Counter((e.task, e.detail) for e in episodes if e.outcome == "void").items():
             log.warning("%s: %d void: %s", task, count, cause)
 
-    async def _in_turn(self, round: Round, task: Task, group: int, sample: int) -> Episode:
+    async def _in_turn(self, round: Round, task: TaskRef, group: int, sample: int) -> Episode:
         """Places go to those that asked first, and so to the earliest step."""
         async with self._places:
             episode = await self._episode(round, task, group, sample)
@@ -108,7 +109,7 @@ class Scheduler:
         if ended:
             self._progress.count(f"{split} episodes", done, total)
 
-    async def _episode(self, round: Round, task: Task, group: int, sample: int) -> Episode:
+    async def _episode(self, round: Round, task: TaskRef, group: int, sample: int) -> Episode:
         started = time.monotonic()
         seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
         usage: Counter[str] = Counter()
@@ -117,7 +118,7 @@ class Scheduler:
         while voids <= self._config.retries and losses <= _MOST_LOSSES:
             began = time.monotonic()
             with self._sessions.open(replace(round.rules, seed=seed)) as session:
-                result = await self._runner(task, round.split, session)
+                result = await self._play(task, round.split, session)
             timeline += phases(began, (call.times for call in session.calls), result.grading, time.monotonic())
             usage.update(result.usage)
             if result.outcome != "void":

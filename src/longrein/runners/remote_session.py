@@ -1,8 +1,7 @@
-"""A Line as a worker has it. The trainer's gateway keeps the record, the limits and the clock."""
+"""A gateway session, as a runner on another machine has it. The gateway keeps the record, the limits and the clock."""
 
-import asyncio
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import aiohttp
 
@@ -10,59 +9,46 @@ from longrein.core.agent import Endpoint
 from longrein.core.chat import Rules
 from longrein.core.episode import Call, Outcome
 from longrein.core.errors import Fault
-from longrein.runners.agentcore.contract import Rollout
-
-_PULSE = 5.0
-_MOST_MISSES = 24
+from longrein.core.session import Refused
 
 
+@dataclass
 class RemoteSession:
-    calls: Sequence[Call] = ()
-    refusal = None
-    cut = False
-
-    def __init__(self, rollout: Rollout) -> None:
-        hints, most = rollout.longrein, rollout.sampling_params.get("max_tokens")
-        self.needs_reference = hints.reference
-        self.rules = Rules(hints.seed, 1.0, most if isinstance(most, int) else 1024)
-        self.endpoint = Endpoint(
-            rollout.base_url.rstrip("/"),
-            rollout.model_id,
-            hints.native_tools,
-            rollout.api_key,
-            hints.context,
-            self.rules.max_reply_tokens,
-        )
-        self._closed = asyncio.Event()
+    endpoint: Endpoint
+    rules: Rules
+    needs_reference: bool
+    control_url: str | None
+    calls: list[Call] = field(default_factory=list)
+    was_called: bool = False
+    refusal: Refused | None = None
+    cut: bool = False
 
     async def update_rules(self, rules: Rules) -> None:
         self.rules = rules
+        await self._call("update_rules", asdict(rules))
 
-    async def limit(self, seconds: float) -> Outcome:
-        """Raises Fault once the trainer has ended the episode, or has been gone for two minutes."""
-        misses, headers = 0, {"Authorization": f"Bearer {self.endpoint.api_key}"}
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(30), headers=headers) as http:
-            while not await self._closes_within(_PULSE):
-                try:
-                    async with http.get(f"{self.endpoint.base_url}/models") as answer:
-                        misses, ended = 0, "No episode is running" in await answer.text(errors="replace")
-                except (aiohttp.ClientError, TimeoutError):
-                    misses, ended = misses + 1, misses >= _MOST_MISSES
-                if ended:
-                    raise Fault("the trainer has ended the episode, or is gone")
-        return "done"
+    async def set_paused(self, paused: bool) -> None:
+        await self._call("set_paused", paused)
 
-    def waiting(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    async def set_pace(self, pace: float) -> None:
+        await self._call("set_pace", pace)
 
-    def set_pace(self, pace: float) -> None:
-        """The contract has no call for it."""
+    async def wait_for_limit(self, seconds: float) -> Outcome:
+        outcome: Outcome | None = None
+        while not outcome:
+            outcome = await self._call("wait_for_limit", seconds)
+        return outcome
 
-    def close(self) -> None:
-        self._closed.set()
+    async def close(self) -> None:
+        await self._call("close")
 
-    async def _closes_within(self, seconds: float) -> bool:
+    async def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return await asyncio.wait_for(self._closed.wait(), seconds)
-        except TimeoutError:
-            return False
+            async with aiohttp.request("POST", f"{self.control_url}/{method}", json=arguments) as response:
+                answer = await response.json()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Fault(f"the trainer's gateway cannot be reached: {type(error).__name__}") from None
+        if "error" in answer:
+            raise Fault(answer["error"]["message"])
+        self.was_called, self.refusal = answer["was_called"], answer["refusal"] and Refused(*answer["refusal"])
+        return answer["result"]

@@ -29,8 +29,8 @@ class Wandb(Settings):
 
 class TrackingConfig(Settings):
     tensorboard: bool = False
-    """Whether to write the metrics to `tensorboard/` in the run folder. It needs `longrein[tensorboard]`."""
+    """Whether to write the metrics to `tensorboard/` in the run folder. It needs the extra `tensorboard`."""
     wandb: Annotated[
         Wandb | None, BeforeValidator(lambda value: {} if value is True else None if value is False else value)
     ] = None
-    """`true`, or these keys, sends the metrics and the config to Weights & Biases. It needs `longrein[wandb]`."""
+    """`true`, or these keys, sends the metrics and the config to Weights & Biases. It needs the extra `wandb`."""

@@ -1,6 +1,5 @@
 """Copies of a run's metrics, for TensorBoard and for Weights & Biases. The database stays the record."""
 
-import importlib.util
 import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any
 
 from longrein.core.errors import InputError
 from longrein.runs.config import TrackingConfig, Wandb
+from longrein.system.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,7 @@ Track = Callable[[int, Mapping[str, float]], None]
 
 def require_trackers(config: TrackingConfig) -> None:
     for name in (name for name in ("tensorboard", "wandb") if getattr(config, name)):
-        if not importlib.util.find_spec(name):
-            raise InputError(f"tracking.{name}: it needs its package: run `pip install 'longrein[{name}]'`")
+        require_extra(name, name, f"tracking.{name}")
 
 
 @contextmanager

@@ -1,26 +1,20 @@
 """boto3's clients, for async code."""
 
 import asyncio
-import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from longrein.core.errors import Fault, InputError
+from longrein.core.errors import InputError
+from longrein.system.extras import require_extra
+from longrein.system.retries import ApiFault, with_retries
 
 _AT_ONCE = 512
-_LONGEST_PAUSE = 30.0
 _THROTTLED = ("ThrottlingException", "ServiceQuotaExceededException", "RetryableConflictException", "SlowDown")
 _TRANSIENT = ("RequestTimeout", "RequestTimeoutException", "ModelErrorException")
 """Beside the statuses 408 and 5xx. S3 gives the first with 400, and Bedrock the last with 424."""
-
-
-class AwsFault(Fault):
-    def __init__(self, message: str, code: str) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Service:
@@ -31,23 +25,22 @@ class Service:
         self._gap, self._next = 1 / rate if rate else 0.0, 0.0
 
     async def call(self, operation: str, *, repeatable: bool = True, **parameters: Any) -> Any:
-        """What is not `repeatable` is sent again only if it was throttled. Raises AwsFault."""
+        """What is not `repeatable` is sent again only if it was throttled. Raises ApiFault."""
         from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTTPClientError
 
-        for attempt in range(self._attempts):
-            await asyncio.sleep(random.uniform(0.5, 1) * min(2**attempt - 1, _LONGEST_PAUSE))
+        async def send() -> Any:
             await self._turn()
             try:
                 return await self._in_thread(operation, parameters, repeatable)
             except ClientError as error:
                 status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"]["Code"]
-                transient = status == 408 or status >= 500 or code in _TRANSIENT
-                cause, again = str(error), status == 429 or code in _THROTTLED or (repeatable and transient)
+                cause, is_down = str(error), status >= 500 or status == 408 or code in _TRANSIENT
             except BotoCoreError as error:
-                cause, code, again = str(error), "", repeatable and isinstance(error, ConnectionError | HTTPClientError)
-            if not again:
-                break
-        raise AwsFault(f"{self._client.meta.service_model.service_id}: {cause:.400}", code)
+                cause, status, code, is_down = str(error), 0, "", isinstance(error, ConnectionError | HTTPClientError)
+            again = status == 429 or code in _THROTTLED or (repeatable and is_down)
+            raise ApiFault(f"{self._client.meta.service_model.service_id}: {cause:.400}", code, transient=again)
+
+        return await with_retries(send, self._attempts)
 
     async def _turn(self) -> None:
         self._next = max(self._next + self._gap, time.monotonic())
@@ -80,12 +73,11 @@ def open_service(
     rate: float | None = None,
 ) -> Iterator[Service]:
     """`place` is the config's key, for messages. `rate` is in requests a second."""
-    try:
-        import boto3
-        from botocore.config import Config
-        from botocore.exceptions import BotoCoreError
-    except ImportError:
-        raise InputError(f"{place}: it needs boto3: run `pip install 'longrein[aws]'`") from None
+    require_extra("aws", "boto3", place)
+    import boto3
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError
+
     config = Config(retries={"total_max_attempts": 1}, max_pool_connections=_AT_ONCE, read_timeout=timeout)
     try:
         client = boto3.Session().client(name, region_name=region, endpoint_url=url, config=config)

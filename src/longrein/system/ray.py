@@ -47,6 +47,6 @@ def this_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def own(error: T) -> T:
+def unwrap(error: T) -> T:
     """As it was raised, without Ray's wrapping."""
     return cast(T, error.cause) if isinstance(error, RayTaskError) else error

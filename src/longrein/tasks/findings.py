@@ -8,10 +8,10 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from longrein.core.errors import InputError
+from longrein.core.errors import InputError, describe_invalid
 from longrein.core.world import Split, Task
-from longrein.envs.files import read_text
 from longrein.runs.durable import write_whole
+from longrein.system.text_files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,7 @@ def read_report(path: Path) -> list[Finding]:
     try:
         return _FORMAT.validate_json(read_text(path)).tasks
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path}: not a report of `longrein check`: {place} {first['msg']}") from None
+        raise InputError(f"{path}: not a report of `longrein check`: {describe_invalid(error)}") from None
 
 
 def update_report(path: Path, findings: Sequence[Finding]) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 from longrein.config.schema import Config
 from longrein.core.settings import Settings
 from longrein.core.version import __version__
-from longrein.core.world import Split, Task
+from longrein.core.world import Split
 from longrein.envs.selection import some
+from longrein.rollout.task_ref import TaskRef
 from longrein.runs.database import Database
 from longrein.runs.inputs import Change, Inputs, read_inputs, write_inputs
 from longrein.tasks.hashing import Hasher, own_sources
-from longrein.tasks.order import TaskRef
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,10 @@ _CHOOSING_TASKS = {"train", "val", "root", "check_report"}
 """Keys whose files show in the tasks themselves."""
 
 
-def describe_inputs(config: Config, tasks: Mapping[Split, Sequence[Task]]) -> Inputs:
+def describe_inputs(config: Config, tasks: Mapping[Split, Sequence[TaskRef]]) -> Inputs:
     hasher, parts = Hasher(), config.parts()
-    hashes = {split: {str(task.id): hasher.of(_own(task)[1]) for task in own} for split, own in tasks.items()}
-    versions = (parts[part].env.version_of(task) for part, task in map(_own, tasks["val"]))
+    hashes = {split: {str(task.id): hasher.of(task.task) for task in own} for split, own in tasks.items()}
+    versions = (parts[ref.part].env.version_of(ref.task) for ref in tasks["val"])
     paths = {path for part in parts.values() for section in (part.env, part.agent) for path in _files_of(section)}
     files = {str(path): hasher.of(path) for path in sorted(paths)}
     releases = ", ".join(dict.fromkeys(str(release) for release in versions if release))
@@ -78,11 +78,6 @@ def differences(old: Inputs, new: Inputs) -> Iterator[str]:
         if split == "train" and now.keys() == before.keys() and list(now) != list(before):
             yield "env.train lists its tasks in another order"
     yield from (f"{path} was edited" for path, own in new.files.items() if old.files.get(path, own) != own)
-
-
-def _own(task: Task) -> tuple[str, Task]:
-    """Its part of the mix, and the task as its environment gave it."""
-    return (task.part, task.task) if isinstance(task, TaskRef) else ("", task)
 
 
 def _files_of(section: Any) -> Iterator[Path]:

@@ -4,12 +4,11 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from longrein.core.errors import Fault, InputError, JobError
-from longrein.core.sandbox import Runtime
-from longrein.core.world import Broken, Environment, Split, Task
+from longrein.core.world import Broken, Environment, Split, Task, TaskT
 from longrein.envs.selection import filters_of, load_selected, some
 from longrein.system.progress import Progress
 from longrein.tasks.findings import keep_sound
@@ -33,7 +32,7 @@ def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
     return tasks
 
 
-def runnable(prepared: Sequence[Task | Broken]) -> list[Task]:
+def runnable(prepared: Sequence[TaskT | Broken]) -> list[TaskT]:
     """Those whose images could be fetched or built."""
     if broken := _all_broken(prepared):
         _leave_out_broken(prepared[_NAMED:])
@@ -42,17 +41,17 @@ def runnable(prepared: Sequence[Task | Broken]) -> list[Task]:
 
 
 async def prepare_each(
-    env: Environment[Any], tasks: Sequence[Task], runtime: Runtime, progress: Progress
-) -> list[Task | Broken]:
+    tasks: Sequence[TaskT], prepare: Callable[[TaskT], Awaitable[None]], progress: Progress
+) -> list[TaskT | Broken]:
     """Each task in its place, or else why it cannot run."""
-    prepared: list[Task | Broken] = list(tasks)
+    prepared: list[TaskT | Broken] = list(tasks)
     waiting, done = iter(enumerate(tasks)), 0
 
     async def work() -> None:
         nonlocal done
         for index, task in waiting:
             try:
-                await env.prepare(task, runtime)
+                await prepare(task)
             except Fault as error:
                 prepared[index] = Broken(task.id, str(error))
             done += 1
@@ -87,8 +86,8 @@ def _all_broken(tasks: Sequence[Task | Broken]) -> str | None:
     return "\n".join(causes[:_NAMED]) + (f"\nand {len(causes) - _NAMED} more" if len(causes) > _NAMED else "")
 
 
-def _leave_out_broken(tasks: Sequence[Task | Broken]) -> list[Task]:
+def _leave_out_broken(tasks: Sequence[TaskT | Broken]) -> list[TaskT]:
     for task in tasks:
         if isinstance(task, Broken):
             log.warning("task %s is left out: %s", task.id, task.cause)
-    return [task for task in tasks if isinstance(task, Task)]
+    return [task for task in tasks if not isinstance(task, Broken)]

@@ -1,32 +1,34 @@
-"""Several jobs for one policy. Without `mix`, a config is its own only part, and its tasks stay as they are."""
+"""The tasks of all parts of a mix. A config without `mix` is its own only part, whose name is empty."""
 
 from collections.abc import Mapping, Sequence
 
 from longrein.config.schema import Config
 from longrein.core.episode import Group
 from longrein.core.errors import InputError
-from longrein.core.world import Split, Task
+from longrein.core.world import Split
+from longrein.rollout.task_ref import TaskRef
 from longrein.tasks.loading import load_tasks
-from longrein.tasks.order import TaskRef
 
 
-def load_mix(config: Config, split: Split, limit: int | None = None) -> list[Task]:
+def load_mix(config: Config, split: Split, limit: int | None = None) -> list[TaskRef]:
     """The usable tasks of a split, and at most `limit` of each part."""
-    if not config.mix:
-        return load_tasks(config.env, split)[:limit]
-    tasks: list[Task] = []
-    for part in config.mix:
+    tasks, weights = [], {part.name: part.weight for part in config.mix}
+    for name, part in config.parts().items():
         try:
             own = load_tasks(part.env, split)[:limit]
         except InputError as error:
-            raise InputError(f"mix: {part.name}: {error}") from None
-        tasks += [TaskRef(f"{part.name}/{task.id}", part.name, part.weight, task) for task in own]
+            raise InputError(f"mix: {name}: {error}" if name else str(error)) from None
+        tasks += [TaskRef(full_id(name, task.id), name, weights.get(name, 1), task) for task in own]
     return tasks
 
 
-def check_parts_have_tasks(config: Config, tasks: Sequence[Task]) -> None:
-    """The others would silently take its share."""
-    present = {task.part for task in tasks if isinstance(task, TaskRef)}
+def full_id(part: str, id: str) -> str:
+    return f"{part}/{id}" if part else id
+
+
+def check_parts_have_tasks(config: Config, tasks: Sequence[TaskRef]) -> None:
+    """The other parts would silently take the share of an empty one."""
+    present = {task.part for task in tasks}
     for part in (part for part in config.mix if part.weight and part.name not in present):
         raise InputError(f"mix: {part.name} has no task to train on; to only validate on it, give it `weight: 0`")
 

@@ -2,32 +2,22 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from math import ceil
 
 from longrein.core.session import derive_seed
-from longrein.core.world import Task
+from longrein.rollout.task_ref import TaskRef
 
 
-@dataclass(frozen=True)
-class TaskRef(Task):
-    """A task of one part of a mix."""
-
-    part: str
-    weight: float
-    task: Task
-
-
-def tasks_of_step(tasks: Sequence[Task], seed: int, step: int, count: int) -> list[Task]:
+def tasks_of_step(tasks: Sequence[TaskRef], seed: int, step: int, count: int) -> list[TaskRef]:
     """Each epoch takes every task once, in an order of its own. It needs no state, so a resumed run skips none.
 
     Each part of a mix has epochs of its own, and of any run of places it gets its weight's share.
     """
-    parts: dict[tuple[str, float], list[Task]] = {}
+    parts: dict[tuple[str, float], list[TaskRef]] = {}
     for task in tasks:
-        parts.setdefault((task.part, task.weight) if isinstance(task, TaskRef) else ("", 1), []).append(task)
+        parts.setdefault((task.part, task.weight), []).append(task)
     taken, start, stop = [], (step - 1) * count, step * count
     left = sum(Fraction(str(weight)) for _, weight in parts)
     for (_, weight), own in parts.items():

@@ -9,10 +9,10 @@ from longrein.algorithms.advantages import Example, examples, sft_examples
 from longrein.config.schema import Config
 from longrein.core.episode import Episode, Group
 from longrein.core.session import derive_seed
-from longrein.core.world import Task
-from longrein.inference.policy import training_round
 from longrein.rollout.scheduler import Scheduler
+from longrein.rollout.task_ref import TaskRef
 from longrein.tasks.order import tasks_of_step
+from longrein.tasks.rounds import training_round
 from longrein.training.warm_start import sft_round
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ Batch = tuple[list[Group], list[Example]]
 @dataclass(frozen=True)
 class Batches:
     config: Config
-    tasks: Sequence[Task]
+    tasks: Sequence[TaskRef]
     scheduler: Scheduler
     teacher_scheduler: Scheduler | None
     """Plays the warm start's episodes."""
@@ -54,7 +54,7 @@ class Batches:
             log.warning("Step %d has nothing to train on: the teacher passed no episode that counts.", step)
         return groups, batch
 
-    def _replacement(self, step: int, group: Group) -> Task | None:
+    def _replacement(self, step: int, group: Group) -> TaskRef | None:
         """Spare tasks have an order of their own, so the epoch's stays as it is."""
         count = self.config.rollout.tasks_per_step
         done, place = divmod(group[0].group, count)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from longrein.config.schema import Config
 from longrein.core.timeline import Phase, shares
-from longrein.core.world import Task
-from longrein.inference.policy import Policy, validation_round
+from longrein.inference.policy import Policy
 from longrein.learner.protocol import LearnerProtocol
 from longrein.rollout.asynchronous import AsyncRollout
+from longrein.rollout.task_ref import TaskRef
 from longrein.system.background import in_own_thread
+from longrein.tasks.rounds import validation_round
 from longrein.training.batches import Batch, Batches
 from longrein.training.logprob_check import check_logprobs
 from longrein.training.records import Records
@@ -20,7 +21,7 @@ from longrein.training.records import Records
 class Loop:
     config: Config
     batches: Batches
-    val_tasks: Sequence[Task]
+    val_tasks: Sequence[TaskRef]
     policy: Policy
     learner: LearnerProtocol
     records: Records

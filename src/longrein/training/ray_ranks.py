@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from longrein.core.engine import Device
 from longrein.core.errors import InputError, JobError
 from longrein.learner.ranks import RankGroup
-from longrein.system.ray import connected, own, this_address
+from longrein.system.ray import connected, this_address, unwrap
 
 _RESOURCES = {"auto": ("GPU", "NPU"), "cuda": ("GPU",), "npu": ("NPU",)}
 _PLACING_SECONDS = 120
@@ -70,7 +70,7 @@ class _RankHandle:
 
         def relay(done: Future[Any]) -> None:
             if error := done.exception():
-                answer.set_exception(own(error))
+                answer.set_exception(unwrap(error))
             else:
                 answer.set_result(done.result())
 

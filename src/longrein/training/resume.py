@@ -1,46 +1,18 @@
 """What may differ between a run and the config that resumes it."""
 
 import hashlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from longrein.config.file import ConfigFile
 from longrein.config.schema import Config, load_config
+from longrein.core.compat import ENGINE_KEYS
+from longrein.core.engine import EngineConfig
 from longrein.core.errors import InputError
-from longrein.core.settings import located_in
+from longrein.core.settings import MAY_CHANGE, Settings, located_in
 from longrein.runs.durable import write_whole
 from longrein.runs.folder import RunFolder
-
-_MAY_CHANGE = frozenset(
-    {
-        "out",
-        "device",
-        "trace",
-        "tracking",
-        "gateway",
-        "checkpoint",
-        "learner.steps",
-        "learner.epochs",
-        "learner.token_budget",
-        "learner.gradient_checkpointing",
-        "learner.max_gap",
-        "learner.devices",
-        "learner.runner",
-        "rollout.concurrency",
-        *(f"rollout.runner.{key}" for key in ("kind", "url", "arn", "bucket", "region", "rate", "poll", "grace")),
-        *(f"env.{role}.{key}" for role in ("user", "judge") for key in ("base_url", "region", "timeout", "attempts")),
-        "engine.max_batch",
-        "engine.cache",
-        *(f"engine.{key}" for key in ("urls", "replicas", "tensor_parallel", "devices", "args", "env", "python")),
-        "engine.folder",
-        "engine.timeout",
-        "sandbox.scratch",
-        "sandbox.hide",
-    }
-)
-"""How long, how fast and where it runs; never what it learns."""
 
 
 def check_config_unchanged(run: RunFolder, config: Config) -> None:
@@ -49,7 +21,7 @@ def check_config_unchanged(run: RunFolder, config: Config) -> None:
     own = dict(_kinds(config.model_dump(mode="json"), ""))
     # Loading imports the kinds, and a run folder may come from anyone.
     foreign = [(key, kind, own.get(key)) for key, kind in stored.items() if ":" in kind and kind != own.get(key)]
-    for key, old, new in foreign or _differences(load_config(run.config_file).written(), config.written(), ""):
+    for key, old, new in foreign or _differences(load_config(run.config_file).written(), config.written(), config, ""):
         raise InputError(
             f"{key}: the run in {run.path} has {old!r:.80}, so it cannot resume with {new!r:.80}. "
             f"Take a new `out`, and add model={run.path} to go on from this run's weights."
@@ -87,13 +59,18 @@ def _kinds(values: Any, key: str) -> Iterator[tuple[str, str]]:
         yield from _kinds(value, f"{key}{name}.")
 
 
-def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
-    if re.sub(r"^mix\.\d+\.", "", key) in _MAY_CHANGE or old == new:
-        return
+def _differences(old: Any, new: Any, settings: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    """`new` is `settings` as plain data."""
     if key == "mix" and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if not (isinstance(old, dict) and isinstance(new, dict)):
+        old, new, settings = (dict(enumerate(each)) for each in (old, new, settings))
+    if isinstance(old, dict) and isinstance(new, dict):
+        values = dict(settings) if isinstance(settings, Settings | dict) else {}
+        for name in (name for name in old | new if not _may_change(settings, name)):
+            yield from _differences(old.get(name), new.get(name), values.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
         yield key, old, new
-        return
-    for name in old | new:
-        yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+
+
+def _may_change(settings: Any, name: str) -> bool:
+    field = getattr(type(settings), "model_fields", {}).get(name)
+    return bool(field and MAY_CHANGE in field.metadata) or (isinstance(settings, EngineConfig) and name in ENGINE_KEYS)

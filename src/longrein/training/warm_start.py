@@ -9,10 +9,11 @@ from longrein.core.chat import Responder
 from longrein.core.errors import InputError
 from longrein.core.filters import matches
 from longrein.core.session import SessionFactory
-from longrein.core.world import Task
-from longrein.inference.policy import Policy, training_round
+from longrein.inference.policy import Policy
 from longrein.rollout.scheduler import Round
-from longrein.tasks.order import TaskRef, tasks_of_step
+from longrein.rollout.task_ref import TaskRef
+from longrein.tasks.order import tasks_of_step
+from longrein.tasks.rounds import training_round
 
 
 def open_teacher(config: Config, start: int) -> AbstractAsyncContextManager[Responder | None]:
@@ -27,10 +28,10 @@ def teacher_sessions(teacher: Responder, policy: Policy) -> SessionFactory:
     return policy.gateway.answered_by(DemonstrationResponder(policy.template, teacher, policy.model.context))
 
 
-def warm_start_tasks(config: Config, tasks: Sequence[Task]) -> list[Task]:
+def warm_start_tasks(config: Config, tasks: Sequence[TaskRef]) -> list[TaskRef]:
     """Raises InputError if there is none."""
     only = config.learner.warm_start.only if config.learner.warm_start else ()
-    tasks = [task for task in tasks if not isinstance(task, TaskRef) or task.weight]
+    tasks = [task for task in tasks if task.weight]
     wanted = set[str]().union(*matches(only, [str(task.id) for task in tasks]).values())
     shown = [task for task in tasks if not only or str(task.id) in wanted]
     if not shown:
@@ -38,7 +39,7 @@ def warm_start_tasks(config: Config, tasks: Sequence[Task]) -> list[Task]:
     return shown
 
 
-def sft_round(config: Config, step: int, tasks: Sequence[Task]) -> Round:
+def sft_round(config: Config, step: int, tasks: Sequence[TaskRef]) -> Round:
     assert config.learner.warm_start
     taken = tasks_of_step(warm_start_tasks(config, tasks), config.seed, step, config.rollout.tasks_per_step)
     return replace(training_round(config, step, taken), group_size=config.learner.warm_start.group_size)

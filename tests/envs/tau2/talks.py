@@ -54,8 +54,8 @@ async def stage():
     async def talk(env, assistant, user, judge=None, task=None, **agent):
         clients = {"env.user": user, "env.judge": judge}
         async with env.ready(lambda model, place: nullcontext(clients[place])) as ready:
-            with gateway.answered_by(assistant).open(Rules(0, 1.0, 500, 100)) as line:
-                return await play(ready, task or env.load("val")[0], None, Basic(**agent), line)
+            with gateway.answered_by(assistant).open(Rules(0, 1.0, 500, 100)) as session:
+                return await play(ready, task or env.load("val")[0], None, Basic(**agent), session)
 
     async with Gateway(Says()).listening(GatewayConfig()) as gateway:
         yield talk

@@ -105,7 +105,7 @@ async def test_claims_in_words_go_to_the_judge(talk, tmp_path, verdict, reward):
     ("change", "cause"),
     [
         (JUDGED, "needs a model as env.judge"),
-        ({"user_scenario": {}}, "tasks.json, item 1: user_scenario.instructions: Field required"),
+        ({"user_scenario": {}}, "tasks.json, item 1: user_scenario.instructions: must be given"),
         ({"initial_state": {"message_history": [{"role": "user", "content": "Hi."}]}}, "message_history"),
     ],
 )

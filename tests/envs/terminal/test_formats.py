@@ -37,7 +37,7 @@ def test_a_harbor_task(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "text"), [("3", "3"), ("2.5", "2.5"), ("true", "True"), ("2025-01-02", "2025-01-02")]
+    ("value", "text"), [("3", "3"), ("2.5", "2.5"), ("true", "true"), ("2025-01-02", "2025-01-02")]
 )
 def test_labels_may_hold_any_value(tmp_path, value, text):
     first = harbor(tmp_path / "a", toml=f"[metadata]\ndifficulty = {value}\ntags = [{value}, {{a = 1}}]")
@@ -134,7 +134,7 @@ def test_descriptions_saved_on_windows_read_the_same(tmp_path, make, encoding):
     ("make", "files", "cause"),
     [
         (harbor, {"task.toml": "[agent]\ntimeout_sec = \n"}, "task.toml: not valid TOML: Invalid value (at line 2"),
-        (harbor, {"task.toml": "[agent]\ntimeout_sec = -1\n"}, "task.toml: agent.timeout_sec: Input should be greater"),
+        (harbor, {"task.toml": "[agent]\ntimeout_sec = -1\n"}, "task.toml: agent.timeout_sec: should be greater"),
         (harbor, {"task.toml": ""}, "Dockerfile: no such file"),
         (harbor, {"task.toml": None}, "neither task.toml nor task.yaml"),
         (harbor, {"task.toml": HOST_TABLE + "gpus = 1\n[[steps]]\nname = 'a'"}, "several steps and an accelerator"),
@@ -144,13 +144,13 @@ def test_descriptions_saved_on_windows_read_the_same(tmp_path, make, encoding):
         (tbench, {"task.yaml": "instruction: a\n  b: [\n"}, "task.yaml, line 2: not valid YAML"),
         (tbench, {"task.yaml": "instruction: a\nwritten: !!int soon\n"}, "task.yaml: not valid YAML"),
         (tbench, {"task.yaml": ""}, "task.yaml: expected keys with values, found nothing"),
-        (tbench, {"task.yaml": "tags: []"}, "task.yaml: instruction: Field required"),
-        (tbench, {"task.yaml": "instruction: a\nparser_name: junit"}, "parser_name: Input should be 'pytest'"),
+        (tbench, {"task.yaml": "tags: []"}, "task.yaml: instruction: must be given"),
+        (tbench, {"task.yaml": "instruction: a\nparser_name: junit"}, "parser_name: should be 'pytest'"),
         (tbench, {"docker-compose.yaml": "services: {web: {image: a}}"}, "must be named client; there are web"),
         (tbench, {"docker-compose.yaml": "services: {client: {}}"}, "neither `image` nor `build`"),
         (tbench, {"docker-compose.yaml": "services: {client: {image: '${A:?}'}}"}, "needs the variable A"),
-        (tbench, {"docker-compose.yaml": "services: {client: {command: a 'b}}"}, "command: Value error, No closing"),
-        (tbench, {"solution.sh": None, "solution.yaml": "- block: true"}, "solution.yaml, item 1: command: Field"),
+        (tbench, {"docker-compose.yaml": "services: {client: {command: a 'b}}"}, "command: No closing"),
+        (tbench, {"solution.sh": None, "solution.yaml": "- block: true"}, "solution.yaml, item 1: command: must"),
     ],
 )
 def test_a_malformed_task_names_the_place_and_the_cause(tmp_path, make, files, cause):

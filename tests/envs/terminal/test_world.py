@@ -52,7 +52,7 @@ async def test_the_bash_tool(tmp_path):
         assert await use(world, "bash", command="cat note") == "hello\n"
         assert await use(world, "bash", command="echo no >&2; false") == "no\n(exit status 1)"
         assert await use(world, "bash", 0.2, command="sleep 60") == "(stopped after 0.2 seconds)"
-        assert await use(world, "bash", cmd="ls") == "Bad arguments. command: Field required."
+        assert await use(world, "bash", cmd="ls") == "Bad arguments. command: must be given."
 
 
 @either_format

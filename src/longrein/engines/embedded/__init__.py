@@ -6,14 +6,15 @@ from contextlib import asynccontextmanager
 from pydantic import ByteSize, PositiveInt
 
 from longrein.core.engine import Engine, EngineConfig, Model
+from longrein.core.settings import MayChange
 from longrein.system.background import in_own_thread
 
 
 class Embedded(EngineConfig):
     kind: str = "embedded"
-    max_batch: PositiveInt = 64
+    max_batch: MayChange[PositiveInt] = 64
     """Replies that are sampled together."""
-    cache: ByteSize | None = None
+    cache: MayChange[ByteSize | None] = None
     """Memory for the KV cache and for attention's working copies of it. By default three quarters of the accelerator's
     free memory, and 4GiB on a CPU. It is raised to hold one whole context."""
 

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 from longrein.core.engine import Engine, EngineConfig, Model
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Variables, assigned
-from longrein.core.settings import LocalPath, PathOrName, Seconds, as_list
+from longrein.core.settings import LocalPath, MayChange, PathOrName, Seconds, as_list
 from longrein.engines.servers.api import Api, Http
 from longrein.engines.servers.launch import Process, device_ids, device_variables, free_ports
 from longrein.engines.servers.pool import Pool
@@ -28,25 +28,25 @@ _LEAST_SPARE = 0.15
 
 
 class Servers(EngineConfig):
-    urls: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
+    urls: MayChange[Annotated[tuple[Url, ...], BeforeValidator(as_list)]] = ()
     """Servers that are running. Without any, longrein starts its own."""
-    replicas: PositiveInt = 1
+    replicas: MayChange[PositiveInt] = 1
     """Servers to start."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: MayChange[PositiveInt] = 1
     """The devices of each."""
-    devices: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list)] = ()
+    devices: MayChange[Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list)]] = ()
     """Their ids, among those that longrein sees. By default the last ones, since the learner takes the first. A server
     that shares one with the learner sleeps while that works."""
-    args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    args: MayChange[Annotated[tuple[str, ...], BeforeValidator(as_list)]] = ()
     """More flags, which come after ours."""
-    env: Variables = []
+    env: MayChange[Variables] = []
     """More variables, as NAME=value."""
-    python: PathOrName | None = None
+    python: MayChange[PathOrName | None] = None
     """The interpreter that has the engine. Give it its own, since each engine pins torch and transformers."""
-    folder: LocalPath | None = None
+    folder: MayChange[LocalPath | None] = None
     """Where weights are written, two versions at most. The servers must see it at the same path. By default the run
     folder; /dev/shm is quickest on one machine."""
-    timeout: Seconds = 1800
+    timeout: MayChange[Seconds] = 1800
     """The time for a reply, for a server to start or to load weights, and for one to come back when all are lost."""
 
     @model_validator(mode="after")

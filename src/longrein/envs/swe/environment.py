@@ -19,6 +19,7 @@ from longrein.envs.selection import Selection
 from longrein.envs.swe.images import Template, find_image
 from longrein.envs.swe.instances import HUB, Instance, read_instances
 from longrein.envs.swe.world import open_world
+from longrein.system.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +71,8 @@ class Swe(Environment[Any], Selection):
 
     def load(self, split: Split) -> Sequence[Instance | Broken]:
         sources = self.train if split == "train" else self.val
-        if sources and not importlib.util.find_spec("swebench"):
-            raise InputError("env.kind: swe needs the swebench package: run `pip install 'longrein[swe]'`")
+        if sources:
+            require_extra("swe", "swebench", "env.kind: swe")
         try:
             found = _once_each([instance for source in sources for instance in read_instances(source)])
         except InputError as error:

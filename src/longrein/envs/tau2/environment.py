@@ -16,6 +16,7 @@ from longrein.core.settings import as_list, locate
 from longrein.core.world import Broken, Environment, Preamble, Split, World
 from longrein.envs.selection import Selection
 from longrein.envs.tau2.auxiliary import AuxiliaryClient
+from longrein.system.extras import install_command
 
 if TYPE_CHECKING:
     from longrein.envs.tau2.scenarios import Scenario
@@ -89,7 +90,7 @@ class Tau2(Environment[Any], Selection):
         if not (package and any(Path(path, "domains").is_dir() for path in package.submodule_search_locations or ())):
             raise InputError(
                 f"env.kind: tau2 needs tau2-bench, which is not PyPI's `tau2`. For Sierra's own, run {_SIERRAS}. "
-                "For a package with older tasks, run `pip install 'longrein[tau2]'`"
+                f"For a package with older tasks, run `{install_command('tau2')}`"
             )
         from longrein.envs.tau2.scenarios import read_scenarios
 

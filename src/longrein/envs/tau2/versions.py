@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from longrein.envs.files import read_text
+from longrein.system.text_files import read_text
 
 _RELEASES = {
     "40d692b3fca7": "0.2",  # airline

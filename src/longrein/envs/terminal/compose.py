@@ -14,8 +14,9 @@ from pydantic import BeforeValidator
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Compose, Dockerfile
 from longrein.core.settings import as_list
-from longrein.envs.files import Foreign, read_text, read_yaml, validate
+from longrein.envs.files import Foreign, read_yaml, validate
 from longrein.envs.terminal.task import Copy
+from longrein.system.text_files import read_text
 from longrein.system.yaml_text import Scalar
 
 LOGS = "/longrein-logs"

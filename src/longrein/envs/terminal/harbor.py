@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from longrein.core.errors import InputError
 from longrein.core.sandbox import HOST, Blueprint
-from longrein.envs.files import Foreign, read_text, read_toml, validate
+from longrein.envs.files import Foreign, read_toml, validate
 from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
 from longrein.envs.terminal.task import (
     IDLE,
@@ -26,6 +26,7 @@ from longrein.envs.terminal.task import (
     read_solution,
     repairs,
 )
+from longrein.system.text_files import read_text
 
 _LOG_FOLDERS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
 _CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))+", re.IGNORECASE)

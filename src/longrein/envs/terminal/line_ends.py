@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from longrein.envs.files import read_bytes, read_text
+from longrein.system.text_files import read_bytes, read_text
 
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SHELL = (".sh", ".bash", ".bats")

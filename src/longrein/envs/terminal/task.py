@@ -11,8 +11,9 @@ from pydantic import BeforeValidator
 from longrein.core.sandbox import Blueprint
 from longrein.core.settings import as_list
 from longrein.core.world import Task
-from longrein.envs.files import Foreign, read_bytes
+from longrein.envs.files import Foreign
 from longrein.envs.terminal.line_ends import needs_repair, repair, scripts_to_repair
+from longrein.system.text_files import read_bytes
 
 TESTS = "/tests"
 """Where both formats put the tests."""
@@ -23,11 +24,14 @@ IDLE = ("sh", "-c", "sleep infinity")
 _CANARY = re.compile(rb"canary[ -](GUID|string)|NEVER APPEAR IN TRAINING", re.IGNORECASE)
 
 
+Label = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else str(value))]
+
+
 class Labels(Foreign):
     """What tasks are filtered by. Harbor lets these hold any value."""
 
-    difficulty: Annotated[str, BeforeValidator(str)] = ""
-    tags: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], BeforeValidator(as_list)] = ()
+    difficulty: Label = ""
+    tags: Annotated[tuple[Label, ...], BeforeValidator(as_list)] = ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Dockerfile
-from longrein.envs.files import Foreign, read_bytes, read_yaml, validate
+from longrein.envs.files import Foreign, read_yaml, validate
 from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
 from longrein.envs.terminal.task import (
     IDLE,
@@ -25,6 +25,7 @@ from longrein.envs.terminal.task import (
     read_solution,
     repairs,
 )
+from longrein.system.text_files import read_bytes
 
 # Terminal-Bench pauses this long to start its recording, and tasks count on that to start their services.
 _WARM_UP = 3.0

@@ -10,6 +10,7 @@ from aiohttp import web
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from longrein.core.chat import Response, Tool
+from longrein.core.errors import describe_invalid
 from longrein.core.session import Refused, derive_seed
 from longrein.core.settings import as_list
 
@@ -36,9 +37,7 @@ def read(body: type[BodyT], data: Any) -> BodyT:
     try:
         return body.model_validate(data)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "the request"
-        raise Refused(f"{place}: {problem['msg'].removeprefix('Value error, ')}") from None
+        raise Refused(describe_invalid(error)) from None
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Tool:

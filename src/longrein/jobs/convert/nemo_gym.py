@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from longrein.envs.files import read_text
 from longrein.jobs.convert.source import MISSING, Source
+from longrein.system.text_files import read_text
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from longrein.config.file import ConfigFile, Key
-from longrein.core.errors import InputError
+from longrein.core.errors import InputError, explain
 from longrein.system.yaml_text import for_type
 
 MISSING = "???"
@@ -37,7 +37,7 @@ class Source:
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
-            raise self.error(key, f"{error.errors()[0]['msg'].removeprefix('Input ')}, got {value!r:.80}") from None
+            raise self.error(key, explain(error.errors()[0])) from None
 
     def agree(self, key: str, *ours: Any) -> None:
         """It counts as carried over if it asks for what longrein does anyway."""

@@ -1,4 +1,4 @@
-"""The runner that sends each episode to an AgentCore app, and reads its reward from S3."""
+"""Sending an episode to an AgentCore app, and reading its result from S3."""
 
 import asyncio
 import hashlib
@@ -17,8 +17,17 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.session import GatewaySession
 from longrein.rollout.config import RunnerConfig
 from longrein.rollout.play import Result
-from longrein.runners.agentcore.contract import SESSION_HEADER, Hints, Receipt, Rollout, limit_met, lost, read_report
-from longrein.system.aws import AwsFault, Service, open_service
+from longrein.runners.agentcore.contract import (
+    SESSION_HEADER,
+    Hints,
+    Receipt,
+    Rollout,
+    limit_reached,
+    read_report,
+    ungraded,
+)
+from longrein.system.aws import Service, open_service
+from longrein.system.retries import ApiFault
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +42,7 @@ class _App(Protocol):
 
 
 @dataclass(frozen=True)
-class AgentCore:
+class AgentCoreClient:
     _config: RunnerConfig
     _app: _App
     _s3: Service
@@ -53,7 +62,7 @@ class AgentCore:
         except Fault as fault:
             return Result("void", None, str(fault))
         finally:
-            session.close()
+            await session.close()
             await asyncio.shield(self._app.stop(session_id))
 
     def _rollout(self, hints: Hints, session: GatewaySession) -> Mapping[str, Any]:
@@ -69,7 +78,7 @@ class AgentCore:
         ).model_dump(mode="json")
 
     async def _await_result(self, receipt: Receipt, session: GatewaySession, seconds: float) -> Result:
-        limit, report = asyncio.create_task(session.limit(seconds)), asyncio.create_task(self._poll(receipt))
+        limit, report = asyncio.create_task(session.wait_for_limit(seconds)), asyncio.create_task(self._poll(receipt))
         try:
             await asyncio.wait([limit, report], return_when=asyncio.FIRST_COMPLETED)
             if limit.done() and limit.result() != "timeout":  # an app that was refused may still grade
@@ -78,7 +87,7 @@ class AgentCore:
                 return read_report(report.result(), session, self._config.require)
             if not session.calls:
                 raise Fault(f"the agent made no model call: {session.refusal or 'can the app reach the gateway?'}")
-            return lost(limit_met(session) or limit.result(), "the app gave no result in time")
+            return ungraded(limit_reached(session) or limit.result(), "the app gave no result in time")
         finally:
             limit.cancel()
             report.cancel()
@@ -92,7 +101,7 @@ class AgentCore:
                 return bytes(
                     (await self._s3.call("get_object", Bucket=receipt.s3_bucket, Key=receipt.result_key))["Body"]
                 )
-            except AwsFault as fault:
+            except ApiFault as fault:
                 if fault.code != "NoSuchKey":
                     raise
 
@@ -110,7 +119,7 @@ class _Deployed:
     async def stop(self, session_id: str) -> None:
         try:
             await self._service.call("stop_runtime_session", agentRuntimeArn=self._arn, runtimeSessionId=session_id)
-        except AwsFault as fault:
+        except ApiFault as fault:
             if fault.code != "ResourceNotFoundException":
                 log.warning("The AgentCore session %s could not be stopped: %s", session_id, fault)
 
@@ -138,7 +147,7 @@ class _Local:
 
 
 @asynccontextmanager
-async def open_agentcore(config: RunnerConfig, experiment: str) -> AsyncIterator[AgentCore]:
+async def open_agentcore(config: RunnerConfig, experiment: str) -> AsyncIterator[AgentCoreClient]:
     """Raises InputError if the bucket or a local app does not answer."""
     region = config.region or (config.arn and config.arn.split(":")[3])
     async with AsyncExitStack() as stack:
@@ -152,7 +161,7 @@ async def open_agentcore(config: RunnerConfig, experiment: str) -> AsyncIterator
             await stack.enter_async_context(http)
             await _require(local.ask("GET", "ping"), "url")
         await _require(s3.call("head_bucket", Bucket=config.bucket), "bucket")
-        yield AgentCore(config, app, s3, config.experiment or experiment)
+        yield AgentCoreClient(config, app, s3, config.experiment or experiment)
 
 
 async def _require(answer: Any, key: str) -> None:

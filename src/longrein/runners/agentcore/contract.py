@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 
 from longrein.core.checks import checked_grade
 from longrein.core.episode import Outcome
-from longrein.core.errors import Fault
+from longrein.core.errors import Fault, describe_invalid
 from longrein.core.session import CONTEXT_FULL, HUNG_UP, GatewaySession
 from longrein.core.world import Grade, Split
 from longrein.rollout.play import Result
@@ -81,8 +81,7 @@ def read_report(data: bytes, session: GatewaySession, required: Sequence[str]) -
     try:
         report = Report.model_validate_json(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise Fault(f"the app's result cannot be read: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise Fault(f"the app's result cannot be read: {describe_invalid(error)}") from None
     session.endpoint.stderr.add(str(report.traceback or report.stderr).encode(errors="replace"))
     if (own := report.longrein) and own.outcome == "void":
         return own
@@ -92,22 +91,22 @@ def read_report(data: bytes, session: GatewaySession, required: Sequence[str]) -
         failure = f"the app's result has no {(lacks or ['rewards'])[0]}" if lacks or report.rewards is None else ""
     if not session.calls:
         raise Fault(f"the agent made no model call: {session.refusal or failure or 'can the app reach the gateway?'}")
-    limit = limit_met(session)
+    limit = limit_reached(session)
     if own:
         return Result(limit or own.outcome, own.grade and checked_grade(own.grade), own.detail, own.usage)
     if failure and not (limit or session.cut):
         raise Fault(failure)
     if failure or report.rewards is None:
-        return lost(limit or "agent_error", failure)
+        return ungraded(limit or "agent_error", failure)
     log = TypeAdapter(Any).dump_json(report.reward_info, indent=1).decode() if report.reward_info else ""
     return Result(limit or "done", checked_grade(Grade(report.rewards, report.rewards >= 1, log=log)))
 
 
-def limit_met(session: GatewaySession) -> Outcome | None:
+def limit_reached(session: GatewaySession) -> Outcome | None:
     outcomes: dict[str, Outcome] = {"max_calls": "max_calls", CONTEXT_FULL: "context_full", HUNG_UP: "agent_error"}
     return outcomes.get(session.refusal.code) if session.refusal else None
 
 
-def lost(outcome: Outcome, detail: str) -> Result:
+def ungraded(outcome: Outcome, detail: str) -> Result:
     """The policy's doing, with nothing to grade."""
     return Result(outcome, Grade(0.0, False, "no_result"), detail)

@@ -12,125 +12,127 @@ from ray.exceptions import RayError, RayTaskError
 from longrein.config.schema import Config
 from longrein.core.errors import InputError, JobError
 from longrein.core.session import GatewaySession
-from longrein.core.world import Broken, Split, Task
+from longrein.core.world import Broken, Split
 from longrein.rollout.play import Result
-from longrein.runners.ray.handle import Member
+from longrein.rollout.task_ref import TaskRef
+from longrein.runners import Runner
+from longrein.runners.ray.handle import NodeHandle
 from longrein.system.background import in_background
 from longrein.system.progress import Progress
-from longrein.system.ray import connected, own, this_address
+from longrein.system.ray import connected, this_address, unwrap
 
 log = logging.getLogger(__name__)
 
-_PULSE = 1.0
+_POLL_SECONDS = 1.0
 
 
-@asynccontextmanager
-async def open_cluster(config: Config) -> AsyncIterator["Cluster"]:
-    async with connected(), Cluster(config).running() as cluster:
-        yield cluster
-
-
-class Cluster:
+class RayRunner(Runner):
     def __init__(self, config: Config) -> None:
         self._config, self._ids = config, set[str]()
-        self._members: dict[str, Member] = {}
+        self._handles: dict[str, NodeHandle] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, config: Config) -> AsyncIterator["RayRunner"]:
+        async with connected(), cls(config)._running() as runner:
+            yield runner
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Cluster"]:
+    async def _running(self) -> AsyncIterator["RayRunner"]:
         nodes, here = await _nodes(), this_address()
         if not nodes:
             raise InputError("rollout.runner: no node of the Ray cluster has a CPU for episodes")
         if self._config.gateway.is_private and any(node["NodeManagerAddress"] != here for node in nodes.values()):
             raise InputError(f"gateway.host: the other nodes must reach the gateway, so set gateway.host={here}")
-        self._members = {id: Member(node) for id, node in nodes.items()}
-        members = list(self._members.values())
+        self._handles = {id: NodeHandle(node) for id, node in nodes.items()}
+        handles = list(self._handles.values())
         try:
-            for member, alive in zip(members, await asyncio.gather(*map(self._open, members)), strict=True):
+            for handle, alive in zip(handles, await asyncio.gather(*map(self._open, handles)), strict=True):
                 if not alive:
-                    self._lose(member, "it died as the job began")
-            log.info("Episodes run on %s.", ", ".join(sorted(member.address for member in self._members.values())))
-            async with in_background(self._keep()):
+                    self._lose(handle, "it died as the job began")
+            log.info("Episodes run on %s.", ", ".join(sorted(handle.address for handle in self._handles.values())))
+            async with in_background(self._track_nodes()):
                 yield self
         finally:
-            await asyncio.gather(*(member.close() for member in self._members.values()))
+            await asyncio.gather(*(handle.close() for handle in self._handles.values()))
 
-    async def prepare_each(self, tasks: Sequence[Task], progress: Progress) -> list[Task | Broken]:
+    async def prepare(self, tasks: Sequence[TaskRef], progress: Progress) -> list[TaskRef | Broken]:
         """Every node prepares every task, and a task is played on those where that worked."""
         self._ids |= {task.id for task in tasks}
-        members = list(self._members.values())
-        for done, preparing in enumerate(asyncio.as_completed(map(self._prepare, members))):
-            progress.count("preparing nodes", done, len(members))
+        handles = list(self._handles.values())
+        for done, preparing in enumerate(asyncio.as_completed(map(self._prepare, handles))):
+            progress.count("preparing nodes", done, len(handles))
             await preparing
-        progress.count("preparing nodes", len(members), len(members))
-        return [task if self._able(task) else Broken(task.id, self._why_not(task)) for task in tasks]
+        progress.count("preparing nodes", len(handles), len(handles))
+        return [task if self._candidates(task) else Broken(task.id, self._why_not(task)) for task in tasks]
 
-    async def play(self, task: Task, split: Split, session: GatewaySession) -> Result:
+    async def play(self, task: TaskRef, split: Split, session: GatewaySession) -> Result:
         try:
             async with asyncio.timeout(self._config.rollout.runner.grace):
-                while not (able := self._able(task)):
-                    await asyncio.sleep(_PULSE)
+                while not (candidates := self._candidates(task)):
+                    await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
             return Result("void", None, "no node that can play it came back within rollout.runner.grace")
-        member = min(able, key=lambda member: (member.load + 1) / member.cores)
+        handle = min(candidates, key=lambda handle: (handle.load + 1) / handle.cores)
         try:
-            return await member.play(task, split, session)
+            return await handle.play(task, split, session)
         except RayError as error:
-            self._lose(member, error)
-            return Result("void", None, f"the node {member.address} was lost", lost=True)
+            self._lose(handle, error)
+            return Result("void", None, f"the node {handle.address} was lost", lost=True)
 
-    def _able(self, task: Task) -> list[Member]:
-        return [member for member in self._members.values() if member.can_play(task)]
+    def _candidates(self, task: TaskRef) -> list[NodeHandle]:
+        return [handle for handle in self._handles.values() if handle.can_play(task)]
 
-    def _why_not(self, task: Task) -> str:
-        causes = (f"on {member.address}: {member.causes.get(task.id)}" for member in self._members.values())
+    def _why_not(self, task: TaskRef) -> str:
+        causes = (f"on {handle.address}: {handle.causes.get(task.id)}" for handle in self._handles.values())
         return next(causes, "all nodes are lost")
 
-    async def _open(self, member: Member) -> bool:
+    async def _open(self, handle: NodeHandle) -> bool:
         """Whether it lives."""
         try:
-            await member.open(self._config.written())
+            await handle.open(self._config.written())
         except RayTaskError as error:
-            kind = InputError if isinstance(own(error), InputError) else JobError
-            raise kind(f"the node {member.address} cannot play episodes: {own(error)}") from None
+            kind = InputError if isinstance(unwrap(error), InputError) else JobError
+            raise kind(f"the node {handle.address} cannot play episodes: {unwrap(error)}") from None
         except RayError as error:
-            log.debug("The actor on %s did not start: %s", member.address, error)
+            log.debug("The actor on %s did not start: %s", handle.address, error)
             return False
         return True
 
-    async def _prepare(self, member: Member) -> None:
+    async def _prepare(self, handle: NodeHandle) -> None:
         try:
-            await member.prepare(self._ids)
+            await handle.prepare(self._ids)
         except RayError as error:
-            self._lose(member, error)
+            self._lose(handle, error)
 
-    def _lose(self, member: Member, error: object) -> None:
-        for id in [id for id, known in self._members.items() if known is member]:
-            log.warning("The node %s is lost: %s", member.address, str(own(error)).strip().partition("\n")[0])
-            del self._members[id]
+    def _lose(self, handle: NodeHandle, error: object) -> None:
+        for id in [id for id, known in self._handles.items() if known is handle]:
+            log.warning("The node %s is lost: %s", handle.address, str(unwrap(error)).strip().partition("\n")[0])
+            del self._handles[id]
 
-    async def _keep(self) -> None:
+    async def _track_nodes(self) -> None:
         """Take in new nodes, and those whose actor died."""
         joining: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
-                await asyncio.sleep(_PULSE)
+                await asyncio.sleep(_POLL_SECONDS)
                 nodes = await _nodes()
-                for id in self._members.keys() - nodes.keys():
-                    self._lose(self._members[id], "it has left the cluster")
-                for id in nodes.keys() - self._members.keys() - {id for id, task in joining.items() if not task.done()}:
-                    joining[id] = group.create_task(self._join(id, Member(nodes[id])))
+                for id in self._handles.keys() - nodes.keys():
+                    self._lose(self._handles[id], "it has left the cluster")
+                for id in nodes.keys() - self._handles.keys() - {id for id, task in joining.items() if not task.done()}:
+                    joining[id] = group.create_task(self._join(id, NodeHandle(nodes[id])))
 
-    async def _join(self, id: str, member: Member) -> None:
+    async def _join(self, id: str, handle: NodeHandle) -> None:
         try:
-            if not await self._open(member):
+            if not await self._open(handle):
                 return
         except (InputError, JobError) as error:
             log.warning("%s", str(error).partition("\n")[0])
             await asyncio.sleep(self._config.rollout.runner.grace)  # before the next try
             return
-        self._members[id] = member
-        await self._prepare(member)
-        log.info("The node %s has joined.", member.address)
+        self._handles[id] = handle
+        await self._prepare(handle)
+        log.info("The node %s has joined.", handle.address)
 
 
 async def _nodes() -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Rewrites a Dockerfile for buildah: with stand-ins for its images, and without the heredocs that need version 1.33."""
 
-import codecs
 import json
 import re
 import shlex
@@ -9,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from longrein.core.errors import Fault
+from longrein.core.errors import Fault, InputError
+from longrein.system.text_files import read_text
 
 HEREDOCS = "longrein-heredocs"
 """The name of the build context that holds the files which were heredocs."""
@@ -140,14 +140,9 @@ def mode_of(file: str) -> int:
 def read(path: Path) -> str:
     """A Dockerfile's text, however an editor has saved it."""
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise Fault(f"cannot read {path}: {error.strerror}") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16", "replace") if wide else data.decode("utf-8-sig", "surrogateescape")
-    if "\0" in text:
-        raise Fault(f"{path}: it is not text; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", text)
+        return read_text(path, errors="surrogateescape")
+    except InputError as error:
+        raise Fault(str(error)) from None
 
 
 def _instructions(source: str, name: str, escape: str) -> Iterator[_Instruction]:

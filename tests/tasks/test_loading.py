@@ -29,7 +29,9 @@ async def test_broken_tasks_are_named_and_the_others_run(tmp_path, caplog):
     tbench(tmp_path / "needy", TWO_SERVICES)
     env, progress = Terminal(train=tmp_path), Counts()
     async with Bubblewrap().open() as runtime:
-        ready = runnable(await prepare_each(env, load_tasks(env, "train"), runtime, progress))
+        ready = runnable(
+            await prepare_each(load_tasks(env, "train"), lambda task: env.prepare(task, runtime), progress)
+        )
     assert [task.id for task in ready] == ["good"]
     assert progress.seen == [(0, 2), (1, 2), (2, 2)]
     unreadable, needy = caplog.messages
@@ -47,7 +49,7 @@ async def test_a_job_in_which_no_task_can_run_fails(tmp_path):
     env = Terminal(val=tbench(tmp_path / "needy", TWO_SERVICES))
     async with Bubblewrap().open() as runtime:
         with pytest.raises(JobError, match=r"no task can run here\. needy: .*the service db"):
-            runnable(await prepare_each(env, load_tasks(env, "val"), runtime, Progress()))
+            runnable(await prepare_each(load_tasks(env, "val"), lambda task: env.prepare(task, runtime), Progress()))
 
 
 class Listing(Environment):

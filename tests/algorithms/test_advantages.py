@@ -26,8 +26,9 @@ def test_every_token_of_every_turn_carries_the_advantage():
         calls.append(call(history, [7] * length))
         history = [*history, *[7] * length, 8]
     _, terms = pack(examples([[episode(1, calls), episode(0)]]))
-    assert (terms.advantage > 0.99).sum() == 15
-    assert terms.weight.tolist() == [1 / 16] * 16
+    *_, advantages, weights = terms.loss_inputs.T
+    assert (advantages > 0.99).sum() == 15
+    assert weights.tolist() == [1 / 16] * 16
 
 
 def test_a_void_episode_is_no_zero():

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.cli.commands import exported
-from tests.cluster.test_ray import kill, until
 from tests.envs.folders import harbor
+from tests.runners.test_ray import kill, until
 
 pytestmark = pytest.mark.containers
 

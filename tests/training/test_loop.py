@@ -15,7 +15,7 @@ from longrein.core.agent import Endpoint
 from longrein.core.engine import Weights
 from longrein.core.episode import Call
 from longrein.core.tokens import as_tokens
-from longrein.core.world import Grade, Task
+from longrein.core.world import Grade
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
@@ -23,9 +23,9 @@ from longrein.system.progress import Progress
 from longrein.training.batches import Batches
 from longrein.training.loop import Loop
 from longrein.training.records import Records
-from tests.records import sample
+from tests.records import sample, task_ref
 
-TASKS = [Task(f"task-{number}") for number in range(5)]
+TASKS = [task_ref(f"task-{number}") for number in range(5)]
 
 
 class Crash(Exception):

@@ -21,9 +21,9 @@ from longrein.config.schema import load_config
 from longrein.core.chat import Rules
 from longrein.core.errors import Fault, InputError
 from longrein.rollout.config import RunnerConfig
+from longrein.runners import open_runner
 from longrein.runners.agentcore.client import open_agentcore
 from longrein.runners.agentcore.contract import Hints
-from longrein.runners.local import open_runner
 from tests.aws import ARN, BUCKET, AgentCoreService
 from tests.cli.commands import exported, metric, result_of, started
 from tests.episodes import ending
@@ -115,7 +115,7 @@ def test_the_smoke_test_of_a_tau2_worker_needs_no_model(s3, tmp_path):
         result = result_of(tmp_path, "eval", *job, *smoke)
         with pytest.raises(HTTPError, match="400") as refusal:
             urlopen(f"{url}/invocations", b'{"_rollout": {}}')
-        assert (json.load(refusal.value), status_of(url)) == ({"error": "_rollout.base_url: Field required"}, "Healthy")
+        assert (json.load(refusal.value), status_of(url)) == ({"error": "_rollout.base_url: must be given"}, "Healthy")
     assert (result["mean_reward"], result["pass_hat_k"]["4"]) == (1, 1)
     assert exported(tmp_path, result["out"])[0]["tests"] == {"DB": "passed", "COMMUNICATE": "passed"}
 
