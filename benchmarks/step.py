@@ -17,7 +17,7 @@ from longrein.jobs.train import train
 from longrein.system.progress import Progress
 from longrein.system.running import run_job
 from longrein.tasks.mix import load_mix
-from longrein.tasks.order import tasks_of_step
+from longrein.tasks.rounds import tasks_of_step
 
 _STEPS = 99
 # With no baseline and rewards of 1 or 2, no advantage is 0. At this rate the replies keep their lengths.

@@ -1,6 +1,7 @@
 import pytest
 
-from longrein.algorithms.advantages import centred, examples
+from longrein.algorithms.advantages import Reward, advantages, examples
+from longrein.algorithms.config import AlgorithmConfig
 from longrein.core.engine import Sample
 from longrein.core.errors import Fault
 from longrein.learner.token_batch import pack
@@ -8,14 +9,13 @@ from tests.records import call, episode, sample
 
 
 def test_each_group_is_its_own_baseline():
-    assert (centred([1, 3]), centred([5])) == ([-1, 1], [0])
+    assert advantages([Reward(1, 0), Reward(3, 0), Reward(5, 1)], AlgorithmConfig(normalise="none")) == [-1, 1, 0]
     batch = examples([[episode(1), episode(3)], [episode(5)]])
     assert [example.advantage for example in batch] == pytest.approx([-1, 1], abs=1e-5)
 
 
 def test_an_episode_counts_once_however_many_branches_it_has():
     success = episode(1, [call([1], [2]), call([3], [4]), call([5], [6])])
-    assert centred([1, 0]) == [0.5, -0.5]
     batch = examples([[success, episode(0)]])
     assert [example.advantage for example in batch] == pytest.approx([1, 1, 1, -1], abs=1e-5)
 

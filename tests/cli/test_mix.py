@@ -10,7 +10,7 @@ import longrein as library
 from longrein.config.schema import load_config
 from longrein.core.world import Task
 from longrein.rollout.task_ref import TaskRef
-from longrein.tasks.order import tasks_of_step
+from longrein.tasks.rounds import tasks_of_step
 from tests.cli.commands import exported, metric
 
 MIX = """

@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from longrein.algorithms.advantages import advantages, examples
+from longrein.algorithms.advantages import Reward, advantages, examples
 from longrein.core.errors import InputError
 from longrein.engines.reference import Reference
 from longrein.learner.config import LearnerConfig
@@ -33,7 +33,8 @@ SPREAD = math.sqrt(5)
     ],
 )
 def test_advantages(settings, expected):
-    assert np.ravel(advantages([[0, 2], [2, 8]], LearnerConfig(**settings))) == pytest.approx(expected, abs=1e-5)
+    rewards = [Reward(0, group=0), Reward(2, group=0), Reward(2, group=1), Reward(8, group=1)]
+    assert advantages(rewards, LearnerConfig(**settings)) == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_discount_and_the_two_averages():

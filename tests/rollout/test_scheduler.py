@@ -15,7 +15,7 @@ from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.rollout.scores import score
 from longrein.system.progress import Progress
-from longrein.tasks.order import tasks_of_step
+from longrein.tasks.rounds import tasks_of_step
 from longrein.training.batches import why_no_signal
 from tests.records import episode, task_ref
 

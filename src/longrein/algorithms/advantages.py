@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain
-from statistics import fmean, mean
+from typing import NamedTuple
 
-from longrein.algorithms.config import AlgorithmConfig
+from longrein.algorithms.config import AlgorithmConfig, Level
 from longrein.core.episode import Call, Episode, Group
 from longrein.core.tokens import Logprobs
 
@@ -27,39 +26,33 @@ class Example:
     """Under the reference model, which is the one that the run began with."""
 
 
-def centred(rewards: Sequence[float], peers: Sequence[float] = ()) -> list[float]:
-    """Rewards less the mean of their peers, by default each other. `mean` is exact, so equal rewards give zeros."""
-    baseline = mean(peers or rewards)
-    return [reward - baseline for reward in rewards]
+class Reward(NamedTuple):
+    value: float
+    group: int
+    size: int = 1
+    """How often it counts in a mean: once for an episode's reward, and once for each token for a call's."""
 
 
-def advantages(rewards: Sequence[Sequence[float]], config: AlgorithmConfig) -> list[list[float]]:
-    """For each reward of each group."""
-    groups = [[(reward + config.reward_bias) * config.reward_scale for reward in group] for group in rewards]
+def advantages(rewards: Sequence[Reward], config: AlgorithmConfig) -> list[float]:
+    """GRPO's advantages: each reward less its group's mean, over its group's standard deviation, or as configured."""
+    values = [(reward.value + config.reward_bias) * config.reward_scale for reward in rewards]
     if config.baseline != "none":
-        peers = [reward for group in groups for reward in group] if config.baseline == "batch" else ()
-        groups = [centred(group, peers) for group in groups]
-    if config.normalise == "none":
-        return groups
-    batch = [value for group in groups for value in group]
-    spreads = [_root_mean_square(batch if config.normalise == "batch" else group) for group in groups]
-    return [[value / (spread + _EPSILON) for value in group] for group, spread in zip(groups, spreads, strict=True)]
+        values = [value - mean for value, mean in zip(values, _means(values, rewards, config.baseline), strict=True)]
+    if config.normalise != "none":
+        squares = _means([value**2 for value in values], rewards, config.normalise)
+        values = [value / (square**0.5 + _EPSILON) for value, square in zip(values, squares, strict=True)]
+    return values
 
 
 def examples(groups: Sequence[Group], config: AlgorithmConfig = _GRPO) -> list[Example]:
     """Calls whose advantage is 0 count in the weights. With no KL term they are left out, since their gradient is 0."""
-    graded = list(filter(None, ([(e, e.grade.reward) for e in group if e.grade] for group in groups)))
-    episodes = [episode for group in graded for episode, _ in group]
-    if config.reward_discount:
-        found = _discounted_advantages(graded, config.reward_discount, config)
-    else:
-        values = advantages([[reward for _, reward in group] for group in graded], config)
-        found = [[value] * len(e.calls) for e, value in zip(episodes, chain(*values), strict=True)]
-    tokens, batch = sum(map(_tokens, episodes)), []
-    for episode, of_calls in zip(episodes, found, strict=True):
-        share = tokens if config.average == "token" else len(episodes) * _tokens(episode)
-        for number, (call, advantage) in enumerate(zip(episode.calls, of_calls, strict=True), 1):
-            if advantage or config.kl:
+    graded = [(e, Reward(e.grade.reward, number)) for number, group in enumerate(groups) for e in group if e.grade]
+    tokens, batch = sum(_tokens(episode) for episode, _ in graded), []
+    of_calls = iter(_advantages_of_calls(graded, config))
+    for episode, _ in graded:
+        share = tokens if config.average == "token" else len(graded) * _tokens(episode)
+        for number, call in enumerate(episode.calls, 1):
+            if (advantage := next(of_calls)) or config.kl:
                 batch.append(Example(call, advantage * config.discount ** (len(episode.calls) - number), 1 / share))
     return batch
 
@@ -71,38 +64,28 @@ def sft_examples(episodes: Sequence[Episode]) -> list[Example]:
     return [Example(call, 1.0, 1 / tokens) for call in calls]
 
 
-def _discounted_advantages(
-    graded: Sequence[Sequence[tuple[Episode, float]]], discount: float, config: AlgorithmConfig
-) -> list[list[float]]:
-    """For each call of each episode. Means are over tokens, and exact, so that equal rewards give zeros."""
-    calls = [
-        (number, len(call.reply.ids), (reward * discount**later + config.reward_bias) * config.reward_scale)
-        for number, group in enumerate(graded)
-        for episode, reward in group
-        for call, later in zip(episode.calls, reversed(range(len(episode.calls))), strict=True)
+def _advantages_of_calls(graded: Sequence[tuple[Episode, Reward]], config: AlgorithmConfig) -> list[float]:
+    """A call has its episode's advantage, unless `reward_discount` gives it a reward of its own."""
+    if not config.reward_discount:
+        values = advantages([reward for _, reward in graded], config)
+        return [value for (episode, _), value in zip(graded, values, strict=True) for _ in episode.calls]
+    rewards = [
+        Reward(reward.value * config.reward_discount ** (len(episode.calls) - n), reward.group, len(call.reply.ids))
+        for episode, reward in graded
+        for n, call in enumerate(episode.calls, 1)
     ]
+    return advantages(rewards, config)
 
-    def means(values: Sequence[float], level: str) -> list[float]:
-        pools = [number if level == "group" else 0 for number, _, _ in calls]
-        sums, sizes = defaultdict[int, Fraction](Fraction), Counter[int]()
-        for pool, (_, tokens, _), value in zip(pools, calls, values, strict=True):
-            sums[pool] += tokens * Fraction(value)
-            sizes[pool] += tokens
-        return [float(sums[pool] / (sizes[pool] or 1)) for pool in pools]
 
-    values = [reward for _, _, reward in calls]
-    if config.baseline != "none":
-        values = [value - baseline for value, baseline in zip(values, means(values, config.baseline), strict=True)]
-    if config.normalise != "none":
-        squares = means([value**2 for value in values], config.normalise)
-        values = [value / (square**0.5 + _EPSILON) for value, square in zip(values, squares, strict=True)]
-    found = iter(values)
-    return [[next(found) for _ in episode.calls] for group in graded for episode, _ in group]
+def _means(values: Sequence[float], rewards: Sequence[Reward], level: Level) -> list[float]:
+    """For each value, the mean of its group or of the batch. It is exact, so that equal rewards give advantage 0."""
+    pools = [reward.group if level == "group" else 0 for reward in rewards]
+    sums, sizes = defaultdict[int, Fraction](Fraction), Counter[int]()
+    for pool, reward, value in zip(pools, rewards, values, strict=True):
+        sums[pool] += reward.size * Fraction(value)
+        sizes[pool] += reward.size
+    return [float(sums[pool] / (sizes[pool] or 1)) for pool in pools]
 
 
 def _tokens(episode: Episode) -> int:
     return sum(len(call.reply.ids) for call in episode.calls)
-
-
-def _root_mean_square(values: Sequence[float]) -> float:
-    return float(fmean(value**2 for value in values) ** 0.5)

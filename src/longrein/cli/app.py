@@ -5,17 +5,8 @@ from collections.abc import Callable
 
 import typer
 
-from longrein.cli.check import check
-from longrein.cli.convert import convert
-from longrein.cli.doctor import doctor
-from longrein.cli.evaluate import compare, evaluate
-from longrein.cli.export import export
+from longrein.cli import commands
 from longrein.cli.init import init
-from longrein.cli.prepare import prepare
-from longrein.cli.serve import serve
-from longrein.cli.train import train
-from longrein.cli.view import view
-from longrein.cli.worker import worker
 from longrein.core.errors import Fault, InputError, JobError
 
 app = typer.Typer(
@@ -34,18 +25,18 @@ def _add(name: str, command: Callable[..., None], *examples: str) -> None:
     app.command(name, short_help=(command.__doc__ or "").partition(". ")[0].rstrip("."), epilog=epilog)(command)
 
 
-_add("train", train, "", "job.yaml learner.steps=50 out=runs/longer")
-_add("eval", evaluate, "job.yaml validation.group_size=4", "job.yaml model=runs/job --against runs/job/eval-1")
-_add("view", view, "runs/demo", "runs/job runs/longer --port 9000")
-_add("compare", compare, "runs/job runs/longer")
+_add("train", commands.train, "", "job.yaml learner.steps=50 out=runs/longer")
+_add("eval", commands.evaluate, "job.yaml validation.group_size=4", "job.yaml model=runs/job --against runs/job/eval-1")
+_add("view", commands.view, "runs/demo", "runs/job runs/longer --port 9000")
+_add("compare", commands.compare, "runs/job runs/longer")
 _add("init", init, "terminal my-job")
-_add("check", check, "job.yaml --repeat 3")
-_add("doctor", doctor, "", "job.yaml")
-_add("prepare", prepare, "job.yaml sandbox.kind=apptainer")
-_add("convert", convert, "areal.yaml > job.yaml")
-_add("export", export, "runs/demo --messages > episodes.jsonl")
-_add("serve", serve, "model=runs/demo gateway.port=8000")
-_add("worker", worker, "job.yaml --port 8080")
+_add("check", commands.check, "job.yaml --repeat 3")
+_add("doctor", commands.doctor, "", "job.yaml")
+_add("prepare", commands.prepare, "job.yaml sandbox.kind=apptainer")
+_add("convert", commands.convert, "areal.yaml > job.yaml")
+_add("export", commands.export, "runs/demo --messages > episodes.jsonl")
+_add("serve", commands.serve, "model=runs/demo gateway.port=8000")
+_add("worker", commands.worker, "job.yaml --port 8080")
 
 
 def main() -> None:

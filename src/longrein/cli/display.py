@@ -1,47 +1,38 @@
 """Progress on standard error: live in a terminal, and plain lines in a log."""
 
 import logging
-import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
 
+from longrein.cli.reports import printable
 from longrein.core.timeline import ACTIVITIES
 from longrein.system.progress import Progress
 
 _QUIET_SECONDS = 15
 """In a log, a count gets a line only this often."""
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Text from a task or a model, without the characters that would drive a terminal."""
-    return _CONTROL.sub("\ufffd", text)
 
 
 @contextmanager
 def display() -> Iterator[Progress]:
     """Show a job's progress and its log."""
-    shown = _Display(Console(stderr=True, markup=False, highlight=False, emoji=False))
+    handler = _Display(Console(stderr=True, markup=False, highlight=False, emoji=False))
     logger = logging.getLogger("longrein")
     logger.setLevel(logging.INFO)
-    logger.addHandler(shown)
-    if shown.console.is_terminal:
-        shown.bars.start()
+    logger.addHandler(handler)
     try:
-        yield shown
+        with handler.bars if handler.console.is_terminal else nullcontext():
+            yield handler
     finally:
-        if shown.console.is_terminal:
-            shown.bars.stop()
-        logger.removeHandler(shown)
+        logger.removeHandler(handler)
 
 
-def _where(metrics: Mapping[str, float]) -> str:
+def _time_breakdown(metrics: Mapping[str, float]) -> str:
     """The activities that took a twentieth of the step or more."""
     spent = {name: metrics.get(f"{name}_seconds", 0) for name in ACTIVITIES}
     parts = [f"{name} {seconds:.1f} s" for name, seconds in spent.items() if 20 * seconds > metrics.get("seconds", 0)]
@@ -90,12 +81,10 @@ class _Display(Progress, logging.Handler):
             parts.append(f"{timedelta(seconds=round((steps - step) * sum(recent) / len(recent)))} left")
         self._draw("step", step, steps, "  ".join(parts))
         if "val_reward" in metrics:
-            each = [
-                f"  {name.partition('/')[2]} {value:.3f}" for name, value in metrics.items() if "val_reward/" in name
-            ]
+            each = [f"  {key.partition('/')[2]} {value:.3f}" for key, value in metrics.items() if "val_reward/" in key]
             self._line(f"step {step}/{steps}  held-out reward {metrics['val_reward']:.3f}{''.join(each)}")
         elif not self.console.is_terminal:
-            self._line("  ".join([f"step {step}/{steps}", *parts, _where(metrics)]).rstrip())
+            self._line("  ".join([f"step {step}/{steps}", *parts, _time_breakdown(metrics)]).rstrip())
 
     def _draw(self, activity: str, done: int, total: int, note: str = "") -> None:
         if activity not in self._rows:

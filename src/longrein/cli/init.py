@@ -13,10 +13,8 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def init(
-    kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="The kind of environment: terminal, swe, tau2 or custom.")
-    ],
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="The environment: terminal, swe, tau2 or custom.")],
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The folder to write to.")] = Path(),
 ) -> None:
     """Write longrein.yaml and sample tasks that run as they are. Never overwrites."""
     kinds = sorted(path.name for path in _TEMPLATES.iterdir() if path.is_dir())

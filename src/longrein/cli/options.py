@@ -4,8 +4,7 @@ import glob
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -48,8 +47,3 @@ def read_config(arguments: Sequence[str] | None, dry_run: bool = False, as_json:
         typer.echo(json.dumps(data) if as_json else dump(data).rstrip())
         raise typer.Exit
     return config
-
-
-def print_json(result: Any) -> None:
-    """Print a job's result, a dataclass, on one line."""
-    typer.echo(json.dumps(asdict(result), default=str))

@@ -78,8 +78,8 @@ class ConfigFile:
         if not written_here and any(key[: len(given)] == given[: len(key)] for given in self._overridden):
             place = "command line"
         else:
-            session = next(filter(None, (self._line(key[:end]) for end in range(len(key), 0, -1))), None)
-            place = f"{self.path}, line {session}" if session else str(self.path)
+            line = next(filter(None, (self._line(key[:end]) for end in range(len(key), 0, -1))), None)
+            place = f"{self.path}, line {line}" if line else str(self.path)
         return InputError(": ".join(filter(None, [place, ".".join(map(str, key)), cause])))
 
     def _parse(self) -> DictConfig:
@@ -123,7 +123,7 @@ class ConfigFile:
         return yaml.compose(self._text, Loader)
 
     def _line(self, key: Key) -> int | None:
-        node, session = self._root, None
+        node, line = self._root, None
         for part in key:
             children = {}
             if isinstance(node, yaml.MappingNode):
@@ -133,8 +133,8 @@ class ConfigFile:
             if str(part) not in children:
                 return None
             name, node = children[str(part)]
-            session = name.start_mark.line + 1
-        return session
+            line = name.start_mark.line + 1
+        return line
 
 
 def _given(text: str) -> Any:

@@ -106,7 +106,9 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     file = ConfigFile(STARTER if path is None else Path(path), overrides)
     data = {key: value for key, value in file.values().items() if value is not None or key not in Config.model_fields}
     data.setdefault("out", Path("runs", file.path.stem))
-    _check_sections(file, data)
+    for key in data:  # A misspelt section comes first, since it makes its keys seem missing.
+        if key not in Config.model_fields:
+            raise file.error((key,), _unknown_key(Config, (key,)))
     if "mix" in data:
         data["mix"] = _build_mix(file, data)
     for section in KINDS:
@@ -122,13 +124,6 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
         raise file.error(("rollout", "runner", "kind"), str(error)) from None
     config._variables.update(file.variables())
     return config
-
-
-def _check_sections(file: ConfigFile, data: dict[str, Any]) -> None:
-    """A misspelt section comes first, since it makes its keys seem missing."""
-    for key in data:
-        if key not in Config.model_fields:
-            raise file.error((key,), _unknown_key(Config, (key,)))
 
 
 def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: Any = None) -> Settings:
@@ -149,10 +144,8 @@ def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: 
     section = _validate(file, cls, {**values, "kind": located_in(kind)}, at)
     for name, model in (field for field in section if isinstance(field[1], AuxiliaryModel)):
         engine = _kind_of(file, (*at, name), model.kind, "engine")
-        if (
-            isinstance(built := _validate(file, engine, model.keys_for(engine), (*at, name)), EngineConfig)
-            and built.servers
-        ):
+        built = _validate(file, engine, model.keys_for(engine), (*at, name))
+        if isinstance(built, EngineConfig) and built.servers:
             raise file.error((*at, name, "kind"), "start that server yourself, and take `openai` with its base_url")
     return section
 
@@ -186,9 +179,7 @@ def _kind_of(file: ConfigFile, at: Key, kind: Any, section: str) -> type[Setting
 def _build_teacher(file: ConfigFile, values: Any) -> Settings:
     at = ("learner", "warm_start", "engine")
     if not isinstance(teacher := _build_section(file, at, values, "reference"), ChatBackend):
-        raise file.error(
-            (*at, "kind"), "a warm start learns from another source than the model; take reference or openai"
-        )
+        raise file.error((*at, "kind"), "the teacher must be a chat backend; take reference, openai or bedrock")
     return teacher
 
 

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, String
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Runtime
-from longrein.core.settings import Seconds, Settings, as_list
+from longrein.core.settings import OneOrMany, Seconds, Settings, as_list
 from longrein.core.world import Action, Tool, World, fill
 
 
@@ -88,7 +88,7 @@ class Agent(Settings, ABC):
     1800."""
     command_timeout: Seconds = 300
     """The time for one tool call."""
-    tools: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    tools: OneOrMany[str] = ()
     """The tools to offer, by the names that the agent has for them. By default all."""
     prompts: Annotated[tuple[Prompt, ...], BeforeValidator(as_list), Field(min_length=1)] = (Prompt(),)
     """A list of `{system, user}`, of which an episode gets one. `system` replaces the agent's own. `user` is the first

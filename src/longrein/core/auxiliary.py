@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from longrein.core.chat import Responder
-from longrein.core.settings import Kind, MayChange, PathOrName, Seconds, Settings
+from longrein.core.settings import Kind, MayChange, PathOrName, Seconds, Settings, Url
 
 
 class AuxiliaryModel(Settings):
@@ -15,7 +15,7 @@ class AuxiliaryModel(Settings):
     """A kind of `engine`: `embedded` for a frozen model in this process, `openai`, `bedrock`, or your own class."""
     model: PathOrName | None = None
     """For `embedded`, by default the job's model as it is before training."""
-    base_url: MayChange[Annotated[str, Field(pattern=r"^https?://[^/]")] | None] = None
+    base_url: MayChange[Url | None] = None
     """For `openai`."""
     api_key_env: str | None = None
     """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""

@@ -68,10 +68,12 @@ class Response:
         return self.call.messages[-1]
 
     @classmethod
-    def without_tokens(cls, request: Request, message: Message, *, cut: bool = False) -> "Response":
+    def without_tokens(
+        cls, request: Request, message: Message, *, cut: bool = False, usage: tuple[int, int] = (0, 0)
+    ) -> "Response":
         """A teacher's answer, with its usage estimated."""
         call = Call(as_tokens([]), Unsampled.of(as_tokens([])), 1.0, [*request.messages, message], request.tools)
-        return cls(call, cut, request.estimate_tokens(), _estimate(message))
+        return cls(call, cut, usage[0] or request.estimate_tokens(), usage[1] or _estimate(message))
 
 
 def _estimate(data: object) -> int:

@@ -4,13 +4,12 @@ import fnmatch
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
-from typing import Annotated
 
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import PositiveInt
 
-from longrein.core.settings import LocalPath, Settings, as_list
+from longrein.core.settings import LocalPath, OneOrMany, Settings
 
-Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Names = OneOrMany[str]
 
 
 class TaskFilters(Settings):

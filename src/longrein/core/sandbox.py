@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, StringConstraints
 
 from longrein.core.output import Output
-from longrein.core.settings import LocalPath, MayChange, PathOrName, Seconds, Settings, as_list
+from longrein.core.settings import LocalPath, MayChange, OneOrMany, PathOrName, Seconds, Settings, as_list
 
 Network = Literal["none", "outbound"]
 
@@ -201,7 +201,7 @@ class SandboxConfig(Settings, ABC):
     """Stand-ins for images: a name or glob, and what to use for it."""
     env: Variables = []
     """Variables for builds and sandboxes: NAME passes ours on, NAME=value sets one. A CA bundle is copied in."""
-    hide: MayChange[Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)]] = ()
+    hide: MayChange[OneOrMany[LocalPath]] = ()
     """Folders under /usr that the image `host` must not show. The run folder and the tasks are always hidden."""
     scratch: MayChange[LocalPath | None] = None
     """A local disk for running sandboxes' files, except Docker's. By default the folder for temporary files."""

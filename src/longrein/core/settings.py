@@ -60,6 +60,9 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+T = TypeVar("T")
+OneOrMany = Annotated[tuple[T, ...], BeforeValidator(as_list)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
 LocalPath = Annotated[Path, BeforeValidator(_path)]
 PathOrName = Annotated[str, BeforeValidator(_path_or_name)]
 """An absolute path if the value names a file or folder; else a name, such as a hub's or a registry's."""
@@ -68,6 +71,5 @@ Kind = Annotated[str, BeforeValidator(lambda value: located_in(value) if isinsta
 """The name of one of our classes, or a user's `file.py:Class`."""
 
 MAY_CHANGE = object()
-T = TypeVar("T")
 MayChange = Annotated[T, MAY_CHANGE]
 """For a key that a resumed run may change: one that says how long, how fast or where it runs, not what it learns."""

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveInt
@@ -95,5 +94,5 @@ def _incoming(request: Request, answer: Any) -> Response:
     message: dict[str, Any] = {"role": "assistant", "content": "".join(block.get("text", "") for block in blocks)}
     if uses := [block["toolUse"] for block in blocks if "toolUse" in block]:
         message["tool_calls"] = [tool_call(use["name"], use["input"]) for use in uses]
-    response = Response.without_tokens(request, message, cut=answer["stopReason"] == "max_tokens")
-    return replace(response, prompt_tokens=usage["inputTokens"], reply_tokens=usage["outputTokens"])
+    counts = usage["inputTokens"], usage["outputTokens"]
+    return Response.without_tokens(request, message, cut=answer["stopReason"] == "max_tokens", usage=counts)

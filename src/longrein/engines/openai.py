@@ -3,19 +3,18 @@
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import aiohttp
 import orjson
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
 from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules, tool_call, with_json_arguments
 from longrein.core.episode import Message
 from longrein.core.errors import InputError
 from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
-from longrein.core.settings import MayChange, Seconds
+from longrein.core.settings import MayChange, Seconds, Url
 from longrein.system.retries import ApiFault, with_retries
 
 _TRANSIENT = (408, 409, 429)
@@ -23,7 +22,7 @@ _TRANSIENT = (408, 409, 429)
 
 class OpenAI(ChatBackend):
     kind: str = "openai"
-    base_url: Annotated[str, Field(pattern=r"^https?://[^/]")]
+    base_url: Url
     """That of any API that speaks Chat Completions."""
     model: str
     """The model's name there."""
@@ -118,9 +117,5 @@ def _incoming(request: Request, body: Any) -> Response:
         message["reasoning_content"] = str(reasoning)
     if calls := [call["function"] for call in given.get("tool_calls") or ()]:
         message["tool_calls"] = [tool_call(call["name"], call.get("arguments")) for call in calls]
-    response = Response.without_tokens(request, message, cut=choice.get("finish_reason") == "length")
-    return replace(
-        response,
-        prompt_tokens=usage.get("prompt_tokens") or response.prompt_tokens,
-        reply_tokens=usage.get("completion_tokens") or response.reply_tokens,
-    )
+    counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+    return Response.without_tokens(request, message, cut=choice.get("finish_reason") == "length", usage=counts)

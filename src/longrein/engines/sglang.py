@@ -8,7 +8,7 @@ from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.servers import Servers
-from longrein.engines.servers.api import Api, Http, Part, Served, ServerError
+from longrein.engines.servers.api import Api, Http, Part, Served, ServerError, sampling_params
 
 _ACTIVATIONS = 0.1
 """The share of a device that SGLang needs beside the weights and the cache, which --mem-fraction-static counts."""
@@ -59,16 +59,8 @@ class _Api:
         settings = {
             "max_new_tokens": sampling.max_tokens,
             "sampling_seed": sampling.seed % 2**31,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
+            **sampling_params(sampling),
             "top_k": -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "stop_token_ids": sorted(sampling.stop_ids),
-            "stop": sampling.stop_texts,
-            "skip_special_tokens": False,
             "ignore_eos": not sampling.stop_ids,  # here it would switch off our stop tokens too
         }
         request = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True, "lora_path": adapter}

@@ -7,7 +7,7 @@ from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.servers import Servers
-from longrein.engines.servers.api import Api, Http, Part, Served, ServerError
+from longrein.engines.servers.api import Api, Http, Part, Served, ServerError, sampling_params
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """All that --max-lora-rank takes."""
@@ -67,20 +67,12 @@ class _Api:
             "model": adapter or self._name,
             "prompt": prompt,
             "max_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
+            **sampling_params(sampling),
             "top_k": 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "stop_token_ids": sorted(sampling.stop_ids),
-            "stop": sampling.stop_texts,
             "ignore_eos": True,
             "logprobs": 0,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            "skip_special_tokens": False,
         }
         match await self.http("/v1/completions", request):
             case {"choices": [{"finish_reason": finish} as choice]}:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from longrein.core.settings import Settings
+from longrein.core.settings import Settings, Url
 
 
 class GatewayConfig(Settings):
@@ -12,7 +12,7 @@ class GatewayConfig(Settings):
     """The address that the gateway listens on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
     """0 takes a free one."""
-    public_url: Annotated[str, Field(pattern=r"^https?://[^/]")] | None = None
+    public_url: Url | None = None
     """The address that agents are given, where they reach the gateway through a proxy or from another machine."""
 
     @property

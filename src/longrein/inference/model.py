@@ -1,56 +1,19 @@
 """From the config's `model` to a folder on this machine, and to an engine that samples from it."""
 
-import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from longrein.config.schema import Config
-from longrein.core.chat import Responder
-from longrein.core.engine import Colocation, Engine, EngineConfig, Model, Sleeper
+from longrein.core.engine import Model
 from longrein.core.errors import InputError
 from longrein.inference import hub
 from longrein.runs.folder import RunFolder
 
-if TYPE_CHECKING:
-    from longrein.gateway.template import ChatTemplate
-
 log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 8192
-
-
-@dataclass(frozen=True)
-class Sampler:
-    model: Model
-    template: "ChatTemplate"
-    engine: Engine
-    responder: Responder
-
-    async def sleep(self) -> None:
-        """Leave the learner its devices, until the engine's next `update`."""
-        if self.model.colocation and isinstance(self.engine, Sleeper):
-            await self.engine.sleep()
-
-
-@asynccontextmanager
-async def open_sampler(
-    config: Config, folder: Path, lora_rank: int | None = None, colocation: Colocation | None = None
-) -> AsyncIterator[Sampler]:
-    # transformers takes seconds to import, so bad input is refused before it is.
-    from longrein.gateway.responder import SamplingResponder
-    from longrein.gateway.template import ChatTemplate
-
-    assert isinstance(config.engine, EngineConfig)
-    template = await asyncio.to_thread(ChatTemplate, folder, config.rollout.template_args)
-    model = replace(describe_model(config, folder, len(template.tokenizer)), lora_rank=lora_rank, colocation=colocation)
-    async with config.engine.open(model) as engine:
-        yield Sampler(model, template, engine, SamplingResponder(template, engine, model.context))
 
 
 def fetch_model(config: Config) -> Path:

@@ -1,33 +1,50 @@
 """Setting up what answers an agent's calls: a model or a chat backend, behind a gateway."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from longrein.config.schema import Config
 from longrein.core.chat import ChatBackend, Responder
-from longrein.core.engine import Colocation
+from longrein.core.engine import Colocation, Engine, EngineConfig, Model, Sleeper
 from longrein.gateway.server import Gateway
-from longrein.inference.model import Sampler, fetch_model, open_sampler
+from longrein.inference.model import describe_model, fetch_model
+
+if TYPE_CHECKING:
+    from longrein.gateway.template import ChatTemplate
 
 
 @dataclass(frozen=True)
-class Policy(Sampler):
-    """A model that answers at a gateway."""
+class Policy:
+    """The rollout policy: a model, its chat template, and the engine that samples from it."""
 
-    gateway: Gateway
+    model: Model
+    template: "ChatTemplate"
+    engine: Engine
+    responder: Responder
+
+    async def sleep(self) -> None:
+        """Free the devices that the engine shares with the learner, until the engine's next `update`."""
+        if self.model.colocation and isinstance(self.engine, Sleeper):
+            await self.engine.sleep()
 
 
 @asynccontextmanager
 async def open_policy(
     config: Config, folder: Path, lora_rank: int | None = None, colocation: Colocation | None = None
 ) -> AsyncIterator[Policy]:
-    async with (
-        open_sampler(config, folder, lora_rank, colocation) as sampler,
-        Gateway(sampler.responder).listening(config.gateway) as gateway,
-    ):
-        yield Policy(**vars(sampler), gateway=gateway)
+    # transformers takes seconds to import, so bad input is refused before it is.
+    from longrein.gateway.responder import SamplingResponder
+    from longrein.gateway.template import ChatTemplate
+
+    assert isinstance(config.engine, EngineConfig)
+    template = await asyncio.to_thread(ChatTemplate, folder, config.rollout.template_args)
+    model = replace(describe_model(config, folder, len(template.tokenizer)), lora_rank=lora_rank, colocation=colocation)
+    async with config.engine.open(model) as engine:
+        yield Policy(model, template, engine, SamplingResponder(template, engine, model.context))
 
 
 def model_to_sample(config: Config) -> Path | None:
@@ -43,8 +60,8 @@ async def open_responder(config: Config, folder: Path | None) -> AsyncIterator[R
             yield responder
     else:
         assert folder
-        async with open_sampler(config, folder) as sampler:
-            yield sampler.responder
+        async with open_policy(config, folder) as policy:
+            yield policy.responder
 
 
 @asynccontextmanager

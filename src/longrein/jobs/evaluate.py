@@ -55,20 +55,21 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
     if not tasks:
         raise InputError("env.val: there is no task to evaluate on")
     folder, inputs = model_to_sample(config), describe_inputs(config, {"val": tasks})
-    with _own_folder(config, inputs, fingerprint(folder) if folder else "") as (run, database):
+    with _open_eval_folder(config, inputs, fingerprint(folder) if folder else "") as (run, database):
         async with open_runner(config) as runner:
             tasks = runnable(await runner.prepare(tasks, progress))
             async with open_gateway(config, folder, run.path) as gateway:
                 check_context(config, tasks, gateway.responder)
                 round = validation_round(config, 0, tasks)
                 scheduler = Scheduler(config.rollout, gateway, runner.play, progress)
-                groups = await scheduler.finish(round, _played(database, round), lambda e: database.add(0, [e], {}))
+                finished = _finished_episodes(database, round)
+                groups = await scheduler.play(round, finished=finished, on_episode=lambda e: database.add(0, [e], {}))
         scheduler.account_for_voids(groups)
-    return _summed_up(config, run, groups, inputs)
+    return _summarize(config, run, groups, inputs)
 
 
 @contextmanager
-def _own_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[RunFolder, Database]]:
+def _open_eval_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[RunFolder, Database]]:
     """That of an unfinished eval of the same config, weights, tasks and code, or else a new one."""
     with ExitStack() as stack:
         for mark in sorted(config.out.glob(f"eval-*/{_UNFINISHED}"), reverse=True):
@@ -90,7 +91,7 @@ def _own_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[
         (run.path / _UNFINISHED).unlink()
 
 
-def _played(database: Database, round: Round) -> list[Episode]:
+def _finished_episodes(database: Database, round: Round) -> list[Episode]:
     """What an interrupted eval has stored of this round. Void episodes are played again."""
     database.supersede_but([str(task.id) for task in round.tasks])
     if played := list(database.episodes()):
@@ -98,7 +99,7 @@ def _played(database: Database, round: Round) -> list[Episode]:
     return played
 
 
-def _summed_up(config: Config, run: RunFolder, groups: Sequence[Group], inputs: Inputs) -> Evaluated:
+def _summarize(config: Config, run: RunFolder, groups: Sequence[Group], inputs: Inputs) -> Evaluated:
     rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
     tasks = [
         TaskScore(g[0].task, len(g), sum(not e.grade for e in g), sum(e.passed for e in g), fmean(own) if own else None)

@@ -40,8 +40,6 @@ async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
                 except asyncio.CancelledError:
                     log.debug("Stopped by hand.")
                 finally:
-                    episode = Episode(
-                        "serve", "val", 0, "done", None, session.calls, seconds=time.monotonic() - started
-                    )
-                    database.add(0, [episode], {})
+                    seconds = time.monotonic() - started
+                    database.add(0, [Episode("serve", "val", 0, "done", None, session.calls, seconds=seconds)], {})
                     log.info("Stored %d calls in %s.", len(session.calls), run.path)

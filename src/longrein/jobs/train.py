@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.config.schema import Config
 from longrein.core.chat import ChatBackend
 from longrein.core.errors import InputError
+from longrein.gateway.server import Gateway
 from longrein.inference.model import fetch_model
 from longrein.inference.policy import open_policy
 from longrein.rollout.scheduler import Scheduler
@@ -24,11 +26,10 @@ from longrein.tasks.context_check import check_context
 from longrein.tasks.inputs import describe_inputs, record_inputs
 from longrein.tasks.loading import runnable
 from longrein.tasks.mix import check_parts_have_tasks, load_mix
-from longrein.training.batches import Batches
+from longrein.training.batches import Batches, warm_start_tasks
 from longrein.training.loop import Loop
 from longrein.training.records import Records
 from longrein.training.resume import check_config_unchanged, check_initial_model
-from longrein.training.warm_start import open_teacher, teacher_sessions, warm_start_tasks
 
 log = logging.getLogger(__name__)
 
@@ -47,51 +48,59 @@ class Trained:
 
 
 async def train(config: Config, progress: Progress) -> Trained:
+    """Train a new run in `config.out`, or resume the one that is there."""
+    train_tasks, val_tasks = _check_input(config)
+    run = RunFolder(config.out)
+    # LoRA's base model and the KL term's reference model are both the model that the run began with.
+    needs_initial = config.learner.lora or config.learner.kl
+    initial = fetch_model(config) if needs_initial or not run.checkpoints.latest() else None
+
+    with run.writing("train") as database:
+        if database.has_metrics():  # A run that has recorded nothing may start again with any config.
+            check_config_unchanged(run, config)
+        if initial and needs_initial:
+            check_initial_model(run, initial)
+        run.write_config(config.written())
+        learner_config = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
+        config = config.model_copy(update={"learner": learner_config})
+        await in_own_thread(run.checkpoints.recover, config.learner.steps)
+        with open_trackers(config.tracking, run.path, config.written()) as track:
+            records = Records(config, run, database, progress, track=track)
+            await _set_up_and_run(config, train_tasks, val_tasks, initial, records)
+            await records.prune_and_plot(at_end=True)
+
+        last, inputs = run.checkpoints.latest(), read_inputs(run.path)
+        assert last
+        val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
+        version, changes = (inputs.tasks_version, inputs.changes) if inputs else (None, [])
+        return Trained(last.step, str(last.model), val, str(run.path), version, changes)
+
+
+def _check_input(config: Config) -> tuple[list[TaskRef], list[TaskRef]]:
+    """Find the mistakes that need no model to show. Return the training tasks and the validation tasks."""
     if isinstance(config.engine, ChatBackend):
         raise InputError(
             f"engine.kind: {config.engine.kind} does not sample from the model, so it serves `eval` and not `train`. "
             "To learn from it, name it as learner.warm_start.engine."
         )
-    train_tasks = load_mix(config, "train")
-    val_tasks = load_mix(config, "val", config.validation.limit)
+    train_tasks, val_tasks = load_mix(config, "train"), load_mix(config, "val", config.validation.limit)
     check_parts_have_tasks(config, train_tasks)
     if not train_tasks:
         raise InputError("env.train: there is no task to train on")
     warm_start_tasks(config, train_tasks)
-    run = RunFolder(config.out)
     if config.learner.lora:
         require_extra("lora", "peft", "learner.lora")
     require_trackers(config.tracking)
-    needs_initial = config.learner.lora or config.learner.kl
-    initial = fetch_model(config) if needs_initial or not run.checkpoints.latest() else None
-
-    with run.writing("train") as database:
-        if database.has_metrics():  # a run that never got going binds nothing
-            check_config_unchanged(run, config)
-        if initial and needs_initial:
-            check_initial_model(run, initial)
-        run.write_config(config.written())
-        counted = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
-        config = config.model_copy(update={"learner": counted})
-        await in_own_thread(run.checkpoints.recover, counted.steps)
-        with open_trackers(config.tracking, run.path, config.written()) as track:
-            records = Records(config, run, database, progress, track=track)
-            await _run(config, train_tasks, val_tasks, initial, records)
-            await records.prune_and_plot(at_end=True)
-        last = run.checkpoints.latest()
-        assert last
-        val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
-        inputs = read_inputs(run.path)
-        version, changes = (inputs.tasks_version, inputs.changes) if inputs else (None, [])
-        return Trained(last.step, str(last.model), val, str(run.path), version, changes)
+    return train_tasks, val_tasks
 
 
-async def _run(
+async def _set_up_and_run(
     config: Config, train_tasks: Sequence[TaskRef], val_tasks: Sequence[TaskRef], initial: Path | None, records: Records
 ) -> None:
-    run, progress = records.run, records.progress
+    """Start the runner, the engine, the gateway and the learner, and run the loop from the latest checkpoint."""
+    run, progress, lora, warm_start = records.run, records.progress, config.learner.lora, config.learner.warm_start
     checkpoint = run.checkpoints.latest()
-    start, lora = checkpoint.step if checkpoint else 0, config.learner.lora
+    start = checkpoint.step if checkpoint else 0
     folder = checkpoint.model if checkpoint and not lora else initial
     assert folder
     if start >= config.learner.steps and (not val_tasks or records.has_validation(start)):
@@ -102,24 +111,31 @@ async def _run(
     records.database.supersede_after(start)
     record_inputs(run.path, records.database, describe_inputs(config, {"train": train_tasks, "val": val_tasks}), start)
 
-    async with open_teacher(config, start) as teacher, open_runner(config) as runner:
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        teacher = await enter(warm_start.engine.open()) if warm_start and start < warm_start.steps else None
+        runner = await enter(open_runner(config))
         train_tasks = runnable(await runner.prepare(train_tasks, progress))
         val_tasks = runnable(await runner.prepare(val_tasks, progress))
         check_parts_have_tasks(config, train_tasks)
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
-        from longrein.training.learners import colocation, open_learner  # imports torch
+        # These import torch and transformers, which takes seconds, so they wait until the tasks are known to run.
+        from longrein.gateway.responder import DemonstrationResponder
+        from longrein.training.learners import colocation, open_learner
 
-        async with open_policy(config, folder, lora.rank if lora else None, colocation(config, folder)) as policy:
-            check_context(config, [*train_tasks, *val_tasks], policy.responder)
-            scheduler = Scheduler(config.rollout, policy.gateway, runner.play, progress)
-            teacher_scheduler = (
-                Scheduler(config.rollout, teacher_sessions(teacher, policy), runner.play, progress) if teacher else None
-            )
-            batches = Batches(config, train_tasks, scheduler, teacher_scheduler)
-            async with open_learner(config, policy.model, start, initial) as learner:
-                if checkpoint:
-                    await in_own_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)
-                if learner.why_no_tree:
-                    log.info("Training on whole sequences, not on a token tree: %s.", learner.why_no_tree)
-                records.trace = Trace(run.new_trace()) if config.trace else None
-                await Loop(config, batches, val_tasks, policy, learner, records).run(start)
+        policy = await enter(open_policy(config, folder, lora.rank if lora else None, colocation(config, folder)))
+        gateway = await enter(Gateway(policy.responder).listening(config.gateway))
+        check_context(config, [*train_tasks, *val_tasks], policy.responder)
+        scheduler, teacher_scheduler = Scheduler(config.rollout, gateway, runner.play, progress), None
+        if teacher:
+            demonstrations = gateway.answered_by(DemonstrationResponder(policy.template, teacher, policy.model.context))
+            teacher_scheduler = Scheduler(config.rollout, demonstrations, runner.play, progress)
+
+        learner = await enter(open_learner(config, policy.model, start, initial))
+        if checkpoint:
+            await in_own_thread(learner.restore, checkpoint.optimizer, checkpoint.adapter)
+        if learner.why_no_tree:
+            log.info("Training on whole sequences, not on a token tree: %s.", learner.why_no_tree)
+        records.trace = Trace(run.new_trace()) if config.trace else None
+        batches = Batches(config, train_tasks, scheduler, teacher_scheduler)
+        await Loop(config, batches, val_tasks, policy, learner, records).run(start)

@@ -29,16 +29,11 @@ log = logging.getLogger(__name__)
 _MAX_PAYLOAD = 100 * 1024**2
 
 
-@dataclass(frozen=True)
-class Working:
-    url: str
-
-
 class _Payload(BaseModel):
     rollout: Rollout = Field(alias="_rollout")
 
 
-async def work(config: Config, host: str, port: int, announce: Callable[[Working], None]) -> None:
+async def work(config: Config, host: str, port: int, announce: Callable[[str], None]) -> None:
     """Answer until cancelled. Episodes under way are then stopped, and reported as void."""
     if config.mix:
         raise InputError("mix: a worker plays one environment, so give it a config without one")
@@ -49,7 +44,7 @@ async def work(config: Config, host: str, port: int, announce: Callable[[Working
             app = web.Application(client_max_size=_MAX_PAYLOAD)
             app.add_routes([web.post("/invocations", worker.invoke), web.get("/ping", worker.ping)])
             async with serving(app, host, port) as url:
-                announce(Working(url))
+                announce(url)
                 await asyncio.Event().wait()
 
 
@@ -59,7 +54,7 @@ class _Worker:
     tasks: Mapping[str, Mapping[str, Task]]
     s3: Service
     episodes: asyncio.TaskGroup
-    places: asyncio.Semaphore
+    slots: asyncio.Semaphore
     busy: int = 0
     changed: float = time.time()
 
@@ -95,7 +90,7 @@ class _Worker:
         session, result = WorkerSession(rollout), Result("void", None, "the worker was stopped")
         env, runtime, agent = self.part
         try:
-            async with self.places:
+            async with self.slots:
                 await env.prepare(task, runtime)
                 result = await play(env, task, runtime, agent, session)
         except Exception as error:  # it must not end the other episodes

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,7 +16,7 @@ from pydantic import (
 
 from longrein.algorithms.config import AlgorithmConfig
 from longrein.core.chat import ChatBackend
-from longrein.core.settings import MayChange, Settings, as_list
+from longrein.core.settings import MayChange, OneOrMany, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -33,7 +32,7 @@ class WarmStart(Settings):
     """By default `learner.lr`."""
     group_size: PositiveInt = 1
     """The teacher's episodes of each task."""
-    only: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    only: OneOrMany[str] = ()
     """The ids or globs of the training tasks to take. By default all."""
 
 
@@ -42,7 +41,7 @@ class Lora(Settings):
     """Of each adapter."""
     alpha: PositiveInt = 32
     """An adapter's output is scaled by alpha over rank."""
-    targets: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    targets: OneOrMany[str] = ()
     """Names of linear layers. By default all that end in `_proj`."""
 
 

@@ -5,8 +5,7 @@ be too old, no episode is dropped for being slow, and there is no queue that a r
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -14,21 +13,20 @@ T = TypeVar("T")
 
 class AsyncRollout(Generic[T]):
     def __init__(self, play: Callable[[int], Coroutine[Any, Any, T]], max_staleness: int, last: int) -> None:
-        self._play, self._reach, self._last = play, max_staleness, last
+        self._play, self._max_staleness, self._last = play, max_staleness, last
         self._steps: dict[int, asyncio.Task[T]] = {}
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[Self]:
-        try:
-            yield self
-        finally:
-            for task in self._steps.values():
-                task.cancel()
-            await asyncio.gather(*self._steps.values(), return_exceptions=True)
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._steps.values():
+            task.cancel()
+        await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
     async def take(self, step: int) -> T:
         """The engine must have the weights that this step begins with."""
-        for later in range(step, min(step + self._reach, self._last) + 1):
+        for later in range(step, min(step + self._max_staleness, self._last) + 1):
             if later not in self._steps:
                 self._steps[later] = asyncio.create_task(self._play(later))
         played = await self._steps[step]

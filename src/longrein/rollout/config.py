@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from longrein.core.episode import Episode, Outcome
-from longrein.core.settings import Kind, MayChange, Seconds, Settings, as_list
+from longrein.core.settings import Kind, MayChange, OneOrMany, Seconds, Settings, Url
 from longrein.core.world import Verdict
 
 
@@ -38,7 +38,7 @@ class RunnerConfig(Settings):
 
     kind: MayChange[Kind] = "local"
     """`local` is this machine, `ray` the nodes of a Ray cluster, and `agentcore` an app."""
-    url: MayChange[Annotated[str, Field(pattern=r"^https?://[^/]")] | None] = None
+    url: MayChange[Url | None] = None
     """An app that runs outside AgentCore."""
     arn: MayChange[Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None] = None
     """A deployed app."""
@@ -54,7 +54,7 @@ class RunnerConfig(Settings):
     """The longest pause between looks at S3."""
     grace: MayChange[Seconds] = 300
     """The time that an app has to give its result, once it has met a limit; or that Ray has to get a node back."""
-    require: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    require: OneOrMany[str] = ()
     """Fields without which a result counts as a failure of the app."""
 
     @model_validator(mode="after")
@@ -87,7 +87,7 @@ class RolloutConfig(Settings):
     """Variables for the model's chat template, such as `enable_thinking: false`."""
     retries: NonNegativeInt = 1
     """How often a void episode is played again."""
-    ignore: Annotated[tuple[Matcher, ...], BeforeValidator(as_list)] = ()
+    ignore: OneOrMany[Matcher] = ()
     """Episodes that are stored, but stay out of training and of their group's baseline: matchers such as `{outcome:
     max_calls, passed: true}` or `{verdict: test_timeout}`."""
     runner: Annotated[RunnerConfig, BeforeValidator(lambda value: {} if value is None else value)] = RunnerConfig()

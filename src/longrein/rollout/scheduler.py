@@ -43,43 +43,42 @@ class Round:
 class Scheduler:
     def __init__(self, config: RolloutConfig, sessions: SessionFactory, play: Play, progress: Progress) -> None:
         self._config, self._sessions, self._play, self._progress = config, sessions, play, progress
-        self._places = asyncio.Semaphore(config.concurrency)
+        self._slots = asyncio.Semaphore(config.concurrency)
         self._recent: deque[str | None] = deque(maxlen=_RECENT)
         self._counts: dict[Split, tuple[int, int]] = {}
 
-    async def play(self, round: Round, replacement: Callable[[Group], TaskRef | None] | None = None) -> list[Group]:
-        """A group for each task, in the tasks' order. Then come their replacements, numbered a whole round later."""
+    async def play(
+        self,
+        round: Round,
+        replacement: Callable[[Group], TaskRef | None] = lambda group: None,
+        finished: Sequence[Episode] = (),
+        on_episode: Callable[[Episode], None] = lambda episode: None,
+    ) -> list[Group]:
+        """Play a group for each task, but for the episodes that are already `finished`. Return them in the tasks'
+        order, followed by their replacements, each of which is numbered one round later than the group it replaces."""
         groups: dict[int, Group] = {}
+        episodes = {(episode.group, episode.sample): episode for episode in finished}
+
+        async def play_episode(task: TaskRef, number: int, sample: int) -> None:
+            if (number, sample) not in episodes:
+                async with self._slots:  # Slots go to those that asked first, and so to the earliest step.
+                    episodes[number, sample] = await self._episode(round, task, number, sample)
+                on_episode(episodes[number, sample])
+            self._count(round.split, 1, 0)
 
         async def play_group(task: TaskRef | None, number: int) -> None:
             while task is not None:
                 self._count(round.split, 0, round.group_size)
                 async with asyncio.TaskGroup() as members:
-                    group = [
-                        members.create_task(self._in_turn(round, task, number, n)) for n in range(round.group_size)
-                    ]
-                groups[number] = [episode.result() for episode in group]
-                task, number = replacement(groups[number]) if replacement else None, number + len(round.tasks)
+                    for sample in range(round.group_size):
+                        members.create_task(play_episode(task, number, sample))
+                groups[number] = [episodes[number, sample] for sample in range(round.group_size)]
+                task, number = replacement(groups[number]), number + len(round.tasks)
 
         async with asyncio.TaskGroup() as playing:
             for number, task in enumerate(round.tasks):
                 playing.create_task(play_group(task, number))
         return [groups[number] for number in sorted(groups)]
-
-    async def finish(self, round: Round, played: Sequence[Episode], keep: Callable[[Episode], None]) -> list[Group]:
-        """Play what a round lacks, and hand over each episode as it ends."""
-        episodes = {(episode.group, episode.sample): episode for episode in played}
-        places = [(group, sample) for group in range(len(round.tasks)) for sample in range(round.group_size)]
-
-        async def play_one(group: int, sample: int) -> None:
-            episodes[group, sample] = await self._in_turn(round, round.tasks[group], group, sample)
-            keep(episodes[group, sample])
-
-        self._counts[round.split] = len(episodes), len(places)
-        async with asyncio.TaskGroup() as playing:
-            for place in (place for place in places if place not in episodes):
-                playing.create_task(play_one(*place))
-        return [[episodes[group, n] for n in range(round.group_size)] for group in range(len(round.tasks))]
 
     def account_for_voids(self, groups: Sequence[Group]) -> None:
         """Name the void episodes by task. Raises JobError if they are the most."""
@@ -89,18 +88,10 @@ class Scheduler:
         judged = max(latest, self._recent, key=len)
         causes = Counter(cause for cause in judged if cause is not None)
         if 2 * causes.total() > len(judged):
-            raise JobError(
-                f"{causes.total()} of the last {len(judged)} episodes were void: {causes.most_common(1)[0][0]}"
-            )
+            [(commonest, _)] = causes.most_common(1)
+            raise JobError(f"{causes.total()} of the last {len(judged)} episodes were void: {commonest}")
         for (task, cause), count in Counter((e.task, e.detail) for e in episodes if e.outcome == "void").items():
             log.warning("%s: %d void: %s", task, count, cause)
-
-    async def _in_turn(self, round: Round, task: TaskRef, group: int, sample: int) -> Episode:
-        """Places go to those that asked first, and so to the earliest step."""
-        async with self._places:
-            episode = await self._episode(round, task, group, sample)
-        self._count(round.split, 1, 0)
-        return episode
 
     def _count(self, split: Split, ended: int, begun: int) -> None:
         """Over all rounds since there was last none under way."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from longrein.core.errors import JobError
+from longrein.system.running import first_error
 
 _FULL = re.compile("No space left on device|disk is full|quota exceeded")
 """SQLite, safetensors and tokenizers each have errors of their own, so only the words are common to all."""
@@ -38,9 +39,6 @@ def explaining_a_full_disk(run: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
-        if not _FULL.search(str(cause)):
+        if not _FULL.search(str(cause := first_error(error))):
             raise
         raise JobError(f"a disk is full: {cause}. Make room, and the same command resumes {run}") from error

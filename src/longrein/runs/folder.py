@@ -49,12 +49,10 @@ class RunFolder:
         """A new folder in this one, for a job that must not disturb what is here."""
         self._make()
         for number in itertools.count(1):
-            try:
-                (self.path / f"{job}-{number}").mkdir()
-            except FileExistsError:
-                continue
-            break
-        return RunFolder(self.path / f"{job}-{number}")
+            with suppress(FileExistsError):
+                (path := self.path / f"{job}-{number}").mkdir()
+                break
+        return RunFolder(path)
 
     def readable(self) -> "RunFolder":
         """A folder that only holds runs, as `eval` leaves it, stands for the latest of them."""

@@ -41,12 +41,5 @@ class Trace:
 
     def _event(self, phase: Phase, process: int, row: int, **facts: Any) -> dict[str, Any]:
         start, stop = (round(1e6 * (moment - self._origin)) for moment in (phase.start, phase.stop))
-        return {
-            "ph": "X",
-            "name": phase.activity,
-            "ts": start,
-            "dur": stop - start,
-            "pid": process,
-            "tid": row,
-            "args": facts,
-        }
+        span = {"ph": "X", "name": phase.activity, "ts": start, "dur": stop - start}
+        return {**span, "pid": process, "tid": row, "args": facts}

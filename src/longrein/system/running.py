@@ -25,7 +25,7 @@ def run_job(job: Coroutine[Any, Any, T]) -> T:
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     except BaseExceptionGroup as group:
-        raise _first(group) from None
+        raise first_error(group) from None
 
 
 async def _until_terminated(job: Coroutine[Any, Any, T]) -> T:
@@ -35,6 +35,6 @@ async def _until_terminated(job: Coroutine[Any, Any, T]) -> T:
     return await job
 
 
-def _first(error: BaseException) -> BaseException:
+def first_error(error: BaseException) -> BaseException:
     """A task group wraps the error that ended it; the others in it are its echoes."""
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

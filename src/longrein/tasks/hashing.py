@@ -56,11 +56,8 @@ def own_sources(source: str) -> set[Path]:
     installed = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
     while waiting:
         path = waiting.pop()
-        if (
-            path in found
-            or {"site-packages", "dist-packages"} & {*path.parts}
-            or any(map(path.is_relative_to, installed))
-        ):
+        in_package = {"site-packages", "dist-packages"} & {*path.parts}
+        if path in found or in_package or any(map(path.is_relative_to, installed)):
             continue
         found.add(path)
         with suppress(OSError, SyntaxError, ValueError):  # whoever imports it says so

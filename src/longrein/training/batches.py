@@ -8,12 +8,12 @@ from functools import partial
 from longrein.algorithms.advantages import Example, examples, sft_examples
 from longrein.config.schema import Config
 from longrein.core.episode import Episode, Group
+from longrein.core.errors import InputError
+from longrein.core.filters import matches
 from longrein.core.session import derive_seed
 from longrein.rollout.scheduler import Scheduler
 from longrein.rollout.task_ref import TaskRef
-from longrein.tasks.order import tasks_of_step
-from longrein.tasks.rounds import training_round
-from longrein.training.warm_start import sft_round
+from longrein.tasks.rounds import tasks_of_step, training_round
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,7 @@ class Batches:
     async def rl_batch(self, step: int) -> Batch:
         """The model plays, and learns from its rewards."""
         rollout = self.config.rollout
-        round = training_round(
-            self.config, step, tasks_of_step(self.tasks, self.config.seed, step, rollout.tasks_per_step)
-        )
+        round = training_round(self.config, step, self.tasks, rollout.group_size)
         groups = await self.scheduler.play(round, partial(self._replacement, step))
         self.scheduler.account_for_voids(groups)
         numbers = {group[0].group for group in groups}
@@ -46,8 +44,10 @@ class Batches:
 
     async def sft_batch(self, step: int) -> Batch:
         """The teacher plays, and the model learns the episodes that passed."""
-        assert self.teacher_scheduler
-        groups = await self.teacher_scheduler.play(sft_round(self.config, step, self.tasks))
+        warm_start = self.config.learner.warm_start
+        assert warm_start and self.teacher_scheduler
+        round = training_round(self.config, step, warm_start_tasks(self.config, self.tasks), warm_start.group_size)
+        groups = await self.teacher_scheduler.play(round)
         self.teacher_scheduler.account_for_voids(groups)
         groups = [[replace(e, trained=self._is_trainable(e) and e.passed) for e in group] for group in groups]
         if not (batch := sft_examples([episode for group in groups for episode in group if episode.trained])):
@@ -57,15 +57,24 @@ class Batches:
     def _replacement(self, step: int, group: Group) -> TaskRef | None:
         """Spare tasks have an order of their own, so the epoch's stays as it is."""
         count = self.config.rollout.tasks_per_step
-        done, place = divmod(group[0].group, count)
-        if done >= self.config.rollout.replacements or len({e.reward for e in group if self._is_trainable(e)}) > 1:
+        attempt, index = divmod(group[0].group, count)
+        if attempt >= self.config.rollout.replacements or len({e.reward for e in group if self._is_trainable(e)}) > 1:
             return None
-        return tasks_of_step(self.tasks, derive_seed(self.config.seed, "spare", done), step, count)[place]
+        return tasks_of_step(self.tasks, derive_seed(self.config.seed, "spare", attempt), step, count)[index]
 
     def _is_trainable(self, episode: Episode) -> bool:
         rollout = self.config.rollout
         wanted = not any(rule.matches(episode) for rule in rollout.ignore)
         return wanted and episode.reward is not None and staleness(episode) <= rollout.max_staleness
+
+
+def warm_start_tasks(config: Config, tasks: Sequence[TaskRef]) -> list[TaskRef]:
+    """Select the tasks that the teacher demonstrates. Raises InputError if there is none."""
+    only = config.learner.warm_start.only if config.learner.warm_start else ()
+    wanted = set[str]().union(*matches(only, [str(task.id) for task in tasks]).values())
+    if not (selected := [task for task in tasks if task.weight and (not only or str(task.id) in wanted)]):
+        raise InputError("learner.warm_start.only: it matches no task of env.train that can run")
+    return selected
 
 
 def staleness(episode: Episode) -> int:

@@ -12,29 +12,29 @@ from longrein.core.chat import Request
 from longrein.core.engine import EngineConfig, Sampling
 from longrein.core.episode import Call
 from longrein.core.errors import Fault, InputError, JobError
-from longrein.inference.model import Sampler
+from longrein.inference.policy import Policy
 from longrein.learner.protocol import LearnerProtocol
 from longrein.system.background import in_own_thread
 
 log = logging.getLogger(__name__)
 
-_TOKENS, _EACH = 48, 2
+_TOKENS, _PROBES = 48, 2
 
 
-async def check_logprobs(config: Config, sampler: Sampler, learner: LearnerProtocol) -> None:
+async def check_logprobs(config: Config, policy: Policy, learner: LearnerProtocol) -> None:
     """Requests that arrive together are spread over all servers."""
     assert isinstance(config.engine, EngineConfig)
     if not config.engine.servers:
         return
     temperature = config.rollout.temperature
-    prompt = sampler.template.render(Request([{"role": "user", "content": "Make up a long story."}]))
-    tokens = min(_TOKENS, sampler.model.context - len(prompt))
-    probes = [Sampling(tokens, temperature, seed=n, episode=n) for n in range(_EACH * config.engine.servers)]
+    prompt = policy.template.render(Request([{"role": "user", "content": "Make up a long story."}]))
+    tokens = min(_TOKENS, policy.model.context - len(prompt))
+    probes = [Sampling(tokens, temperature, seed=n, episode=n) for n in range(_PROBES * config.engine.servers)]
     try:
-        samples = await asyncio.gather(*(sampler.engine.generate(prompt, probe) for probe in probes))
+        samples = await asyncio.gather(*(policy.engine.generate(prompt, probe) for probe in probes))
     except Fault as fault:
         raise JobError(f"engine: a trial request failed: {fault}") from None
-    await sampler.sleep()
+    await policy.sleep()
     gaps = []
     for call in (Call(prompt, sample, temperature) for sample in samples):
         gap, untempered = [await in_own_thread(_gap, learner, c) for c in (call, replace(call, temperature=1.0))]
@@ -48,8 +48,8 @@ async def check_logprobs(config: Config, sampler: Sampler, learner: LearnerProto
                 "precision=fp32 shows whether rounding is the cause."
             )
         gaps.append(gap)
-    if sampler.model.colocation:
-        await sampler.engine.update(learner.weights())
+    if policy.model.colocation:
+        await policy.engine.update(learner.weights())
     log.info("The engine's logprobs are within %.2g of the learner's.", max(gaps))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from longrein.config.schema import Config
 from longrein.core.episode import Group
-from longrein.core.timeline import Phase
+from longrein.core.timeline import Phase, shares
 from longrein.rollout.scores import sampling_metrics, score
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
@@ -31,6 +31,19 @@ class Records:
     trace: Trace | None = None
     track: Track | None = None
     _drawn: float = field(default_factory=time.monotonic, init=False)
+
+    def add_step(
+        self, step: int, groups: Sequence[Group], metrics: dict[str, float], times: Sequence[float], is_sft: bool
+    ) -> None:
+        """Record a training step, with where its time went."""
+        started, collected, updated, synced = times
+        trainer = [Phase("learning", collected, updated), Phase("transfer", updated, synced)]
+        episodes, seconds = [episode for group in groups for episode in group], synced - started
+        spent = shares([*trainer, *(phase for episode in episodes for phase in episode.phases)], started, synced)
+        tokens = sum(len(call.reply.ids) for episode in episodes for call in episode.calls)
+        metrics |= {f"{activity}_seconds": share for activity, share in spent.items()}
+        metrics |= {"seconds": seconds, "rollout_seconds": collected - started, "tokens_per_second": tokens / seconds}
+        self.add(step, groups, metrics, "teacher_" if is_sft else "", [Phase("waiting", started, collected), *trainer])
 
     def add(
         self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str, trainer: Sequence[Phase] = ()

@@ -4,7 +4,7 @@ import asyncio
 import importlib.util
 import ipaddress
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +55,24 @@ _VIEWS: dict[str, View] = {
 }
 
 
+async def serve_viewer(paths: Sequence[Path], host: str, port: int | None, announce: Callable[[str], None]) -> None:
+    """Serve until cancelled. With no port given, it takes 8642, or a free port if that one is in use."""
+    async with AsyncExitStack() as stack:
+        try:
+            announce(await stack.enter_async_context(open_viewer(paths, host, 8642 if port is None else port)))
+        except JobError:
+            announce(await stack.enter_async_context(open_viewer(paths, host, port or 0)))
+        await asyncio.Event().wait()
+
+
 @asynccontextmanager
 async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncIterator[str]:
     """Gives its address. Raises InputError for a folder that is no run."""
     runs = [RunFolder(path).readable() for path in paths]
+    files = {"": _STATIC / "index.html", "plotly.js": _plotly(), **{path.name: path for path in _STATIC.iterdir()}}
+
+    async def file(request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(path) if (path := files.get(request.match_info["name"])) else web.Response(status=404)
 
     async def names(request: web.Request) -> web.Response:
         return web.json_response(_names([run.path for run in runs]))
@@ -67,18 +81,14 @@ async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncItera
         query = {key: value for key, value in request.query.items() if value}
         try:
             run, show = runs[int(request.match_info["run"])], _VIEWS[request.match_info["view"]]
-            return web.Response(
-                body=await asyncio.to_thread(_answer, run, show, query), content_type="application/json"
-            )
+            return web.json_response(body=await asyncio.to_thread(_answer, run, show, query))
         except (ValueError, LookupError, OverflowError, JobError) as error:
             return web.Response(status=400, text=str(error))
 
     app = web.Application(middlewares=[_guard(host)])
     app.router.add_get("/api/runs", names)
     app.router.add_get(r"/api/{run:\d+}/{view}", view)
-    files = {"": _STATIC / "index.html", "plotly.js": _plotly(), **{path.name: path for path in _STATIC.iterdir()}}
-    for name, path in files.items():
-        app.router.add_get(f"/{name}", _file(path))
+    app.router.add_get("/{name:[^/]*}", file)
     async with serving(app, host, port) as url:
         yield f"{url}/"
 
@@ -102,13 +112,6 @@ def _plotly() -> Path:
     if not (spec and spec.origin):
         raise JobError("the viewer needs plotly: run `pip install plotly`")
     return Path(spec.origin).with_name("package_data") / "plotly.min.js"
-
-
-def _file(path: Path) -> Handler:
-    async def send(request: web.Request) -> web.FileResponse:
-        return web.FileResponse(path)
-
-    return send
 
 
 def _guard(host: str) -> Middleware:

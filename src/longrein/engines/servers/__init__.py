@@ -7,37 +7,35 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Self
 
 import aiohttp
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from longrein.core.engine import Engine, EngineConfig, Model
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Variables, assigned
-from longrein.core.settings import LocalPath, MayChange, PathOrName, Seconds, as_list
+from longrein.core.settings import LocalPath, MayChange, OneOrMany, PathOrName, Seconds, Url
 from longrein.engines.servers.api import Api, Http
 from longrein.engines.servers.launch import Process, device_ids, device_variables, free_ports
 from longrein.engines.servers.pool import Pool
 from longrein.engines.servers.replica import Replica
-
-Url = Annotated[str, Field(pattern=r"^https?://[^/]")]
 
 _FOR_STARTING = {"replicas", "tensor_parallel", "devices", "args", "env", "python"}
 _LEAST_SPARE = 0.15
 
 
 class Servers(EngineConfig):
-    urls: MayChange[Annotated[tuple[Url, ...], BeforeValidator(as_list)]] = ()
+    urls: MayChange[OneOrMany[Url]] = ()
     """Servers that are running. Without any, longrein starts its own."""
     replicas: MayChange[PositiveInt] = 1
     """Servers to start."""
     tensor_parallel: MayChange[PositiveInt] = 1
     """The devices of each."""
-    devices: MayChange[Annotated[tuple[NonNegativeInt, ...], BeforeValidator(as_list)]] = ()
+    devices: MayChange[OneOrMany[NonNegativeInt]] = ()
     """Their ids, among those that longrein sees. By default the last ones, since the learner takes the first. A server
     that shares one with the learner sleeps while that works."""
-    args: MayChange[Annotated[tuple[str, ...], BeforeValidator(as_list)]] = ()
+    args: MayChange[OneOrMany[str]] = ()
     """More flags, which come after ours."""
     env: MayChange[Variables] = []
     """More variables, as NAME=value."""
@@ -53,10 +51,8 @@ class Servers(EngineConfig):
     def _is_consistent(self) -> Self:
         for key in self.model_dump(include=_FOR_STARTING, exclude_defaults=True) if self.urls else ():
             raise ValueError(f"{key} is for servers that longrein starts, so it cannot go with urls")
-        if self.devices and len(self.devices) != self.replicas * self.tensor_parallel:
-            raise ValueError(
-                f"devices must name {self.replicas * self.tensor_parallel}: replicas times tensor_parallel"
-            )
+        if self.devices and len(self.devices) != (needed := self.replicas * self.tensor_parallel):
+            raise ValueError(f"devices must name {needed}: replicas times tensor_parallel")
         return self
 
     @abstractmethod
@@ -73,8 +69,8 @@ class Servers(EngineConfig):
     @asynccontextmanager
     async def open(self, model: Model) -> AsyncIterator[Engine]:
         assert model.out
-        own = hashlib.sha256(bytes(model.out)).hexdigest()[:12]
-        folder = self.folder / f"longrein-{own}" if self.folder else model.out / "weights"
+        digest = hashlib.sha256(bytes(model.out)).hexdigest()[:12]
+        folder = self.folder / f"longrein-{digest}" if self.folder else model.out / "weights"
         shutil.rmtree(folder, ignore_errors=True)
         async with AsyncExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -82,8 +78,8 @@ class Servers(EngineConfig):
             # A server may close an idle connection just as we use it, which would look like its loss.
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
             session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
-            places: dict[str, Process | None] = {**dict.fromkeys(self.urls), **{p.url: p for p in processes}}
-            replicas = [Replica(self.api(Http(session, url, self.timeout)), model, p) for url, p in places.items()]
+            servers: dict[str, Process | None] = {**dict.fromkeys(self.urls), **{p.url: p for p in processes}}
+            replicas = [Replica(self.api(Http(session, url, self.timeout)), model, p) for url, p in servers.items()]
             async with Pool(replicas, model, folder, self.timeout).running() as pool:
                 yield pool
 

@@ -44,10 +44,8 @@ class Http:
     async def __call__(self, route: str, body: Any = None, seconds: float | None = None) -> Any:
         """GET, or POST if there is a body. Gives JSON, or None for other text. Raises ServerError."""
         url, limit = self.url.rstrip("/").removesuffix("/v1") + route, aiohttp.ClientTimeout(seconds or self.timeout)
-        method, data = (
-            ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
-        )
-        headers = {"Content-Type": "application/json"}
+        data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        method, headers = "POST" if data else "GET", {"Content-Type": "application/json"}
         try:
             async with self.session.request(method, url, data=data, headers=headers, timeout=limit) as answer:
                 status, text = answer.status, await answer.read()
@@ -59,6 +57,13 @@ class Http:
             return orjson.loads(text)
         except orjson.JSONDecodeError:
             return None
+
+
+def sampling_params(sampling: Sampling) -> dict[str, Any]:
+    """The settings that vLLM and SGLang name alike. Penalties are switched off, since they would change the policy."""
+    neutral = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    stops = {"stop_token_ids": sorted(sampling.stop_ids), "stop": sampling.stop_texts, "skip_special_tokens": False}
+    return {"temperature": sampling.temperature, "top_p": sampling.top_p, **neutral, **stops}
 
 
 class Api(Protocol):

@@ -75,11 +75,9 @@ class Pool:
             # A padding id is drawn again, which is the same as never drawing it.
             kept = next((n for n, id in enumerate(part.ids) if id >= self._model.vocabulary), len(part.ids))
             before, empty = len(ids), 0 if kept else empty + 1
-            ids, logprobs, versions = (
-                [*ids, *part.ids[:kept]],
-                [*logprobs, *part.logprobs[:kept]],
-                versions + [version] * kept,
-            )
+            ids += part.ids[:kept]
+            logprobs += part.logprobs[:kept]
+            versions += [version] * kept
             whole = not part.aborted and kept == len(part.ids)
             if end := self._end(ids, before, sampling) or (len(ids) if whole else 0):
                 break
@@ -107,7 +105,7 @@ class Pool:
     async def sleep(self) -> None:
         self._learner_rests.clear()
         shared = [replica for replica in self.replicas if replica.colocated and replica.version]
-        for replica, failure in zip(shared, await asyncio.gather(*map(_put_to_sleep, shared)), strict=True):
+        for replica, failure in zip(shared, await asyncio.gather(*map(Replica.sleep, shared)), strict=True):
             if failure and failure.status:
                 raise JobError(
                     f"engine: {replica.url} shares a device with the learner, and cannot sleep: {failure}. "
@@ -145,11 +143,8 @@ class Pool:
         except ServerError as error:
             if replica.process:
                 raise InputError(f"engine: the server did not start: {error}") from None
-            fix = (
-                "Is it of this engine.kind?"
-                if error.status
-                else "Start it, or leave engine.urls out to have one started."
-            )
+            start = "Start it, or leave engine.urls out to have one started."
+            fix = "Is it of this engine.kind?" if error.status else start
             raise InputError(f"engine.urls: {replica.url}: {error}. {fix}") from None
         try:  # one that we did not start may hold an earlier run's weights. Under an adapter, the trial will tell
             await replica.take(self._base, has_it=bool(replica.process or self._model.lora_rank))
@@ -214,11 +209,3 @@ class Pool:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self._model.folder, trust_remote_code=False)
-
-
-async def _put_to_sleep(replica: Replica) -> ServerError | None:
-    try:
-        await replica.sleep()
-    except ServerError as error:
-        return error
-    return None

@@ -91,9 +91,8 @@ class Replica:
             await self.api.abort()
         except ServerError as error:
             if error.status:
-                raise InputError(
-                    f"engine: {self.url} lacks the control routes: {error}. {self.api.control_fix}"
-                ) from None
+                fix = self.api.control_fix
+                raise InputError(f"engine: {self.url} lacks the control routes: {error}. {fix}") from None
             raise
 
     async def take(self, version: Version, *, has_it: bool = False) -> None:
@@ -114,7 +113,7 @@ class Replica:
             finally:
                 self._steady.set()
 
-    async def sleep(self) -> None:
+    async def sleep(self) -> ServerError | None:
         """Its replies wait for the next `take`. Raises ServerError, and is then lost."""
         async with self._changing:
             self._steady.clear()
@@ -124,7 +123,8 @@ class Replica:
                 await self.api.sleep()
             except ServerError as error:
                 self.lose(str(error))
-                raise
+                return error
+        return None
 
     def lose(self, cause: str) -> None:
         if self.version:

@@ -229,9 +229,8 @@ def _learner(source: Source) -> Json:
     }
 
 
-def _every(source: Source, section: str) -> int | None:
-    steps: int | None = source.take(f"{section}.freq_steps", int) if source.peek(f"{section}.freq_steps") else None
-    return steps
+def _every(source: Source, section: str) -> Any:
+    return source.take(f"{section}.freq_steps", int) if source.peek(f"{section}.freq_steps") else None
 
 
 def _wandb(source: Source) -> Json | None:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import aiohttp
 import orjson
@@ -17,15 +17,7 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.session import GatewaySession
 from longrein.rollout.config import RunnerConfig
 from longrein.rollout.play import Result
-from longrein.runners.agentcore.contract import (
-    SESSION_HEADER,
-    Hints,
-    Receipt,
-    Rollout,
-    limit_reached,
-    read_report,
-    ungraded,
-)
+from longrein.runners.agentcore.contract import SESSION_HEADER, Hints, Receipt, Rollout, read_report, without_report
 from longrein.system.aws import Service, open_service
 from longrein.system.retries import ApiFault
 
@@ -35,25 +27,18 @@ _PLACE = "rollout.runner"
 _START_SECONDS = 300
 
 
-class _App(Protocol):
-    async def invoke(self, session_id: str, payload: bytes) -> bytes: ...
-
-    async def stop(self, session_id: str) -> None: ...
-
-
 @dataclass(frozen=True)
 class AgentCoreClient:
     _config: RunnerConfig
-    _app: _App
+    _app: "_Deployed | _Local"
     _s3: Service
     _experiment: str
 
     async def play(self, payload: Mapping[str, Any], hints: Hints, session: GatewaySession, seconds: float) -> Result:
         session_id = str(uuid.uuid4())
         try:
-            answer = await self._app.invoke(
-                session_id, orjson.dumps({**payload, "_rollout": self._rollout(hints, session)})
-            )
+            body = orjson.dumps({**payload, "_rollout": self._rollout(hints, session)})
+            answer = await self._app.invoke(session_id, body)
             try:
                 receipt = Receipt.model_validate_json(answer)
             except ValidationError:
@@ -85,9 +70,7 @@ class AgentCoreClient:
                 await asyncio.wait([report], timeout=min(seconds, self._config.grace))
             if report.done():
                 return read_report(report.result(), session, self._config.require)
-            if not session.calls:
-                raise Fault(f"the agent made no model call: {session.refusal or 'can the app reach the gateway?'}")
-            return ungraded(limit_reached(session) or limit.result(), "the app gave no result in time")
+            return without_report(session, limit.result())
         finally:
             limit.cancel()
             report.cancel()
@@ -98,9 +81,8 @@ class AgentCoreClient:
         while True:
             await asyncio.sleep(pause := min(pause * 1.3, self._config.poll))
             try:
-                return bytes(
-                    (await self._s3.call("get_object", Bucket=receipt.s3_bucket, Key=receipt.result_key))["Body"]
-                )
+                stored = await self._s3.call("get_object", Bucket=receipt.s3_bucket, Key=receipt.result_key)
+                return bytes(stored["Body"])
             except ApiFault as fault:
                 if fault.code != "NoSuchKey":
                     raise
@@ -154,7 +136,7 @@ async def open_agentcore(config: RunnerConfig, experiment: str) -> AsyncIterator
         s3 = stack.enter_context(open_service("s3", _PLACE, region=region, attempts=4))
         if config.arn:
             service = open_service("bedrock-agentcore", _PLACE, region=region, timeout=_START_SECONDS, rate=config.rate)
-            app: _App = _Deployed(config.arn, stack.enter_context(service))
+            app: _Deployed | _Local = _Deployed(config.arn, stack.enter_context(service))
         else:
             http = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_START_SECONDS))
             app = local = _Local(str(config.url).rstrip("/").removesuffix("/invocations"), http)

@@ -7,16 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from longrein.core.checks import checked_grade
 from longrein.core.episode import Outcome
 from longrein.core.errors import Fault, describe_invalid
 from longrein.core.session import CONTEXT_FULL, HUNG_UP, GatewaySession
+from longrein.core.settings import Url
 from longrein.core.world import Grade, Split
 from longrein.rollout.play import Result
 
 SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
+_NO_RESULT = Grade(0.0, False, "no_result")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Hints:
 class Rollout(BaseModel):
     """A payload's `_rollout`."""
 
-    base_url: Annotated[str, Field(pattern=r"^https?://[^/]")]
+    base_url: Url
     model_id: str
     api_key: str = "EMPTY"
     sampling_params: dict[str, Any] = {}
@@ -89,24 +91,25 @@ def read_report(data: bytes, session: GatewaySession, required: Sequence[str]) -
     failure = f"the app ended with status {report.status_code}: {report.stop_reason!s:.400}"
     if report.status_code == 200:
         failure = f"the app's result has no {(lacks or ['rewards'])[0]}" if lacks or report.rewards is None else ""
-    if not session.calls:
-        raise Fault(f"the agent made no model call: {session.refusal or failure or 'can the app reach the gateway?'}")
-    limit = limit_reached(session)
+    limit = _limit_reached(session, failure)
     if own:
         return Result(limit or own.outcome, own.grade and checked_grade(own.grade), own.detail, own.usage)
     if failure and not (limit or session.cut):
         raise Fault(failure)
     if failure or report.rewards is None:
-        return ungraded(limit or "agent_error", failure)
+        return Result(limit or "agent_error", _NO_RESULT, failure)
     log = TypeAdapter(Any).dump_json(report.reward_info, indent=1).decode() if report.reward_info else ""
     return Result(limit or "done", checked_grade(Grade(report.rewards, report.rewards >= 1, log=log)))
 
 
-def limit_reached(session: GatewaySession) -> Outcome | None:
+def without_report(session: GatewaySession, outcome: Outcome) -> Result:
+    """The result of an episode whose app wrote no report in time. That counts against the policy."""
+    return Result(_limit_reached(session) or outcome, _NO_RESULT, "the app gave no result in time")
+
+
+def _limit_reached(session: GatewaySession, failure: str = "") -> Outcome | None:
+    """The limit at which the gateway refused the agent, if any. Raises Fault if the agent never called the model."""
+    if not session.calls:
+        raise Fault(f"the agent made no model call: {session.refusal or failure or 'can the app reach the gateway?'}")
     outcomes: dict[str, Outcome] = {"max_calls": "max_calls", CONTEXT_FULL: "context_full", HUNG_UP: "agent_error"}
     return outcomes.get(session.refusal.code) if session.refusal else None
-
-
-def ungraded(outcome: Outcome, detail: str) -> Result:
-    """The policy's doing, with nothing to grade."""
-    return Result(outcome, Grade(0.0, False, "no_result"), detail)

@@ -1,0 +1,193 @@
+"""The commands. Each one reads its arguments, runs its job and prints the result. Its docstring is its help."""
+
+import json
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from longrein.cli import reports
+from longrein.cli.options import Arguments, DryRun, Json, read_config
+from longrein.system.progress import Progress
+
+T = TypeVar("T")
+Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a training run or an eval.", show_default=False)]
+Against = Annotated[Path | None, Option(metavar="RUN", help="Compare with the latest held-out rewards of this run.")]
+Repeat = Annotated[int, Option(min=1, help="Try each task this many times, to find flaky ones.")]
+Host = Annotated[str, Option(help="The address to listen on. Anyone who can reach it has access, with no password.")]
+
+
+def train(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Train the model behind the agent, by default with GRPO. Running it again with the same `out` resumes the run."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.jobs.train import train
+
+    resumes = f"Stopped. The same command resumes {config.out} from its last checkpoint."
+    result = _run(lambda progress: train(config, progress), if_stopped=resumes)
+    if as_json:
+        _echo(reports.training(result), err=True)
+    _print(result, reports.training(result), as_json)
+
+
+def evaluate(
+    arguments: Arguments = None, against: Against = None, as_json: Json = False, dry_run: DryRun = False
+) -> None:
+    """Evaluate the model on the `val` tasks, without training. Running it again resumes an interrupted eval."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.cli.display import display
+    from longrein.jobs.compare import compare, held_out_rewards
+    from longrein.jobs.evaluate import evaluate
+    from longrein.runs.folder import RunFolder
+
+    if against:  # A mistake here should not cost a whole eval, and the folder may soon hold a later one.
+        held_out_rewards(against := RunFolder(against).readable().path)
+    result = _run(lambda progress: evaluate(config, progress), "Stopped. The same command resumes this eval.")
+    if not as_json:
+        _echo(reports.evaluation(result, config.validation.group_size))
+    with display():
+        comparison = compare(against, Path(result.out)) if against else None
+    if as_json:
+        typer.echo(json.dumps(asdict(result) | ({"against": asdict(comparison)} if comparison else {})))
+    elif comparison:
+        _echo(["", *reports.comparison(comparison, str(against), result.out)])
+
+
+def compare(first: Run, second: Run, as_json: Json = False) -> None:
+    """Compare the latest held-out rewards of two runs. It is a paired test, on the tasks that both have."""
+    from longrein.cli.display import display
+    from longrein.jobs.compare import compare
+
+    with display():
+        result = compare(first, second)
+    _print(result, reports.comparison(result, str(first), str(second)), as_json)
+
+
+def check(arguments: Arguments = None, repeat: Repeat = 1, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Check that each task's reference solution passes, and that doing nothing fails. No model is loaded."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.jobs.check import check
+
+    result = _run(lambda progress: check(config, progress, repeat=repeat))
+    _print(result, reports.check(result), as_json)
+    raise typer.Exit(any(finding.status != "sound" for finding in result.tasks))
+
+
+def doctor(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Report what this machine can run, and how to install what is missing."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.jobs.doctor import doctor
+
+    result = _run(lambda _: doctor(config))
+    _print(result, reports.diagnosis(result), as_json)
+    raise typer.Exit(not result.ready)
+
+
+def prepare(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Download the model and the agent, and build the tasks' images. A run then needs no network for them."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.jobs.prepare import prepare
+
+    result = _run(lambda progress: prepare(config, progress))
+    _print(result, reports.preparation(result), as_json)
+    raise typer.Exit(bool(result.failed))
+
+
+def serve(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Serve the model through the gateway, to try an agent by hand. Ctrl-C stops it and stores the episode."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.jobs.serve import Serving, serve
+
+    def announce(server: Serving) -> None:
+        urls = {"OPENAI": server.base_url, "ANTHROPIC": server.base_url.removesuffix("/v1")}
+        exports = (f"export {api}_BASE_URL={url} {api}_API_KEY={server.api_key}" for api, url in urls.items())
+        _print(server, exports, as_json)
+
+    _run(lambda _: serve(config, announce))
+
+
+def worker(
+    arguments: Arguments = None,
+    host: Host = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8080,
+    as_json: Json = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Run a rollout worker, which plays episodes on request as an AgentCore app. Ctrl-C stops it."""
+    config = read_config(arguments, dry_run, as_json)
+    from longrein.jobs.worker import work
+
+    _run(lambda _: work(config, host, port, _announcer("Listening at", as_json)))
+
+
+def view(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The run folders to show.", show_default=False)],
+    host: Host = "127.0.0.1",
+    port: Annotated[int | None, Option(min=0, max=65535, help="The port. The default is 8642, if it is free.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the curves, tasks and episodes of runs in a browser, even while they train. Ctrl-C stops it."""
+    from longrein.viewer.server import serve_viewer
+
+    with suppress(KeyboardInterrupt):
+        _run(lambda _: serve_viewer(runs, host, port, _announcer("The viewer is at", as_json)))
+
+
+def convert(
+    file: Annotated[Path, Argument(metavar="FILE", help="A config of AReaL or NeMo Gym.", show_default=False)],
+    as_json: Json = False,
+) -> None:
+    """Convert another trainer's config to longrein's. Each key that could not be carried over is listed."""
+    from longrein.jobs.convert import convert
+    from longrein.system.yaml_text import dump
+
+    notes = reports.conversion(result := convert(file))
+    if not as_json:
+        typer.echo(dump(result.config))
+    _print(result, (f"# {line}".rstrip() for line in notes), as_json)
+    if not (as_json or sys.stdout.isatty()):  # The comments have gone to a file.
+        _echo(notes, err=True)
+
+
+def export(
+    run: Run,
+    messages: Annotated[bool, Option("--messages", help="Print chat messages instead of token ids.")] = False,
+    predictions: Annotated[bool, Option("--predictions", help="Print a SWE-bench predictions file.")] = False,
+    sample: Annotated[int, Option(help="Which episode of each task --predictions takes, counted from 0.")] = 0,
+) -> None:
+    """Print a run's episodes as JSON Lines."""
+    import orjson
+
+    from longrein.runs import export as episodes
+
+    for line in episodes.predictions(run, sample) if predictions else episodes.export(run, messages):
+        typer.echo(orjson.dumps(line))
+
+
+def _run(job: Callable[[Progress], Coroutine[Any, Any, T]], if_stopped: str = "") -> T:
+    """Run a job while showing its progress and its log."""
+    from longrein.cli.display import display
+    from longrein.system.running import run_job
+
+    try:
+        with display() as progress:
+            return run_job(job(progress))
+    except KeyboardInterrupt:
+        typer.echo(if_stopped, err=True, nl=bool(if_stopped))
+        raise
+
+
+def _print(result: Any, lines: Iterable[str], as_json: bool) -> None:
+    _echo([json.dumps(asdict(result), default=str)] if as_json else lines)
+
+
+def _announcer(phrase: str, as_json: bool) -> Callable[[str], None]:
+    return lambda url: typer.echo(json.dumps({"url": url}) if as_json else f"{phrase} {url}")
+
+
+def _echo(lines: Iterable[str], err: bool = False) -> None:
+    typer.echo(reports.printable("\n".join(lines)), err=err)

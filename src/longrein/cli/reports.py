@@ -1,0 +1,126 @@
+"""The lines of text that each command prints for its result."""
+
+import re
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from longrein.jobs.check import Checked
+    from longrein.jobs.convert import Converted
+    from longrein.jobs.doctor import Diagnosis
+    from longrein.jobs.evaluate import Evaluated
+    from longrein.jobs.prepare import Prepared
+    from longrein.jobs.train import Trained
+    from longrein.rollout.uncertainty import Comparison, Interval
+
+_EXAMPLE_CHARACTERS = 600
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Remove the characters with which text from a task or a model could control a terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def training(result: "Trained") -> Iterator[str]:
+    from longrein.runs.example import before_and_after
+
+    if len(result.val) > 1:
+        first, last = result.val[0], result.val[-1]
+        for title, text in (before_and_after(Path(result.out), int(first["step"]), int(last["step"])) or {}).items():
+            yield f"\n{title}\n{textwrap.indent(text.strip()[:_EXAMPLE_CHARACTERS], '    ')}"
+        yield f"\nHeld-out reward: {first['mean_reward']:.2f} before, {last['mean_reward']:.2f} after."
+    if result.tasks_version:
+        yield f"The held-out tasks are from {result.tasks_version}."
+    yield from (f"Changed after step {change.step}: {change.what}." for change in result.changes)
+    yield f"The model after {result.steps} steps is in {result.model}"
+    yield f"See its curves and episodes: longrein view {shlex.quote(result.out)}"
+
+
+def check(result: "Checked") -> Iterator[str]:
+    """Each task that is not sound gets a row. Its cause and its log get lines of their own, so that neither is cut."""
+    unsound = [finding for finding in result.tasks if finding.status != "sound"]
+    width = max([4, *(len(finding.id) for finding in unsound)])
+    if unsound:
+        yield f"{'task':{width}}  {'status':15}  reference  idle"
+    for finding in unsound:
+        reference, idle = ("-" if reward is None else f"{reward:.2f}" for reward in (finding.reference, finding.idle))
+        yield f"{finding.id:{width}}  {finding.status:15}  {reference:>9}  {idle:>4}"
+        why = finding.detail.splitlines()
+        yield from (f"    {line}" for line in (why if len(why) <= 4 else [why[0], "...", *why[-2:]]))
+        yield f"    log: {finding.log}\n"
+    others = "".join(f", {count} {status}" for status, count in Counter(f.status for f in unsound).most_common())
+    yield f"{len(result.tasks) - len(unsound)} of {len(result.tasks)} tasks are sound{others}."
+    if unsound:
+        yield f"To leave the others out of a run, add env.check_report={result.report}"
+
+
+def diagnosis(result: "Diagnosis") -> Iterator[str]:
+    for title, checks in (("This machine", result.machine), ("This config", result.config)):
+        yield title
+        for each in checks:
+            yield f"  {'ok' if each.ok else 'no':4}{each.name:12}{each.detail}".replace("\n", "\n" + " " * 18)
+
+
+def preparation(result: "Prepared") -> Iterator[str]:
+    facts = {"Tasks ready": str(result.tasks), "Tasks that failed": ", ".join(result.failed), "Model": result.model}
+    return (f"{name}: {value}" for name, value in facts.items() if value)
+
+
+def conversion(result: "Converted") -> list[str]:
+    lines = [*result.notes, "", "Not carried over:"]
+    for reason in dict.fromkeys(result.left_out.values()):
+        lines += [f"  {reason}:", *(f"    {key}" for key, cause in result.left_out.items() if cause == reason)]
+    return ["".join(c if c.isprintable() else "?" for c in line) for line in lines]
+
+
+def evaluation(result: "Evaluated", k: int) -> Iterator[str]:
+    rows = [(t.task, _number(t.mean_reward), f"{t.passed}/{t.episodes - t.void}", str(t.void)) for t in result.tasks]
+    yield from _table([("task", "reward", "passed", "void"), *rows])
+    if result.mean_reward is None:
+        yield "No episode was graded"
+    else:
+        graded = result.episodes - result.void
+        yield f"Mean reward {result.mean_reward:.3f} over {graded} episodes{_within(result.mean_reward_interval)}"
+        if result.void:
+            yield f"With the {result.void} void episodes as 0: {result.mean_reward_voids_as_zero:.3f}"
+        hats = "".join(f", pass^{n} {share:.3f}" for n, share in result.pass_hat_k.items() if k > 1)
+        yield f"pass@{k} {result.pass_at_k:.3f}{_within(result.pass_at_k_interval)}{hats}"
+    for name, part in result.mix.items():
+        yield f"{name}: mean reward {_number(part.mean_reward)} over {part.episodes - part.void} episodes"
+    if result.tasks_version:
+        yield f"The tasks are from {result.tasks_version}"
+    if result.usage:
+        yield "Used: " + ", ".join(f"{count} {name}" for name, count in result.usage.items())
+    yield "Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items())
+    yield f"The episodes are in {result.out}"
+
+
+def comparison(result: "Comparison", first: str, second: str) -> Iterator[str]:
+    changed = sorted((b - a, task, a, b) for task, (a, b) in result.tasks.items() if a != b)
+    rows = [(task, _number(a), _number(b), f"{gain:+.3f}") for gain, task, a, b in changed]
+    yield from _table([("task", "first", "second", "change"), *rows]) if rows else ()
+    yield f"First   {result.first:.3f}  {first}"
+    yield f"Second  {result.second:.3f}  {second}"
+    yield f"Difference {result.difference:+.3f}{_within(result.interval)}, p = {result.p_value:.2g}"
+    yield f"Of {len(result.tasks)} tasks, the second is better on {result.better} and worse on {result.worse}."
+    if result.unmatched:
+        yield f"{result.unmatched} tasks are left out, since only one run has a reward for them."
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    width = max(len(row[0]) for row in rows)
+    yield from (name.ljust(width) + "".join(cell.rjust(8) for cell in cells) for name, *cells in rows)
+    yield ""
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def _within(interval: "Interval | None") -> str:
+    return f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
