@@ -10,7 +10,7 @@ from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules,
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
 from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
-from longrein.core.settings import Seconds
+from longrein.core.settings import MayChange, Seconds
 from longrein.system.aws import Service, open_service
 from longrein.system.retries import ApiFault
 
@@ -25,7 +25,7 @@ class Bedrock(ChatBackend):
     """An endpoint other than the region's."""
     extra: dict[str, Any] = {}
     """Each request's `additionalModelRequestFields`."""
-    timeout: Seconds = 600
+    timeout: MayChange[Seconds] = 600
     """The time for one request."""
     attempts: PositiveInt = 8
     """How often a request is sent while the API is throttled or down."""

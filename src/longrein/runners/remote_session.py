@@ -46,7 +46,7 @@ class RemoteSession:
         try:
             async with aiohttp.request("POST", f"{self.control_url}/{method}", json=arguments) as response:
                 answer = await response.json()
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise Fault(f"the trainer's gateway cannot be reached: {type(error).__name__}") from None
         if "error" in answer:
             raise Fault(answer["error"]["message"])

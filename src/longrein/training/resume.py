@@ -8,7 +8,6 @@ from typing import Any
 from longrein.config.file import ConfigFile
 from longrein.config.schema import Config, load_config
 from longrein.core.compat import ENGINE_KEYS
-from longrein.core.engine import EngineConfig
 from longrein.core.errors import InputError
 from longrein.core.settings import MAY_CHANGE, Settings, located_in
 from longrein.runs.durable import write_whole
@@ -19,6 +18,7 @@ def check_config_unchanged(run: RunFolder, config: Config) -> None:
     """The stored config is loaded again, so a key that it lacks counts as having its default."""
     stored = dict(_kinds(ConfigFile(run.config_file, ()).values(), ""))
     own = dict(_kinds(config.model_dump(mode="json"), ""))
+    stored.pop("rollout.runner.kind", None)  # It may change, and loading does not import it.
     # Loading imports the kinds, and a run folder may come from anyone.
     foreign = [(key, kind, own.get(key)) for key, kind in stored.items() if ":" in kind and kind != own.get(key)]
     for key, old, new in foreign or _differences(load_config(run.config_file).written(), config.written(), config, ""):
@@ -65,12 +65,12 @@ def _differences(old: Any, new: Any, settings: Any, key: str) -> Iterator[tuple[
         old, new, settings = (dict(enumerate(each)) for each in (old, new, settings))
     if isinstance(old, dict) and isinstance(new, dict):
         values = dict(settings) if isinstance(settings, Settings | dict) else {}
-        for name in (name for name in old | new if not _may_change(settings, name)):
+        for name in (name for name in old | new if not _may_change(settings, key, name)):
             yield from _differences(old.get(name), new.get(name), values.get(name), f"{key}.{name}".lstrip("."))
     elif old != new:
         yield key, old, new
 
 
-def _may_change(settings: Any, name: str) -> bool:
+def _may_change(settings: Any, key: str, name: str) -> bool:
     field = getattr(type(settings), "model_fields", {}).get(name)
-    return bool(field and MAY_CHANGE in field.metadata) or (isinstance(settings, EngineConfig) and name in ENGINE_KEYS)
+    return bool(field and MAY_CHANGE in field.metadata) or (key == "engine" and name in ENGINE_KEYS)

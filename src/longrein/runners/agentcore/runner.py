@@ -50,5 +50,5 @@ class AgentCoreRunner(Runner):
                 await configure_session(session, agent, world)
         except Fault as fault:
             return Result("void", None, str(fault))
-        hints = Hints(task.id, split, seed, endpoint.native_tools, endpoint.context, session.needs_reference)
+        hints = Hints(str(task.id), split, seed, endpoint.native_tools, endpoint.context, session.needs_reference)
         return await self.client.play(env.payload(task.task), hints, session, agent.timeout or DEFAULT_TIMEOUT)
