@@ -11,7 +11,8 @@ from pydantic_core import to_jsonable_python
 
 from longrein.config.keys import all_keys
 from longrein.config.kinds import KINDS
-from longrein.core.settings import Settings
+from longrein.config.schema import Config
+from longrein.core.settings import MAY_CHANGE, Settings
 
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -33,7 +34,10 @@ def meaning(key):
     assert key.field.description, f"{key.name} has no docstring"
     literals = [each for each in (key.field.annotation, *get_args(key.field.annotation)) if get_origin(each) is Literal]
     choices, text = [f"`{c}`" for each in literals for c in get_args(each)], " ".join(key.field.description.split())
-    return text if all(choice in text for choice in choices) else f"{text} One of {', '.join(choices)}."
+    if not all(choice in text for choice in choices):
+        text += f" It is one of {', '.join(choices)}."
+    section = Config.model_fields[key.name.partition(".")[0]]
+    return f"{text} †" if MAY_CHANGE in [*key.field.metadata, *section.metadata] else text
 
 
 def section(name, keys):
@@ -59,7 +63,8 @@ def section(name, keys):
 def page():
     keys = sorted(all_keys(), key=lambda key: "." in key.name)
     sections = groupby(keys, key=lambda key: key.name.partition(".")[0] if "." in key.name else "")
-    lines = [line for name, own in sections for line in section(name, own)]
+    lines = ["\nA resumed run may change the keys that are marked †. All others must stay as they were."]
+    lines += [line for name, own in sections for line in section(name, own)]
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 

@@ -1,5 +1,5 @@
 # One policy for terminal, SWE and tau2 tasks, small enough for a laptop. See docs/scaling.md.
-#   pip install 'longrein[swe,tau2]' && longrein init swe examples/swe && longrein train examples/mix.yaml
+#   pip install '.[swe,tau2]' && longrein init swe examples/swe && longrein train examples/mix.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 mix:

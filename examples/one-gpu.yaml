@@ -1,6 +1,6 @@
 # Terminal tasks on one GPU of 24 GB. vLLM and the learner take turns on it: the server sleeps while the learner works.
 # The host needs about 20 GB, for the sleeping server's weights and the longest path's keys.
-# It has never met a GPU: see docs/gpu.md.
+# It has not been tested on a GPU: see docs/gpu.md.
 #   longrein train examples/one-gpu.yaml engine.python=vllm-env/bin/python
 # With no vLLM, take engine.kind=embedded. For tasks of your own, add env.train=TASKS env.val=TASKS.
 model: Qwen/Qwen3-4B

@@ -24,7 +24,7 @@ rollout:
 learner:
   steps: 9
   lr: 2.0e-5
-  warm_start: # It teaches the form of a tool call, on two of the eight kinds. RL must find the rest.
+  warm_start: # SFT teaches the form of a tool call on two of the eight kinds of task. RL must learn the rest.
     only: ["*-folder", "*-delete"]
     steps: 3
     lr: 5.0e-5

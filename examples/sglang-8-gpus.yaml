@@ -1,5 +1,5 @@
-# Terminal tasks on one machine with 8 GPUs: SGLang samples on four of them, ahead of the learner on the first four.
-# It has never met a GPU: see docs/scaling.md.
+# Terminal tasks on one machine with 8 GPUs: asynchronous rollout on four with SGLang, and training on the others.
+# It has not been tested on a GPU: see docs/scaling.md.
 #   longrein train examples/sglang-8-gpus.yaml env.train=TASKS env.val=TASKS engine.python=sglang-env/bin/python
 model: Qwen/Qwen3-8B
 

@@ -48,7 +48,7 @@ async def play_once(gateway, env, agent, sandbox=None, seed=0):
 
 
 async def play_reference(env, agent, sandbox=None):
-    async with Reference().open() as teacher, Gateway(teacher).listening(GatewayConfig()) as gateway:
+    async with Reference().open() as backend, Gateway(backend).listening(GatewayConfig()) as gateway:
         return await play_once(gateway, env, agent, sandbox)
 
 

@@ -25,7 +25,7 @@ from tests.tiny import reference_model
 
 @pytest.fixture(autouse=True)
 def quick_pulse(monkeypatch):
-    monkeypatch.setattr("longrein.engines.servers.pool._PULSE", 0.05)
+    monkeypatch.setattr("longrein.engines.servers.pool._PING_INTERVAL", 0.05)
 
 
 @pytest.fixture(scope="module")

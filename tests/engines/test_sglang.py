@@ -63,7 +63,7 @@ async def test_a_reply_that_met_nan_logits_is_a_fault(model):
             return "nan" if len(entries) == 3 else finish, entries
 
     async with serving(Diverged(model.folder).app()) as url, Sglang(urls=url).open(model) as engine:
-        with pytest.raises(Fault, match="met NaN logits"):
+        with pytest.raises(Fault, match="computed NaN logits"):
             await engine.generate(PROMPT, Sampling(3))
 
 

@@ -112,7 +112,7 @@ async def test_the_counts_add_up_no_fault_is_scored_and_nothing_grows(templates,
             with RunFolder(tmp_path / "run").writing("train") as database:
                 for step in range(rounds):
                     groups = await scheduler.play(Round("train", step, env.load("val") * (size // 10), 10, RULES))
-                    scheduler.account_for_voids(groups)
+                    scheduler.check_voids(groups)
                     database.add(step, [episode for group in groups for episode in group], {})
                     await eventually(lambda: len(trainer.children(recursive=True)) <= family + 1)
                     gc.collect()

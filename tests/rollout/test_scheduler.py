@@ -22,14 +22,14 @@ from tests.records import episode, task_ref
 PASSED, VOID = Result("done", Grade(1.0, True)), Result("void", None, "the sandbox did not start")
 
 
-class Lines:
+class Sessions:
     @contextmanager
     def open(self, rules):
         yield SimpleNamespace(rules=rules, calls=[], endpoint=Endpoint("", "", native_tools=True))
 
 
 def scheduler(runner, **settings):
-    return Scheduler(RolloutConfig(**settings), Lines(), runner, Progress())
+    return Scheduler(RolloutConfig(**settings), Sessions(), runner, Progress())
 
 
 def round_of(tasks="a", step=1):
@@ -45,7 +45,7 @@ async def test_a_void_episode_is_retried_and_then_left_out_and_named(failures, r
 
     playing = scheduler(runner, concurrency=1)
     [group] = await playing.play(round_of())
-    playing.account_for_voids([group])
+    playing.check_voids([group])
     assert [episode.reward for episode in group] == rewards
     assert ("a: 1 void: the sandbox did not start" in caplog.text) == (None in rewards)
 
@@ -56,7 +56,7 @@ async def test_when_most_are_void_the_job_stops_with_the_cause():
 
     playing = scheduler(runner)
     with pytest.raises(JobError, match="16 of the last 24 episodes were void: the sandbox did not start"):
-        playing.account_for_voids(await playing.play(round_of("abc")))
+        playing.check_voids(await playing.play(round_of("abc")))
 
 
 async def test_concurrency_is_bounded_and_each_episode_has_a_seed_of_its_own_that_repeats():

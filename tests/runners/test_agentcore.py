@@ -127,8 +127,8 @@ async def test_our_worker_ends_an_episode_that_the_trainer_has_given_up(s3, temp
     with worker(tmp_path, *job) as url:
         config = RunnerConfig(kind="agentcore", url=url, bucket=BUCKET)
         async with open_agentcore(config, "test") as runner, scripted_gateway(templates("qwen3"), ["Hi."]) as (g, _):
-            with g.open(Rules(0, 1.0, 8)) as line:
-                result = await runner.play({}, Hints("val-0", "val"), line, 0.5)
+            with g.open(Rules(0, 1.0, 8)) as session:
+                result = await runner.play({}, Hints("val-0", "val"), session, 0.5)
             assert (result.outcome, status_of(url)) == ("void", "HealthyBusy")
             await eventually(lambda: status_of(url) == "Healthy")
 
@@ -152,14 +152,14 @@ async def test_our_worker_ends_an_episode_that_the_trainer_has_given_up(s3, temp
 async def test_the_gateways_record_says_whose_fault_a_failure_was(app, templates, payload, reply, expected):
     config = RunnerConfig(kind="agentcore", url=app, bucket=BUCKET, require="reward_info")
     async with open_agentcore(config, "test") as runner, scripted_gateway(templates("qwen3"), [reply]) as (gateway, _):
-        with gateway.open(Rules(0, 1.0, 8, max_calls=2)) as line:
-            assert ending(await runner.play(payload, Hints(), line, 2 if "sleep" in payload else 60)) == expected
+        with gateway.open(Rules(0, 1.0, 8, max_calls=2)) as session:
+            assert ending(await runner.play(payload, Hints(), session, 2 if "sleep" in payload else 60)) == expected
 
 
 async def test_deployed_sessions_keep_to_the_rate_and_are_all_stopped(app, templates, monkeypatch):
     async def episode(payload):
-        with gateway.open(Rules(0, 1.0, 8)) as line:
-            return ending(await runner.play(payload, Hints(), line, 60))
+        with gateway.open(Rules(0, 1.0, 8)) as session:
+            return ending(await runner.play(payload, Hints(), session, 60))
 
     service, config = AgentCoreService(app, throttle=2), RunnerConfig(kind="agentcore", arn=ARN, bucket=BUCKET, rate=8)
     async with service.serving() as url, scripted_gateway(templates("qwen3"), ["ab"]) as (gateway, _):
@@ -191,10 +191,10 @@ async def test_a_runner_that_cannot_work_is_named_at_the_start(app, runner, caus
 
 def test_the_workers_image_pins_all_of_our_dependencies_but_the_models():
     root = Path(__file__).parents[2]
-    pins = [Requirement(line) for line in (root / "deploy/worker/requirements.txt").read_text().splitlines()[2:]]
+    pins = [Requirement(session) for session in (root / "deploy/worker/requirements.txt").read_text().splitlines()[2:]]
     pinned = {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in pins}
     project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
-    extras = [line for extra in ("tau2", "aws", "strands") for line in project["optional-dependencies"][extra]]
+    extras = [session for extra in ("tau2", "aws", "strands") for session in project["optional-dependencies"][extra]]
     needed = map(Requirement, [*project["dependencies"], *extras])
     lacking = {need.name for need in needed if pinned.get(need.name, "0") not in need.specifier}
     assert lacking == {"torch", "transformers", "huggingface-hub", "safetensors", "matplotlib", "plotly"}

@@ -10,7 +10,7 @@ import pytest
 import longrein
 from longrein.config.schema import load_config
 from longrein.jobs.compare import compare
-from longrein.tasks.hashing import own_sources
+from longrein.tasks.hashing import user_sources
 from longrein.tasks.inputs import describe_inputs, differences
 from longrein.tasks.mix import load_mix
 from longrein.training.resume import fingerprint
@@ -117,7 +117,7 @@ def test_a_users_code_is_the_file_and_what_it_imports_of_its_own(tmp_path):
         tmp_path, env_py="import json, numpy, longrein\ndef grade():\n    from grading.rules import LIMIT", other_py=""
     )
     write(tmp_path / "grading", rules_py="from . import words", words_py="import env")
-    found = {path.relative_to(tmp_path).as_posix() for path in own_sources(str(tmp_path / "env.py"))}
+    found = {path.relative_to(tmp_path).as_posix() for path in user_sources(str(tmp_path / "env.py"))}
     assert found == {"env.py", "grading/rules.py", "grading/words.py"}
 
 

@@ -1,4 +1,4 @@
-"""From groups of graded episodes to the calls to train on, each with its episode's advantage."""
+"""Advantage estimation (GRPO): it turns groups of graded episodes into the model calls to train on."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def advantages(rewards: Sequence[Reward], config: AlgorithmConfig) -> list[float
 
 
 def examples(groups: Sequence[Group], config: AlgorithmConfig = _GRPO) -> list[Example]:
-    """Calls whose advantage is 0 count in the weights. With no KL term they are left out, since their gradient is 0."""
+    """Build an RL batch. A call with advantage 0 counts in the weights, but is left out unless there is a KL loss."""
     graded = [(e, Reward(e.grade.reward, number)) for number, group in enumerate(groups) for e in group if e.grade]
     tokens, batch = sum(_tokens(episode) for episode, _ in graded), []
     of_calls = iter(_advantages_of_calls(graded, config))
@@ -58,7 +58,7 @@ def examples(groups: Sequence[Group], config: AlgorithmConfig = _GRPO) -> list[E
 
 
 def sft_examples(episodes: Sequence[Episode]) -> list[Example]:
-    """Plain likelihood, which is the policy gradient with every advantage 1."""
+    """Build an SFT batch. Maximum likelihood is the policy gradient with every advantage set to 1."""
     calls = [call for episode in episodes for call in episode.calls if len(call.reply.ids)]
     tokens = sum(len(call.reply.ids) for call in calls)
     return [Example(call, 1.0, 1 / tokens) for call in calls]

@@ -100,9 +100,9 @@ def prepare(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun 
 def serve(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
     """Serve the model through the gateway, to try an agent by hand. Ctrl-C stops it and stores the episode."""
     config = read_config(arguments, dry_run, as_json)
-    from longrein.jobs.serve import Serving, serve
+    from longrein.jobs.serve import ServerInfo, serve
 
-    def announce(server: Serving) -> None:
+    def announce(server: ServerInfo) -> None:
         urls = {"OPENAI": server.base_url, "ANTHROPIC": server.base_url.removesuffix("/v1")}
         exports = (f"export {api}_BASE_URL={url} {api}_API_KEY={server.api_key}" for api, url in urls.items())
         _print(server, exports, as_json)

@@ -16,7 +16,7 @@ def init(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="The environment: terminal, swe, tau2 or custom.")],
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The folder to write to.")] = Path(),
 ) -> None:
-    """Write longrein.yaml and sample tasks that run as they are. Never overwrites."""
+    """Write a longrein.yaml and sample tasks that are ready to run. No file is ever overwritten."""
     kinds = sorted(path.name for path in _TEMPLATES.iterdir() if path.is_dir())
     if kind not in kinds:
         raise InputError(f"there is no template for {kind!r}; take {', '.join(kinds)}")

@@ -1,4 +1,4 @@
-"""The arguments and the output that the commands share."""
+"""The arguments and options that the commands share."""
 
 import glob
 import json
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def _complete(incomplete: str) -> list[str]:
-    """Config files and keys."""
+    """Complete the names of config files and keys in a shell."""
     from longrein.config.keys import all_keys
 
     paths = [path for path in glob.glob(f"{glob.escape(incomplete)}*") if path.endswith((".yaml", ".yml"))]
@@ -25,13 +25,13 @@ Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [key=value ...]",
-        help="A config file, by default the starter's, and values that override it.",
+        help="A YAML config, and key=value pairs that override it. Without a file, the starter config is used.",
         show_default=False,
         autocompletion=_complete,
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved config, and do nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved config, and exit without running.")]
 
 
 def read_config(arguments: Sequence[str] | None, dry_run: bool = False, as_json: bool = False) -> "Config":

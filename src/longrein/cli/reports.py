@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from longrein.jobs.check import Checked
-    from longrein.jobs.convert import Converted
+    from longrein.jobs.check import CheckResult
+    from longrein.jobs.convert import ConvertResult
     from longrein.jobs.doctor import Diagnosis
-    from longrein.jobs.evaluate import Evaluated
-    from longrein.jobs.prepare import Prepared
-    from longrein.jobs.train import Trained
+    from longrein.jobs.evaluate import EvalResult
+    from longrein.jobs.prepare import PrepareResult
+    from longrein.jobs.train import TrainResult
     from longrein.rollout.uncertainty import Comparison, Interval
 
 _EXAMPLE_CHARACTERS = 600
@@ -26,7 +26,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
-def training(result: "Trained") -> Iterator[str]:
+def training(result: "TrainResult") -> Iterator[str]:
     from longrein.runs.example import before_and_after
 
     if len(result.val) > 1:
@@ -41,7 +41,7 @@ def training(result: "Trained") -> Iterator[str]:
     yield f"See its curves and episodes: longrein view {shlex.quote(result.out)}"
 
 
-def check(result: "Checked") -> Iterator[str]:
+def check(result: "CheckResult") -> Iterator[str]:
     """Each task that is not sound gets a row. Its cause and its log get lines of their own, so that neither is cut."""
     unsound = [finding for finding in result.tasks if finding.status != "sound"]
     width = max([4, *(len(finding.id) for finding in unsound)])
@@ -66,19 +66,19 @@ def diagnosis(result: "Diagnosis") -> Iterator[str]:
             yield f"  {'ok' if each.ok else 'no':4}{each.name:12}{each.detail}".replace("\n", "\n" + " " * 18)
 
 
-def preparation(result: "Prepared") -> Iterator[str]:
+def preparation(result: "PrepareResult") -> Iterator[str]:
     facts = {"Tasks ready": str(result.tasks), "Tasks that failed": ", ".join(result.failed), "Model": result.model}
     return (f"{name}: {value}" for name, value in facts.items() if value)
 
 
-def conversion(result: "Converted") -> list[str]:
+def conversion(result: "ConvertResult") -> list[str]:
     lines = [*result.notes, "", "Not carried over:"]
     for reason in dict.fromkeys(result.left_out.values()):
         lines += [f"  {reason}:", *(f"    {key}" for key, cause in result.left_out.items() if cause == reason)]
     return ["".join(c if c.isprintable() else "?" for c in line) for line in lines]
 
 
-def evaluation(result: "Evaluated", k: int) -> Iterator[str]:
+def evaluation(result: "EvalResult", k: int) -> Iterator[str]:
     rows = [(t.task, _number(t.mean_reward), f"{t.passed}/{t.episodes - t.void}", str(t.void)) for t in result.tasks]
     yield from _table([("task", "reward", "passed", "void"), *rows])
     if result.mean_reward is None:

@@ -30,7 +30,7 @@ class ConfigFile:
         self._overrides = overrides
         self._overridden: list[Key] = []
         self._tree = self._parse()
-        self._own: Any = OmegaConf.to_container(self._tree)
+        self._in_file: Any = OmegaConf.to_container(self._tree)
         for override in overrides:
             self._apply(override)
 
@@ -52,17 +52,17 @@ class ConfigFile:
         names = re.findall(r"\$\{\s*oc\.env:\s*(\w+)", "\n".join([self._text, *self._overrides]))
         return {name: os.environ[name] for name in names if name in os.environ}
 
-    def own_value(self, key: Key) -> Any:
+    def value_in_file(self, key: Key) -> Any:
         """What the file itself says, before the overrides."""
-        value: Any = self._own
+        value: Any = self._in_file
         for part in key:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
-    def loosely(self, key: Key) -> Any:
+    def resolve_leniently(self, key: Key) -> Any:
         """One value, resolved as far as it can be. What is missing stays ???, and a variable stays its name."""
         tree: Any = self._tree
-        written, node = reduce(getitem, key, self._own), reduce(getitem, key[:-1], tree)
+        written, node = reduce(getitem, key, self._in_file), reduce(getitem, key[:-1], tree)
         if not isinstance(written, str) or "${" not in written or "oc.env" in written:
             return written
         try:

@@ -39,7 +39,7 @@ def _within(section: type[Settings], prefix: str, kind: str | None) -> Iterator[
 
 
 def _section_in(annotation: Any) -> type[Settings] | None:
-    """A list's items have no keys of their own, and a teacher's are those of `engine`."""
+    """A list's items have no keys of their own, and a chat backend's are those of `engine`."""
     options = [annotation] if get_origin(annotation) is tuple else [annotation, *get_args(annotation)]
     sections = (each for each in options if isinstance(each, type) and issubclass(each, Settings))
     return next((section for section in sections if section is not ChatBackend), None)

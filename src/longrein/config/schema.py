@@ -35,11 +35,11 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class Part(Settings):
-    """One of the jobs in a mix. Its sections are whole: what it leaves out has come from the config's own."""
+    """One part of a mix. Its sections are complete, since what it leaves out is filled in from the top level."""
 
     name: Annotated[str, Field(pattern=r"^[\w-]+$", coerce_numbers_to_str=True)]
     weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1
-    """Its share of the steps' tasks, against the other parts'."""
+    """This part's share of each step's tasks, relative to the weights of the other parts."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]
     agent: SerializeAsAny[Agent]
     sandbox: SerializeAsAny[SandboxConfig]
@@ -47,20 +47,20 @@ class Part(Settings):
 
 class Config(Settings):
     model: PathOrName | None = None
-    """A hub name, a model folder, or a run folder for its latest checkpoint. It needs safetensors weights and a chat
-    template. A hub name that is in the hub's cache is not fetched again."""
+    """The model to train: a Hugging Face name, a model folder, or a run folder for its latest checkpoint. It needs
+    safetensors weights and a chat template. A model in the Hugging Face cache is not downloaded again."""
     out: MayChange[LocalPath]
-    """The run folder. By default runs/<the config's name>."""
+    """The run folder, for checkpoints, episodes, metrics and the log. The default is runs/<the config's name>."""
     seed: int = 0
-    """Decides the order of tasks, and each call's sampling."""
+    """The random seed, which decides the order of tasks and the sampling of each model call."""
     device: MayChange[Device] = "auto"
-    """Where the learner and the embedded engine compute."""
+    """The kind of device that the learner and the embedded engine run on."""
     precision: Precision = "auto"
-    """What matrices are multiplied in. `auto` takes bf16 on CUDA and NPU devices, and on CPUs where it is faster:
-    AMD's with AVX-512 BF16, and Intel's with AMX."""
+    """Mixed precision: the type in which matrices are multiplied. `auto` picks bf16 on CUDA and NPU devices, and on the
+    CPUs where it is faster, which are AMD's with AVX-512 BF16 and Intel's with AMX."""
     fp32_lm_head: bool = False
-    """Whether the learner and the engine compute logits in fp32 while the rest is bf16. It narrows the gap between
-    their logprobs."""
+    """Whether the learner and the engine compute logits in fp32 while the rest is bf16. It reduces the
+    training-inference mismatch of their logprobs."""
     trace: MayChange[bool] = False
     """Whether `train` writes a timeline for Perfetto into the run folder."""
     env: SerializeAsAny[SkipValidation[Environment[Any]]]  # pydantic would remake a subclass as its generic base
@@ -74,14 +74,14 @@ class Config(Settings):
     checkpoint: MayChange[CheckpointConfig] = CheckpointConfig()
     tracking: MayChange[TrackingConfig] = TrackingConfig()
     mix: tuple[Part, ...] = ()
-    """Several jobs for one policy: a list of `{name, weight, env, agent, sandbox}`."""
+    """Multi-task training: a list of `{name, weight, env, agent, sandbox}`, whose tasks all train one policy."""
 
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def parts(self) -> dict[str, "Config"]:
-        """By name, a config for each job in the mix. Without one, this config under the empty name."""
+        """Return a config for each part of the mix, by name. With no mix, this config has the empty name."""
         sections = {part.name: {key: getattr(part, key) for key in _MIXED} for part in self.mix}
-        return {name: self.model_copy(update={**own, "mix": ()}) for name, own in sections.items()} or {"": self}
+        return {name: self.model_copy(update={**values, "mix": ()}) for name, values in sections.items()} or {"": self}
 
     def written(self) -> dict[str, Any]:
         """Plain data that loads as this config again. What may be a secret stands as its variable's name."""
@@ -139,7 +139,7 @@ def _build_section(file: ConfigFile, at: Key, values: Any, default: str, above: 
     if above is not None:
         shared = above if kind == default else BASES[str(at[-1])][0].model_fields.keys() - TaskFilters.model_fields
         values = {key: value for key, value in above.items() if key in shared} | values
-    elif kind != (file.own_value((*at, "kind")) or default):
+    elif kind != (file.value_in_file((*at, "kind")) or default):
         values = {k: v for k, v in values.items() if k in cls.model_fields or file.is_overridden((*at, k))}
     section = _validate(file, cls, {**values, "kind": located_in(kind)}, at)
     for name, model in (field for field in section if isinstance(field[1], AuxiliaryModel)):

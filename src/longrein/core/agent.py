@@ -82,21 +82,21 @@ class Agent(Settings, ABC):
 
     kind: str
     max_calls: PositiveInt = 100
-    """Model calls in an episode, those of subagents included. The gateway enforces it."""
+    """The most model calls in an episode, including those of subagents. The gateway enforces it."""
     timeout: Seconds | None = None
-    """The agent's time, not counting its set-up, or waits for the model or a CPU. By default the task's own, or else
-    1800."""
+    """The agent's time limit for an episode, in seconds. Its set-up and its waits for the model or a CPU do not count.
+    The default is the task's own limit, or else 1800."""
     command_timeout: Seconds = 300
-    """The time for one tool call."""
+    """The time limit for one tool call, in seconds."""
     tools: OneOrMany[str] = ()
-    """The tools to offer, by the names that the agent has for them. By default all."""
+    """The tools to offer the model, under the agent's names for them. The default is all of them."""
     prompts: Annotated[tuple[Prompt, ...], BeforeValidator(as_list), Field(min_length=1)] = (Prompt(),)
-    """A list of `{system, user}`, of which an episode gets one. `system` replaces the agent's own. `user` is the first
-    message, and holds `{task}`."""
+    """Prompt templates: a list of `{system, user}`, of which each episode gets one. `system` replaces the agent's own
+    system prompt. `user` is the first message, and must contain `{task}`."""
     rename_tools: Annotated[dict[ToolName, Choices], AfterValidator(_unshared)] = {}
-    """For a tool's name, what the model sees in its place: one name, or a list of which an episode gets one."""
+    """Maps a tool's name to the name that the model sees, or to a list from which each episode gets one."""
     vary: Literal["per_task", "random"] = "per_task"
-    """Whether a task always gets the same prompt and names, or each episode draws its own."""
+    """Whether a task always gets the same prompt and tool names (`per_task`), or each episode draws (`random`)."""
 
     needs_sandbox: ClassVar[bool] = True
     """Whether it may start one, where the World has none."""
@@ -115,7 +115,7 @@ class Agent(Settings, ABC):
         return action
 
     def variant(self, task: str, seed: int) -> Self:
-        """This agent as one episode has it: with one prompt, and one name for each tool."""
+        """Return this agent as one episode uses it, with a single prompt and a single name for each tool."""
         draw = random.Random(task if self.vary == "per_task" else seed).choice
         prompt, names = draw(self.prompts), {tool: (draw(names),) for tool, names in self.rename_tools.items()}
         return self.model_copy(update={"prompts": (prompt,), "rename_tools": names})

@@ -12,25 +12,25 @@ from longrein.core.settings import Kind, MayChange, PathOrName, Seconds, Setting
 
 class AuxiliaryModel(Settings):
     kind: Kind = "embedded"
-    """A kind of `engine`: `embedded` for a frozen model in this process, `openai`, `bedrock`, or your own class."""
+    """The engine kind: `embedded` for a frozen model in this process, `openai`, `bedrock`, or your own class."""
     model: PathOrName | None = None
-    """For `embedded`, by default the job's model as it is before training."""
+    """The model's name or folder. For `embedded`, the default is the job's model as it is before training."""
     base_url: MayChange[Url | None] = None
-    """For `openai`."""
+    """The base URL of the API, which `openai` requires."""
     api_key_env: str | None = None
-    """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""
+    """The environment variable that holds the API key. The default is OPENAI_API_KEY, if that is set."""
     region: MayChange[str | None] = None
-    """For `bedrock`, which takes boto3's credentials."""
+    """The AWS region for `bedrock`, which uses boto3's credentials."""
     temperature: NonNegativeFloat = 0.0
-    """0 takes the likeliest token."""
+    """The sampling temperature. 0 is greedy decoding."""
     max_tokens: PositiveInt = 1024
-    """The most in one reply."""
+    """The most tokens in one reply."""
     extra: dict[str, Any] = {}
-    """More fields for each request, or for `embedded` the chat template's variables."""
+    """Extra fields for each request. For `embedded`, these are the chat template's keyword arguments."""
     timeout: MayChange[Seconds] = 600
-    """The time for one request."""
+    """The time limit for one request, in seconds."""
     attempts: MayChange[PositiveInt] = 8
-    """How often a request is sent while the API is throttled or down."""
+    """The most times that a request is sent while the API is throttled or down."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -20,7 +20,7 @@ Tool = Mapping[str, Any]
 
 MAX_DEPTH, MAX_VALUES = 100, 100_000
 """Of JSON from an agent or a model. Twice that depth can still be rendered and stored."""
-_CHARACTERS_A_TOKEN = 4
+_CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Rules:
     max_calls: int | None = None
     top_p: float = 1.0
     tool_names: Mapping[str, str] = field(default_factory=dict)
-    """What the model sees in place of the agent's names."""
+    """The names that the model sees instead of the agent's names for its tools."""
     reference: Sequence[Action] = ()
     """The task's solution, for a session that needs it."""
 
@@ -71,17 +71,17 @@ class Response:
     def without_tokens(
         cls, request: Request, message: Message, *, cut: bool = False, usage: tuple[int, int] = (0, 0)
     ) -> "Response":
-        """A teacher's answer, with its usage estimated."""
+        """Make a chat backend's answer. The prompt and reply tokens that `usage` lacks are estimated."""
         call = Call(as_tokens([]), Unsampled.of(as_tokens([])), 1.0, [*request.messages, message], request.tools)
         return cls(call, cut, usage[0] or request.estimate_tokens(), usage[1] or _estimate(message))
 
 
 def _estimate(data: object) -> int:
-    return len(orjson.dumps(data)) // _CHARACTERS_A_TOKEN
+    return len(orjson.dumps(data)) // _CHARACTERS_PER_TOKEN
 
 
 class Responder(ABC):
-    """Messages in, a message out."""
+    """Answers a chat request with a message. It may be the policy, a chat backend or an auxiliary model."""
 
     native_tools = True
     """Whether the model's own chat template knows tools."""
@@ -98,7 +98,7 @@ class Responder(ABC):
 
 
 class ChatBackend(Settings, ABC):
-    """An `engine` section that answers in place of the model. With no logprobs, it serves eval and warm starts."""
+    """An `engine` that answers with messages instead of tokens. With no logprobs, it serves evals and SFT."""
 
     kind: str
 

@@ -54,7 +54,7 @@ class Model:
 class Sampling:
     max_tokens: int
     temperature: float = 1.0
-    """0 takes the likeliest token."""
+    """0 is greedy decoding."""
     top_p: float = 1.0
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
@@ -87,7 +87,7 @@ class Sample:
 
 
 class Unsampled(Sample):
-    """A reply that a teacher gave. It has no logprobs and no versions."""
+    """A reply that a chat backend gave. It has no logprobs and no versions."""
 
     def __post_init__(self) -> None:
         pass
@@ -135,9 +135,9 @@ class EngineConfig(Settings, ABC):
 
     @property
     def servers(self) -> int:
-        """How many there are whose logprobs are compared with the learner's before training."""
+        """The number of servers that the logprob check compares with the learner before training."""
         return 0
 
     def untempered_fix(self) -> str:
-        """What to do if its logprobs leave out the temperature."""
+        """Say how to fix a server whose logprobs ignore the sampling temperature."""
         return ""

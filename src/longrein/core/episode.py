@@ -48,17 +48,17 @@ class Episode:
     """Why it is void, or what the agent said as it failed."""
     seconds: float = 0.0
     group: int = 0
-    """Its group's place among those of the step."""
+    """The index of its group within the step."""
     sample: int = 0
-    """Its place in the group."""
+    """Its index within the group."""
     trained: bool = False
     """Whether it was given to the learner."""
     stderr: str = ""
-    """The start and the end of the agent's."""
+    """The start and the end of the agent's standard error."""
     usage: Mapping[str, int] = field(default_factory=dict)
     """What its Worlds used, also those of void attempts."""
     phases: Sequence[Phase] = ()
-    """Of all its attempts. They are not stored."""
+    """The timeline of all its attempts. It is not stored."""
 
     @property
     def reward(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The three ways in which longrein fails, told apart by whose move is next."""
+"""The three kinds of failure: the user's input, the whole job, and a single episode."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -18,9 +18,9 @@ class TaskFilters(Settings):
     exclude: Names = ()
     """Leave out the tasks whose ids match one of these ids or globs."""
     limit: PositiveInt | None = None
-    """Of the tasks that the other filters leave, take the first so many of each split."""
+    """Take only this many tasks from the start of each split, after the other filters."""
     check_report: LocalPath | None = None
-    """A report of `longrein check`. The tasks that it did not find sound are left out."""
+    """The path of a report from `longrein check`. The tasks that it did not find sound are left out."""
 
 
 def matches(patterns: Iterable[str], ids: Collection[str]) -> dict[str, list[str]]:

@@ -90,7 +90,7 @@ class Process(Protocol):
 class Sandbox(Protocol):
     """A disposable root. Its methods raise Fault when the runtime fails, and SandboxLost when it is gone.
 
-    It may have a `pace`, which slows its time limits while it waits for a CPU: see `core.clock`.
+    It may have a `pace`, which slows its time limits while it waits for a CPU: see `system.clock`.
     """
 
     @property
@@ -188,27 +188,29 @@ class SandboxConfig(Settings, ABC):
 
     kind: str
     network: Network = "none"
-    """The agent's network. `outbound` opens the internet, but not the host's loopback."""
+    """The agent's network access. `outbound` opens the internet, but not the host's loopback."""
     test_network: Network | None = None
-    """The tests' network. By default `outbound`, since most test scripts download tools, and `network` on `host`."""
+    """The tests' network access. The default is `outbound`, since most test scripts download tools. On the image
+    `host`, the default is the value of `network`."""
     memory: Size = ByteSize(4 * 2**30)
-    """The memory of one sandbox. Past it, the largest process is killed."""
+    """The memory limit of one sandbox. If it is exceeded, the largest process is killed."""
     processes: PositiveInt = 2048
-    """Its processes and threads. Past it, the sandbox ends; under Docker, the fork fails."""
+    """The limit on a sandbox's processes and threads. Exceeding it ends the sandbox, or in Docker fails the fork."""
     disk: Size = ByteSize(10 * 2**30)
-    """What it may write. Past it, the sandbox ends or the write fails."""
+    """The limit on what one sandbox writes to disk. Exceeding it ends the sandbox or fails the write."""
     images: dict[str, PathOrName] = {}
-    """Stand-ins for images: a name or glob, and what to use for it."""
+    """Image overrides: maps the name or glob of an image to the image to use instead."""
     env: Variables = []
-    """Variables for builds and sandboxes: NAME passes ours on, NAME=value sets one. A CA bundle is copied in."""
+    """Environment variables for builds and sandboxes. NAME passes on the host's value, and NAME=value sets one. A CA
+    bundle that a variable names is copied in."""
     hide: MayChange[OneOrMany[LocalPath]] = ()
     """Folders under /usr that the image `host` must not show. The run folder and the tasks are always hidden."""
     scratch: MayChange[LocalPath | None] = None
-    """A local disk for running sandboxes' files, except Docker's. By default the folder for temporary files."""
+    """A folder on a local disk for running sandboxes' files, except Docker's. The default is the temp folder."""
     build_timeout: Seconds | None = None
-    """The time to fetch or build one image. By default the task's own limit, or else 1800."""
+    """The time limit to pull or build an image, in seconds. The default is the task's own limit, or else 1800."""
     start_timeout: Seconds = 120
-    """The time to start one sandbox."""
+    """The time limit to start one sandbox, in seconds."""
 
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[Runtime]:

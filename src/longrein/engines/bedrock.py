@@ -20,15 +20,15 @@ class Bedrock(ChatBackend):
     model: str
     """The model's id on Bedrock. It takes boto3's credentials, and needs the extra `aws`."""
     region: str | None = None
-    """By default boto3's."""
+    """The AWS region. The default is boto3's."""
     base_url: str | None = None
-    """An endpoint other than the region's."""
+    """The URL of an endpoint to use instead of the region's."""
     extra: dict[str, Any] = {}
-    """Each request's `additionalModelRequestFields`."""
+    """The `additionalModelRequestFields` of each request."""
     timeout: MayChange[Seconds] = 600
-    """The time for one request."""
+    """The time limit for one request, in seconds."""
     attempts: PositiveInt = 8
-    """How often a request is sent while the API is throttled or down."""
+    """The most times that a request is sent while the API is throttled or down."""
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Responder]:
@@ -60,7 +60,7 @@ class _Client(Responder):
                 raise Refused(str(fault), CONTEXT_FULL) from None
             raise
         if answer.get("stopReason") == "model_context_window_exceeded":
-            raise Refused(f"The reply of {self._config.model} met the end of its context.", CONTEXT_FULL)
+            raise Refused(f"The reply of {self._config.model} reached the end of its context.", CONTEXT_FULL)
         try:
             return _incoming(request, answer)
         except LookupError:

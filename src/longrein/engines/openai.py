@@ -1,4 +1,4 @@
-"""Another model, behind any API that speaks OpenAI's Chat Completions."""
+"""A chat backend for any API that is compatible with OpenAI's Chat Completions."""
 
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -23,17 +23,17 @@ _TRANSIENT = (408, 409, 429)
 class OpenAI(ChatBackend):
     kind: str = "openai"
     base_url: Url
-    """That of any API that speaks Chat Completions."""
+    """The base URL of an API that is compatible with OpenAI's Chat Completions."""
     model: str
-    """The model's name there."""
+    """The model's name in that API."""
     api_key_env: str | None = None
-    """The variable that holds the key. By default OPENAI_API_KEY, if that is set."""
+    """The environment variable that holds the API key. The default is OPENAI_API_KEY, if that is set."""
     extra: dict[str, Any] = {}
-    """More fields for each request. They replace ours, and null removes one."""
+    """Extra fields for each request. They override longrein's, and null removes a field."""
     timeout: MayChange[Seconds] = 600
-    """The time for one request."""
+    """The time limit for one request, in seconds."""
     attempts: PositiveInt = 6
-    """How often a request is sent while the API is throttled or down."""
+    """The most times that a request is sent while the API is throttled or down."""
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Responder]:

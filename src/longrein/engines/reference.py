@@ -1,4 +1,4 @@
-"""No model: each task's reference solution, played through the agent's own tools."""
+"""A chat backend that needs no model. It replays each task's reference solution through the agent's own tools."""
 
 import re
 from collections.abc import AsyncIterator, Mapping
@@ -20,10 +20,10 @@ class Reference(ChatBackend):
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Responder]:
-        yield _Player()
+        yield _ReferenceResponder()
 
 
-class _Player(Responder):
+class _ReferenceResponder(Responder):
     needs_reference = True
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
@@ -33,7 +33,7 @@ class _Player(Responder):
         if with_tools and not request.tools:
             message = _say("The work is under way.")
         elif number < len(rules.reference):
-            message = _play(rules.reference[number], request, rules.tool_names)
+            message = _as_message(rules.reference[number], request, rules.tool_names)
         else:
             message = _say("Done.")
         return Response.without_tokens(request, message)
@@ -43,23 +43,23 @@ def _say(text: str) -> Message:
     return {"role": "assistant", "content": text}
 
 
-def _play(action: Action, request: Request, renamed: Mapping[str, str]) -> Message:
+def _as_message(action: Action, request: Request, renamed: Mapping[str, str]) -> Message:
     if action.tool == REPLY:
         return _say(action.arguments["text"])
     if action.tool == "bash" and not request.tools:
         return _say(f"```bash\n{action.arguments['command']}\n```")
-    own_names = {new: old for old, new in renamed.items()}
-    offered = {own_names.get(tool["function"]["name"], tool["function"]["name"]): tool for tool in request.tools}
+    original_names = {new: old for old, new in renamed.items()}
+    offered = {original_names.get(tool["function"]["name"], tool["function"]["name"]): tool for tool in request.tools}
     # An MCP client puts its name for the server in front.
     for name in sorted(offered, key=lambda name: (name != action.tool, not name.endswith(f"_{action.tool}"))):
         function = offered[name]["function"]
         schema = function.get("parameters") or {}
-        if (arguments := _fit(action, name, schema.get("properties") or {})) is not None:
-            return {**_say(""), "tool_calls": [tool_call(function["name"], _completed(arguments, schema))]}
+        if (arguments := _arguments_for(action, name, schema.get("properties") or {})) is not None:
+            return {**_say(""), "tool_calls": [tool_call(function["name"], _with_required(arguments, schema))]}
     raise Fault(f"the reference calls {action.tool}, and the agent's tools are: {', '.join(offered) or 'none'}")
 
 
-def _fit(action: Action, name: str, properties: Mapping[str, Any]) -> Mapping[str, Any] | None:
+def _arguments_for(action: Action, name: str, properties: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """The action's arguments for this tool, if it can do the action."""
     if action.tool != "bash":
         return action.arguments if name == action.tool or name.endswith(f"_{action.tool}") else None
@@ -70,7 +70,7 @@ def _fit(action: Action, name: str, properties: Mapping[str, Any]) -> Mapping[st
     return {keys[0]: ["bash", "-c", command] if _type(properties[keys[0]]) == "array" else command}
 
 
-def _completed(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_required(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> Mapping[str, Any]:
     """With a plain value for whatever else the tool requires, such as a description."""
     properties = schema.get("properties") or {}
     missing = {key: properties.get(key) for key in schema.get("required") or () if key not in arguments}

@@ -1,4 +1,4 @@
-"""SGLang."""
+"""The SGLang engine: how to start its server, and which routes sample and sync weights."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -66,7 +66,7 @@ class _Api:
         request = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True, "lora_path": adapter}
         match await self.http("/generate", request):
             case {"meta_info": {"finish_reason": {"matched": "NaN happened"}}}:  # it then makes up a stop token
-                raise Fault(f"{self.http.url} met NaN logits in a reply")
+                raise Fault(f"{self.http.url} computed NaN logits in a reply")
             case {"meta_info": {"finish_reason": {"type": finish}} as meta} as answer:
                 entries = meta.get("output_token_logprobs") or []  # one that was aborted in the queue has none
                 return Part(answer.get("output_ids") or [], [entry[0] for entry in entries], finish == "abort")

@@ -1,4 +1,4 @@
-"""vLLM."""
+"""The vLLM engine: how to start its server, and which routes sample and sync weights."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -11,9 +11,9 @@ class GatewayConfig(Settings):
     host: str = "127.0.0.1"
     """The address that the gateway listens on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
-    """0 takes a free one."""
+    """The port that the gateway listens on. 0 picks a free one."""
     public_url: Url | None = None
-    """The address that agents are given, where they reach the gateway through a proxy or from another machine."""
+    """The URL that agents are given, if they reach the gateway through a proxy or from another machine."""
 
     @property
     def is_private(self) -> bool:

@@ -24,7 +24,7 @@ async def read_json(request: web.Request) -> Any:
         body = await request.read()
     except web.RequestPayloadError as error:
         raise Refused(f"the request's body is malformed: {error}") from None
-    Deadline.met(request)
+    Deadline.clear(request)
     if is_too_complex(data := _parse(body)):
         raise Refused(f"the request has more than {MAX_VALUES} values, or is nested more than {MAX_DEPTH} deep")
     return data
@@ -49,7 +49,7 @@ class Deadline(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = None
 
     @staticmethod
-    def met(request: web.Request) -> None:
+    def clear(request: web.Request) -> None:
         if request.transport and isinstance(deadline := request.transport.get_protocol(), Deadline):
             deadline._stop()
 

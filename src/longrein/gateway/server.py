@@ -1,4 +1,4 @@
-"""The server. Each Line has a secret in its URL's path, since agents often hard-code their API key."""
+"""The gateway's server. Each session has a secret in its URL's path, since agents often hard-code their API key."""
 
 import asyncio
 import copy
@@ -47,7 +47,7 @@ _LONG_POLL_SECONDS = 20
 
 
 class Gateway:
-    """A SessionFactory."""
+    """The HTTP server that answers agents' model calls. As a SessionFactory, it opens a session for each episode."""
 
     def __init__(self, responder: Responder) -> None:
         self.responder = responder
@@ -94,7 +94,7 @@ class Gateway:
             session.cancel_calls()
 
     async def _control(self, request: web.Request) -> web.Response:
-        """A method of a session, for a RemoteSession. A long wait answers null, and is then asked again."""
+        """Call a session's method for a RemoteSession. It is a long poll: after a null answer, ask again."""
         session, arguments, result = self._session(request, "control"), await read_json(request), None
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONG_POLL_SECONDS):
@@ -107,7 +107,7 @@ class Gateway:
         try:
             return await dialect(await read_json(request), session)
         except Refused as refusal:
-            session.note(refusal)
+            session.record_refusal(refusal)
             raise
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -142,7 +142,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         log.debug("A request failed.", exc_info=True)
         return _error(request, 500, f"the gateway failed: {error!r}", "gateway_failed")
     finally:
-        Deadline.met(request)
+        Deadline.clear(request)
 
 
 def _error(request: web.Request, status: int, message: str, code: str) -> web.Response:

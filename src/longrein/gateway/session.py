@@ -17,8 +17,8 @@ from longrein.system.clock import Clock
 
 log = logging.getLogger(__name__)
 
-_MOST_REFUSALS = 32
-"""In a row. An agent that trims its history a little at a time needs several; one that needs more is in a loop."""
+_MAX_REFUSALS = 32
+"""Refusals in a row. An agent that trims its history bit by bit needs several; one that needs more is in a loop."""
 _ENDED = "episode_ended"
 
 
@@ -33,7 +33,7 @@ class RecordingSession:
         self.was_called, self.cut, self.pace = False, False, 1.0
         self._clock: Clock | None = None
         self._refusals, self._hang_ups, self._paused = 0, 0, False
-        self._under_way: dict[int, asyncio.Task[Response]] = {}  # by the call's number
+        self._in_flight: dict[int, asyncio.Task[Response]] = {}  # by the call's number
         self._prompts = Prefixes()
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None
@@ -44,7 +44,7 @@ class RecordingSession:
 
     async def answer(self, request: Request) -> Response:
         """Cancelling stops the generation and records nothing, so the agent's retry takes the call's place."""
-        taken = self._answered | self._under_way.keys()
+        taken = self._answered | self._in_flight.keys()
         if len(taken) == self.rules.max_calls:
             self._finish("max_calls")
             raise Refused(f"The episode has made all its {self.rules.max_calls} model calls.", "max_calls")
@@ -54,10 +54,10 @@ class RecordingSession:
         seed, renaming = derive_seed(self.rules.seed, number), Renaming(self.rules.tool_names)
         request = replace(renaming.for_model(request), earlier=self.calls)
         asked = time.monotonic()
-        self._under_way[number] = asyncio.create_task(self._responder.respond(request, self.rules, seed))
+        self._in_flight[number] = asyncio.create_task(self._responder.respond(request, self.rules, seed))
         self._changed.set()
         try:
-            response = await self._under_way[number]
+            response = await self._in_flight[number]
         except Refused:
             raise
         except asyncio.CancelledError:
@@ -69,7 +69,7 @@ class RecordingSession:
             self._finish(fault)
             raise fault from None
         finally:
-            del self._under_way[number]
+            del self._in_flight[number]
             self._changed.set()
         self._answered.add(number)
         self._record(replace(response.call, times=(asked, time.monotonic())))
@@ -79,11 +79,11 @@ class RecordingSession:
     def count_tokens(self, request: Request) -> int:
         return self._responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
 
-    def note(self, refusal: Refused) -> None:
+    def record_refusal(self, refusal: Refused) -> None:
         if refusal.code == _ENDED and self.refusal:  # The one that ended it says more.
             return
         self.refusal, self._refusals = refusal, self._refusals + 1
-        if self._refusals >= _MOST_REFUSALS and self.rules.max_calls:
+        if self._refusals >= _MAX_REFUSALS and self.rules.max_calls:
             self._finish("context_full" if refusal.code == CONTEXT_FULL else "agent_error")
 
     async def set_paused(self, paused: bool) -> None:
@@ -100,7 +100,7 @@ class RecordingSession:
             self._changed.clear()
             changed = asyncio.create_task(self._changed.wait())
             try:
-                if self._under_way or self._paused or seconds is None:
+                if self._in_flight or self._paused or seconds is None:
                     await changed
                 elif not await clock.wait([changed]):
                     return "timeout"
@@ -115,7 +115,7 @@ class RecordingSession:
 
     def cancel_calls(self) -> None:
         self._finish("done")
-        for task in self._under_way.values():
+        for task in self._in_flight.values():
             task.cancel()
 
     def _note_hang_up(self, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""From the config's `model` to a folder on this machine, and to an engine that samples from it."""
+"""Finding or downloading the config's `model`, and reading its context length and vocabulary size."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ def fetch_model(config: Config) -> Path:
 
 
 def find_model(config: Config) -> Path | None:
-    """None for a hub name that has not been downloaded."""
+    """Return the model's folder, or None for a Hugging Face name that has not been downloaded."""
     if config.model is None:
         raise InputError("model: must be given, as a hub name, a model folder or a run folder")
     if os.path.isabs(config.model):
@@ -50,10 +50,12 @@ def describe_model(config: Config, folder: Path, vocabulary: int) -> Model:
     except ValueError as error:
         raise InputError(f"model: {path} is not valid JSON: {error}") from None
     data = data.get("text_config") or data
-    own, wanted = data.get("max_position_embeddings") or data.get("n_positions"), config.rollout.max_context
-    if own and wanted and wanted > own:
-        log.warning("rollout.max_context is %d, but the model's context holds %d tokens, so that applies.", wanted, own)
-    context = min(filter(None, [own, wanted]), default=_UNSTATED_CONTEXT)
+    native, wanted = data.get("max_position_embeddings") or data.get("n_positions"), config.rollout.max_context
+    if native and wanted and wanted > native:
+        log.warning(
+            "rollout.max_context is %d, but the model's context holds %d tokens, so that applies.", wanted, native
+        )
+    context = min(filter(None, [native, wanted]), default=_UNSTATED_CONTEXT)
     vocabulary = min(vocabulary, data.get("vocab_size") or vocabulary)
     return Model(
         folder, vocabulary, context, config.device, config.precision, config.out, fp32_lm_head=config.fp32_lm_head

@@ -48,13 +48,13 @@ async def open_policy(
 
 
 def model_to_sample(config: Config) -> Path | None:
-    """None where a chat backend answers, which needs no model."""
+    """Fetch the model's folder. Return None if a chat backend answers, since that needs no model."""
     return None if isinstance(config.engine, ChatBackend) else fetch_model(config)
 
 
 @asynccontextmanager
 async def open_responder(config: Config, folder: Path | None) -> AsyncIterator[Responder]:
-    """For a model that is not trained. `folder` is from `model_to_sample`."""
+    """Start the engine or chat backend of a model that is not trained. `folder` is from `model_to_sample`."""
     if isinstance(config.engine, ChatBackend):
         async with config.engine.open() as responder:
             yield responder
@@ -66,7 +66,7 @@ async def open_responder(config: Config, folder: Path | None) -> AsyncIterator[R
 
 @asynccontextmanager
 async def open_gateway(config: Config, folder: Path | None, out: Path) -> AsyncIterator[Gateway]:
-    """`out` is the job's own folder."""
+    """Start a gateway for a model that is not trained. `out` is the job's own folder."""
     async with (
         open_responder(config.model_copy(update={"out": out}), folder) as responder,
         Gateway(responder).listening(config.gateway) as gateway,

@@ -1,4 +1,4 @@
-"""Find the tasks that cannot teach: those whose reference solution fails, and those that doing nothing passes."""
+"""The `check` job finds the tasks whose reference solution fails, and those that pass when nothing is done."""
 
 import hashlib
 import os
@@ -27,21 +27,21 @@ _AGENT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
     tasks: list[Finding]
     report: str
     """The file to give as `env.check_report`. In a mix, NAME stands for each part's name."""
 
 
-async def check(config: Config, progress: Progress, *, repeat: int = 1) -> Checked:
+async def check(config: Config, progress: Progress, *, repeat: int = 1) -> CheckResult:
     """Try each task of both splits `repeat` times with its reference solution, and as often untouched."""
     if repeat < 1:
         raise InputError(f"repeat must be at least 1, got {repeat}")
     findings, folder = [], config.out / "check"
     for name, part in config.parts().items():
-        own = await _check(part, folder / name / "report.json", progress, repeat)
-        findings += [replace(finding, id=full_id(name, finding.id)) for finding in own]
-    return Checked(findings, str(folder / ("NAME" if config.mix else "") / "report.json"))
+        found = await _check(part, folder / name / "report.json", progress, repeat)
+        findings += [replace(finding, id=full_id(name, finding.id)) for finding in found]
+    return CheckResult(findings, str(folder / ("NAME" if config.mix else "") / "report.json"))
 
 
 async def _check(config: Config, report: Path, progress: Progress, repeat: int) -> list[Finding]:
@@ -75,7 +75,7 @@ async def _check(config: Config, report: Path, progress: Progress, repeat: int) 
 
 
 def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
-    """Each task with its splits. One that is in both is checked once."""
+    """Load each task with the splits that it is in. A task that is in both is checked once."""
     train, val = load_selected(config.env, "train"), load_selected(config.env, "val")
     if not train and not val:
         raise InputError("there is no task to check: set env.train or env.val, or loosen the filters")
@@ -90,7 +90,7 @@ def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
 
 
 async def _examine(task: Task | Broken, config: Config, runtime: Runtime, repeat: int) -> tuple[Finding, str]:
-    """The finding, and the text of its log."""
+    """Try one task. Return the finding, and the text of its log."""
     if isinstance(task, Broken):
         return Finding(task.id, "broken", detail=task.cause), task.cause + "\n"
     references: list[Trial] = []

@@ -1,4 +1,4 @@
-"""The `eval` job: play the `val` tasks without learning."""
+"""The `eval` job plays the `val` tasks without training."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class TaskScore:
 
 
 @dataclass(frozen=True)
-class Evaluated(Scores):
+class EvalResult(Scores):
     out: str
     mix: dict[str, Scores]
     mean_reward_interval: Interval | None
@@ -50,7 +50,7 @@ class Evaluated(Scores):
     tasks_version: str | None
 
 
-async def evaluate(config: Config, progress: Progress) -> Evaluated:
+async def evaluate(config: Config, progress: Progress) -> EvalResult:
     tasks = load_mix(config, "val", config.validation.limit)
     if not tasks:
         raise InputError("env.val: there is no task to evaluate on")
@@ -64,13 +64,13 @@ async def evaluate(config: Config, progress: Progress) -> Evaluated:
                 scheduler = Scheduler(config.rollout, gateway, runner.play, progress)
                 finished = _finished_episodes(database, round)
                 groups = await scheduler.play(round, finished=finished, on_episode=lambda e: database.add(0, [e], {}))
-        scheduler.account_for_voids(groups)
+        scheduler.check_voids(groups)
     return _summarize(config, run, groups, inputs)
 
 
 @contextmanager
 def _open_eval_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[RunFolder, Database]]:
-    """That of an unfinished eval of the same config, weights, tasks and code, or else a new one."""
+    """Open the folder of an unfinished eval with the same config, weights, tasks and code, or else a new one."""
     with ExitStack() as stack:
         for mark in sorted(config.out.glob(f"eval-*/{_UNFINISHED}"), reverse=True):
             with suppress(InputError, JobError, FileNotFoundError):  # another config's, or still running
@@ -82,7 +82,7 @@ def _open_eval_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[
                     database = stack.enter_context(run.writing("eval"))
                     break
         else:
-            run = RunFolder(config.out).beside("eval")
+            run = RunFolder(config.out).new_subfolder("eval")
             database = stack.enter_context(run.writing("eval"))
         run.write_config(config.written())
         write_inputs(run.path, inputs)
@@ -92,23 +92,25 @@ def _open_eval_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[
 
 
 def _finished_episodes(database: Database, round: Round) -> list[Episode]:
-    """What an interrupted eval has stored of this round. Void episodes are played again."""
-    database.supersede_but([str(task.id) for task in round.tasks])
+    """Load the episodes of this round that an interrupted eval has stored. Void ones are played again."""
+    database.supersede_except([str(task.id) for task in round.tasks])
     if played := list(database.episodes()):
         log.info("Resuming an eval that has played %d episodes.", len(played))
     return played
 
 
-def _summarize(config: Config, run: RunFolder, groups: Sequence[Group], inputs: Inputs) -> Evaluated:
+def _summarize(config: Config, run: RunFolder, groups: Sequence[Group], inputs: Inputs) -> EvalResult:
     rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
     tasks = [
-        TaskScore(g[0].task, len(g), sum(not e.grade for e in g), sum(e.passed for e in g), fmean(own) if own else None)
-        for g, own in zip(groups, rewards, strict=True)
+        TaskScore(
+            g[0].task, len(g), sum(not e.grade for e in g), sum(e.passed for e in g), fmean(values) if values else None
+        )
+        for g, values in zip(groups, rewards, strict=True)
     ]
-    return Evaluated(
+    return EvalResult(
         **asdict(score(groups)),
         out=str(run.path),
-        mix={name: score(own) for name, own in by_part(config, groups).items()},
+        mix={name: score(values) for name, values in by_part(config, groups).items()},
         mean_reward_interval=mean_interval(list(filter(None, rewards))),
         pass_at_k_interval=mean_interval([[task.passed > 0] for task in tasks if task.mean_reward is not None]),
         tasks=tasks,

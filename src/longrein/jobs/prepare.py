@@ -13,7 +13,7 @@ from longrein.tasks.mix import load_mix
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PrepareResult:
     tasks: int
     """How many are ready."""
     failed: list[str]
@@ -22,7 +22,7 @@ class Prepared:
     """The model's folder."""
 
 
-async def prepare(config: Config, progress: Progress) -> Prepared:
+async def prepare(config: Config, progress: Progress) -> PrepareResult:
     tasks = [*load_mix(config, "train"), *load_mix(config, "val")]
     if not tasks:
         raise InputError("there is no task to prepare: set env.train or env.val, or loosen the filters")
@@ -31,4 +31,4 @@ async def prepare(config: Config, progress: Progress) -> Prepared:
         model = await asyncio.to_thread(model_to_sample, config) if config.model else None
         ready = runnable(await runner.prepare(tasks, progress))
     kept = {id(task) for task in ready}
-    return Prepared(len(ready), [task.id for task in tasks if id(task) not in kept], str(model) if model else None)
+    return PrepareResult(len(ready), [task.id for task in tasks if id(task) not in kept], str(model) if model else None)

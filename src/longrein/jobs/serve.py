@@ -16,17 +16,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServerInfo:
     base_url: str
     api_key: str
     model: str
     out: str
 
 
-async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
+async def serve(config: Config, announce: Callable[[ServerInfo], None]) -> None:
     """Answer until cancelled, then store the episode. It samples as training does, and takes any number of calls."""
     folder = model_to_sample(config)
-    run = RunFolder(config.out).beside("serve")
+    run = RunFolder(config.out).new_subfolder("serve")
     names = config.agent.variant("serve", config.seed).tool_names
     rules = Rules(config.seed, config.rollout.temperature, config.rollout.max_reply_tokens, tool_names=names)
     with run.writing("serve") as database:
@@ -35,10 +35,10 @@ async def serve(config: Config, announce: Callable[[Serving], None]) -> None:
             with gateway.open(rules) as session:
                 started, endpoint = time.monotonic(), session.endpoint
                 try:
-                    announce(Serving(endpoint.base_url, endpoint.api_key, endpoint.model, str(run.path)))
+                    announce(ServerInfo(endpoint.base_url, endpoint.api_key, endpoint.model, str(run.path)))
                     await session.wait_for_limit(None)
                 except asyncio.CancelledError:
-                    log.debug("Stopped by hand.")
+                    log.debug("The server was stopped by the user.")
                 finally:
                     seconds = time.monotonic() - started
                     database.add(0, [Episode("serve", "val", 0, "done", None, session.calls, seconds=seconds)], {})

@@ -1,4 +1,4 @@
-"""The `train` job: check the input, set up the parts, run the loop."""
+"""The `train` job checks the input, starts each component, and runs the loop in `training/loop.py`."""
 
 import logging
 from collections.abc import Sequence
@@ -35,19 +35,19 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainResult:
     steps: int
     model: str
-    """A folder that transformers loads."""
+    """The folder of the trained model, which transformers can load."""
     val: list[dict[str, float]]
-    """`step` and `mean_reward` of each validation."""
+    """The `step` and the `mean_reward` of each validation."""
     out: str
     tasks_version: str | None
     changes: list[Change]
-    """To the tasks or the user's code, while the run was under way."""
+    """The changes to the tasks or to the user's code that were found when the run was resumed."""
 
 
-async def train(config: Config, progress: Progress) -> Trained:
+async def train(config: Config, progress: Progress) -> TrainResult:
     """Train a new run in `config.out`, or resume the one that is there."""
     train_tasks, val_tasks = _check_input(config)
     run = RunFolder(config.out)
@@ -61,7 +61,7 @@ async def train(config: Config, progress: Progress) -> Trained:
         if initial and needs_initial:
             check_initial_model(run, initial)
         run.write_config(config.written())
-        learner_config = config.learner.over(len(train_tasks), config.rollout.tasks_per_step)
+        learner_config = config.learner.with_total_steps(len(train_tasks), config.rollout.tasks_per_step)
         config = config.model_copy(update={"learner": learner_config})
         await in_own_thread(run.checkpoints.recover, config.learner.steps)
         with open_trackers(config.tracking, run.path, config.written()) as track:
@@ -73,7 +73,7 @@ async def train(config: Config, progress: Progress) -> Trained:
         assert last
         val = [{"step": step, "mean_reward": reward} for step, reward in database.metric("val_reward").items()]
         version, changes = (inputs.tasks_version, inputs.changes) if inputs else (None, [])
-        return Trained(last.step, str(last.model), val, str(run.path), version, changes)
+        return TrainResult(last.step, str(last.model), val, str(run.path), version, changes)
 
 
 def _check_input(config: Config) -> tuple[list[TaskRef], list[TaskRef]]:

@@ -22,69 +22,70 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class WarmStart(Settings):
-    """The run's first steps train by likelihood on the episodes that a teacher passes."""
+    """An SFT warm start: the run's first steps train on the teacher's successful episodes."""
 
     engine: SerializeAsAny[ChatBackend]
-    """`{kind: reference}`, which is the default, or `openai` with its keys."""
+    """The teacher: `{kind: reference}`, which is the default, or `openai` or `bedrock` with its keys."""
     steps: PositiveInt = 10
-    """They count among `learner.steps`."""
+    """The number of SFT steps. They count towards `learner.steps`."""
     lr: NonNegativeFloat | None = None
-    """By default `learner.lr`."""
+    """The learning rate of the SFT steps. The default is `learner.lr`."""
     group_size: PositiveInt = 1
-    """The teacher's episodes of each task."""
+    """The number of episodes that the teacher plays for each task."""
     only: OneOrMany[str] = ()
-    """The ids or globs of the training tasks to take. By default all."""
+    """The ids or globs of the training tasks to use for SFT. The default is all of them."""
 
 
 class Lora(Settings):
     rank: PositiveInt = 16
-    """Of each adapter."""
+    """The rank of each LoRA adapter."""
     alpha: PositiveInt = 32
-    """An adapter's output is scaled by alpha over rank."""
+    """LoRA's scaling: an adapter's output is multiplied by alpha divided by the rank."""
     targets: OneOrMany[str] = ()
-    """Names of linear layers. By default all that end in `_proj`."""
+    """LoRA's target modules, as names of linear layers. The default is all whose names end in `_proj`."""
 
 
 class LearnerConfig(AlgorithmConfig):
     steps: MayChange[PositiveInt] = 100
-    """How many the run takes in all."""
+    """The total number of training steps."""
     epochs: MayChange[PositiveFloat | None] = None
-    """Passes over the training tasks, after any warm start. It replaces `steps`."""
+    """The number of passes over the training tasks, after any warm start. It replaces `steps`."""
     lr: NonNegativeFloat = 1e-6
-    """AdamW's learning rate."""
+    """The learning rate of AdamW."""
     warmup: NonNegativeInt = 0
-    """Steps of RL over which the rate rises to `lr`."""
+    """Learning rate warm-up: the number of RL steps over which the rate rises linearly to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """It ends after the last step, so raising the steps of a run raises its rate again."""
+    """The learning rate schedule. It ends at the last step, so extending a run raises the rate again."""
     final_lr: NonNegativeFloat = 0.0
-    """What a schedule falls towards."""
+    """The learning rate towards which a linear or cosine schedule decays."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
-    """AdamW's."""
+    """AdamW's two betas, which are the decay rates of its moments."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's."""
+    """The weight decay of AdamW."""
     max_grad_norm: PositiveFloat = 1.0
-    """A longer gradient is scaled down to this."""
+    """Gradient clipping: a gradient with a larger norm is scaled down to this."""
     minibatches: PositiveInt = 1
-    """Updates in a step, each on a run of the batch's calls. All but the first cost one more forward pass."""
+    """PPO mini-batches: the number of optimiser updates in a step, each on consecutive calls of the batch. Each one
+    after the first costs an extra forward pass, for the old logprobs."""
     token_budget: MayChange[PositiveInt | None] = None
-    """Tokens whose activations are held at once. It sets the memory, and never changes the gradient. By default as many
-    as the accelerator's free memory holds, and 1,536 on a CPU."""
+    """The micro-batch size in tokens. It sets the memory for activations, and never changes the gradient. The default
+    is as many as the accelerator's free memory holds, or 1,536 on a CPU."""
     gradient_checkpointing: MayChange[bool | None] = None
-    """Whether each layer's activations are computed again in the backward pass. By default only where an accelerator
-    has no room to keep them. A model that cannot take the tree always does so for a sequence past the budget."""
+    """Whether to recompute activations in the backward pass. By default this is done only if the accelerator has no
+    room for them. A model that cannot use the token tree always does it for a sequence over `token_budget`."""
     max_gap: MayChange[PositiveFloat] = 0.3
-    """The run stops when sampler and learner differ by more than this in mean logprob."""
+    """The limit on training-inference mismatch: the run stops if the mean logprob gap is larger than this."""
     devices: MayChange[PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] = 1
-    """A count of ranks, or the ids of this machine's devices. The model is sharded over them."""
+    """The number of ranks, or a list of this machine's device ids. FSDP shards the model over them."""
     runner: MayChange[Literal["local", "ray"]] = "local"
-    """Where the ranks run."""
+    """Where the ranks run: `local` is this machine, and `ray` is a Ray cluster."""
     lora: Lora | None = None
-    """Train adapters in place of all weights. It needs the extra `lora`."""
+    """LoRA: train low-rank adapters instead of all weights. It needs the extra `lora`."""
     warm_start: WarmStart | None = None
-    """The first steps imitate a teacher."""
+    """An SFT warm start: the run's first steps train on a teacher's successful episodes."""
 
     @model_validator(mode="after")
-    def _has_places(self) -> Self:
+    def _check_devices(self) -> Self:
         if isinstance(self.devices, tuple) and self.runner == "ray":
             raise ValueError("Ray chooses the devices, so give their count")
         if isinstance(self.devices, tuple) and len(set(self.devices)) < len(self.devices):
@@ -107,11 +108,11 @@ class LearnerConfig(AlgorithmConfig):
             return self.lr * step / self.warmup
         if self.schedule == "constant":
             return self.lr
-        gone = (step - 1 - self.warmup) / (steps - self.warmup)
-        left = 1 - gone if self.schedule == "linear" else (1 + math.cos(math.pi * gone)) / 2
-        return self.final_lr + (self.lr - self.final_lr) * left
+        progress = (step - 1 - self.warmup) / (steps - self.warmup)
+        decay = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.final_lr + (self.lr - self.final_lr) * decay
 
-    def over(self, tasks: int, tasks_per_step: int) -> "LearnerConfig":
+    def with_total_steps(self, tasks: int, tasks_per_step: int) -> "LearnerConfig":
         """With `epochs` turned into `steps`."""
         if not self.epochs:
             return self

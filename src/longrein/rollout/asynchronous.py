@@ -1,4 +1,4 @@
-"""Playing the episodes of later steps while the learner works on an earlier one.
+"""Asynchronous rollout: the episodes of later steps are played while the learner works on an earlier one.
 
 Each step has its own tasks, as in synchronous training, and they start once the weights are new enough. So no token can
 be too old, no episode is dropped for being slow, and there is no queue that a resumed run would have to restore.
@@ -25,7 +25,7 @@ class AsyncRollout(Generic[T]):
         await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
     async def take(self, step: int) -> T:
-        """The engine must have the weights that this step begins with."""
+        """Start the steps that are now allowed, and await this one. The engine must have its starting weights."""
         for later in range(step, min(step + self._max_staleness, self._last) + 1):
             if later not in self._steps:
                 self._steps[later] = asyncio.create_task(self._play(later))

@@ -34,28 +34,28 @@ class Matcher(Settings):
 
 
 class RunnerConfig(Settings):
-    """Where episodes are played. All keys but `kind` and `grace` are for `agentcore`."""
+    """The `rollout.runner` section."""
 
     kind: MayChange[Kind] = "local"
-    """`local` is this machine, `ray` the nodes of a Ray cluster, and `agentcore` an app."""
+    """`local` is this machine, `ray` is a Ray cluster, `agentcore` is an app, and `file.py:Class` is your own."""
     url: MayChange[Url | None] = None
-    """An app that runs outside AgentCore."""
+    """The URL of an app that follows AgentCore's contract but runs outside it, such as `longrein worker`."""
     arn: MayChange[Annotated[str, Field(pattern=r"^arn:[\w-]+:bedrock-agentcore:[\w-]+:")] | None] = None
-    """A deployed app."""
+    """The ARN of an app that is deployed on AgentCore."""
     bucket: MayChange[str | None] = None
-    """The app writes its results to BUCKET/EXPERIMENT/, where they stay."""
+    """The S3 bucket for the app's results. They are written under BUCKET/EXPERIMENT/, and stay there."""
     experiment: str | None = None
-    """The first part of the results' keys. By default the run folder's name."""
+    """The prefix of the results' keys in S3. The default is the run folder's name."""
     region: MayChange[str | None] = None
-    """By default the ARN's, or boto3's."""
+    """The AWS region. The default is that of the ARN, or else boto3's."""
     rate: MayChange[PositiveFloat] = 25
-    """Sessions started and stopped in a second. Throttled calls are sent again."""
+    """The most AgentCore sessions that are started or stopped per second. Throttled requests are retried."""
     poll: MayChange[Seconds] = 3
-    """The longest pause between looks at S3."""
+    """The longest pause between two polls of S3 for a result, in seconds."""
     grace: MayChange[Seconds] = 300
-    """The time that an app has to give its result, once it has met a limit; or that Ray has to get a node back."""
+    """The seconds to wait for an app's result after its episode reaches a limit, or for a Ray node to return."""
     require: OneOrMany[str] = ()
-    """Fields without which a result counts as a failure of the app."""
+    """The fields that an app's result must have. A result without one counts as a failure of the app."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -68,40 +68,40 @@ class RunnerConfig(Settings):
 
 class RolloutConfig(Settings):
     tasks_per_step: PositiveInt = 8
-    """Each epoch takes every task once, in an order of its own."""
+    """The batch size, in tasks (prompts). Each epoch takes every task once, in a newly shuffled order."""
     group_size: PositiveInt = 8
-    """Episodes of each task in a step."""
+    """GRPO's group size: the number of episodes that are sampled for each task in a step."""
     concurrency: MayChange[PositiveInt] = 64
-    """Episodes that run at once."""
+    """The most episodes that run at the same time."""
     max_staleness: NonNegativeInt = 0
-    """How many steps the sampler may run ahead of the learner."""
+    """Asynchronous rollout: how many steps rollouts may run ahead of the learner. 0 is synchronous training."""
     replacements: NonNegativeInt = 0
-    """How often a group whose rewards are all equal is replaced by one of another task."""
+    """Dynamic sampling (DAPO): how many times a group with equal rewards may be replaced by another task's."""
     temperature: PositiveFloat = 1.0
-    """For training episodes. The agent's own is ignored."""
+    """The sampling temperature of training episodes. A temperature that the agent asks for is ignored."""
     max_reply_tokens: PositiveInt = 1024
-    """The most in one reply."""
+    """The maximum response length of one model call, in tokens."""
     max_context: PositiveInt | None = None
-    """Tokens in a call, prompt and reply together. By default, and at most, the model's own context."""
+    """The most tokens in one call, prompt and reply together. The model's context is the default and the limit."""
     template_args: dict[str, Any] = {}
-    """Variables for the model's chat template, such as `enable_thinking: false`."""
+    """Keyword arguments for the model's chat template, such as `enable_thinking: false`."""
     retries: NonNegativeInt = 1
-    """How often a void episode is played again."""
+    """How many times a void episode, which failed through no fault of the policy, is played again."""
     ignore: OneOrMany[Matcher] = ()
-    """Episodes that are stored, but stay out of training and of their group's baseline: matchers such as `{outcome:
-    max_calls, passed: true}` or `{verdict: test_timeout}`."""
+    """Episode masking: episodes that match an entry, such as `{outcome: max_calls, passed: true}` or `{verdict:
+    test_timeout}`, are stored, but are left out of the loss and of their group's baseline."""
     runner: Annotated[RunnerConfig, BeforeValidator(lambda value: {} if value is None else value)] = RunnerConfig()
-    """Where episodes are played. All keys but `kind` and `grace` are for AgentCore."""
+    """The runner decides where episodes are played. All its keys except `kind` and `grace` are for AgentCore."""
 
 
 class ValidationConfig(Settings):
     every: PositiveInt = 10
-    """Steps between validations. There is also one before the first step and one after the last."""
+    """The number of steps between validations. There is also one before the first step and one after the last."""
     group_size: PositiveInt = 1
-    """Episodes of each held-out task."""
+    """The number of episodes for each held-out task. It is the k of pass@k."""
     temperature: NonNegativeFloat = 1.0
-    """0 takes the likeliest token."""
+    """The sampling temperature of validation episodes. 0 is greedy decoding."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample among the likeliest tokens that hold this much of the mass."""
+    """Nucleus sampling: draw from the likeliest tokens whose probabilities add up to this."""
     limit: PositiveInt | None = None
-    """Play only the first so many tasks."""
+    """Validate on only this many tasks, taken from the start. The default is all of them."""

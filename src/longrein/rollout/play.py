@@ -20,7 +20,7 @@ from longrein.system.clock import pace_of, tick_for
 DEFAULT_TIMEOUT = 1800.0
 LONGEST_ATTEMPT = 86_400.0
 """The last resort, for an environment's own code that never returns. It is at least ten times `agent.timeout`."""
-_TURNS_A_CALL = 10
+_TURNS_PER_CALL = 10
 """An agent may answer its user without the model, and so pass by `max_calls`. It may not do so for ever."""
 
 
@@ -138,7 +138,7 @@ async def _converse(agent: Agent, world: World, session: GatewaySession, started
     async with agent.open(world, session.endpoint) as answer:
         started.set()
         message = agent.first_message(world)
-        for _ in range(_TURNS_A_CALL * agent.max_calls):
+        for _ in range(_TURNS_PER_CALL * agent.max_calls):
             reply = await answer(message)
             await session.set_paused(True)
             if (response := await world.respond(as_text(reply))) is None:

@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 
 Play = Callable[[TaskRef, Split, GatewaySession], Awaitable[Result]]
 
-_MOST_LOSSES = 3
-"""An episode that has seen more machines go may be what ends them."""
+_MAX_LOST_NODES = 3
+"""An episode that has lost more machines than this may be what crashes them, so it is not retried."""
 _RECENT = 64
-"""Whether most episodes are void is judged on the latest round, and on at least this many where there have been."""
+"""The share of void episodes is judged on the latest round, or on this many episodes if the round is smaller."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Scheduler:
                 playing.create_task(play_group(task, number))
         return [groups[number] for number in sorted(groups)]
 
-    def account_for_voids(self, groups: Sequence[Group]) -> None:
-        """Name the void episodes by task. Raises JobError if they are the most."""
+    def check_voids(self, groups: Sequence[Group]) -> None:
+        """Log the void episodes by task. Raises JobError if most of the recent episodes are void."""
         episodes = [episode for group in groups for episode in group]
         latest = [episode.detail if episode.outcome == "void" else None for episode in episodes]
         self._recent.extend(latest)
@@ -94,7 +94,7 @@ class Scheduler:
             log.warning("%s: %d void: %s", task, count, cause)
 
     def _count(self, split: Split, ended: int, begun: int) -> None:
-        """Over all rounds since there was last none under way."""
+        """Report progress over all rounds that overlap in time."""
         done, total = self._counts.get(split, (0, 0))
         done, total = self._counts[split] = (done + ended, total + begun) if done < total else (0, begun)
         if ended:
@@ -106,7 +106,7 @@ class Scheduler:
         usage: Counter[str] = Counter()
         timeline: list[Phase] = []
         voids = losses = 0
-        while voids <= self._config.retries and losses <= _MOST_LOSSES:
+        while voids <= self._config.retries and losses <= _MAX_LOST_NODES:
             began = time.monotonic()
             with self._sessions.open(replace(round.rules, seed=seed)) as session:
                 result = await self._play(task, round.split, session)
@@ -114,7 +114,7 @@ class Scheduler:
             usage.update(result.usage)
             if result.outcome != "void":
                 break
-            log.debug("%s: void: %s", task.id, result.detail)
+            log.debug("An episode of %s is void: %s", task.id, result.detail)
             voids, losses = voids + (not result.lost), losses + result.lost
         return Episode(
             task=str(task.id),  # a user's own may be a number

@@ -1,4 +1,4 @@
-"""What a round of episodes comes to."""
+"""The scores of a round of episodes: mean reward, pass@k, pass^k and sampling metrics."""
 
 from collections import Counter
 from collections.abc import Sequence

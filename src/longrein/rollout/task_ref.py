@@ -7,10 +7,10 @@ from longrein.core.world import Task
 
 @dataclass(frozen=True)
 class TaskRef(Task):
-    """Every config is a mix of one or more parts. Its `id` is unique among them all."""
+    """A task with the part of the mix that it belongs to. Its `id` is unique among all parts."""
 
     part: str
     weight: float
-    """Its part's."""
+    """The weight of its part."""
     task: Task
-    """As its environment gave it."""
+    """The task as its environment loaded it."""

@@ -1,4 +1,4 @@
-"""How far to trust a score, and a difference. The unit is the task, since a task's episodes are not independent."""
+"""Confidence intervals and paired tests. The unit is the task, since a task's episodes are not independent."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,17 @@ from statistics import fmean
 import numpy as np
 
 Interval = tuple[float, float]
-"""At 95%."""
+"""A 95% confidence interval."""
 
 _Z, _DRAWS = 1.959964, 4000
 
 
 def mean_interval(rewards: Sequence[Sequence[float]]) -> Interval | None:
-    """Of the mean over all episodes: Wilson's for rewards of 0 and 1, and else a bootstrap's. None for one task."""
+    """The mean reward's interval: Wilson's for rewards of 0 and 1, or else a bootstrap's. None for one task."""
     if len(rewards) < 2:
         return None
-    sums, counts = np.array([sum(own) for own in rewards]), np.array([len(own) for own in rewards])
-    if any(reward not in (0, 1) for own in rewards for reward in own):
+    sums, counts = np.array([sum(values) for values in rewards]), np.array([len(values) for values in rewards])
+    if any(reward not in (0, 1) for values in rewards for reward in values):
         return _bootstrap(sums, counts)
     share, tasks, episodes = float(sums.sum() / counts.sum()), len(rewards), int(counts.sum())
     variance = float(((sums - share * counts) ** 2).sum()) / episodes**2 * tasks / (tasks - 1)
@@ -37,7 +37,7 @@ def _bootstrap(sums: np.ndarray, counts: np.ndarray) -> Interval:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of the mean rewards of the tasks that both have."""
+    """A comparison of two runs' mean rewards, on the tasks that both have."""
 
     first: float
     second: float

@@ -20,7 +20,7 @@ class Runner(ABC):
     def open(cls, config: Config) -> AbstractAsyncContextManager["Runner"]: ...
 
     async def prepare(self, tasks: Sequence[TaskRef], progress: Progress) -> list[TaskRef | Broken]:
-        """Each task in its place, or else why it cannot be played."""
+        """Prepare the tasks, and return them in order. One that cannot be played is replaced by a Broken."""
         return list(tasks)
 
     @abstractmethod

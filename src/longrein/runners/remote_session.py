@@ -1,4 +1,4 @@
-"""A gateway session, as a runner on another machine has it. The gateway keeps the record, the limits and the clock."""
+"""A client for a gateway session on another machine. The gateway keeps the record, the limits and the clock."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any

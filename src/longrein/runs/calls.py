@@ -19,7 +19,7 @@ _INT, _FLOAT = "<i4", "<f4"
 def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
     recent: deque[tuple[int, Tokens]] = deque(maxlen=RECENT)
     for number, call in enumerate(calls):
-        # A teacher's calls may have no tokens. They all tie then, and the latest is the base.
+        # A chat backend's calls may have no tokens. They all tie then, and the latest is the base.
         matches = [(common_prefix(earlier, call.prompt), index) for index, earlier in recent]
         recent.append((number, call.tokens))
         tokens, base = max(matches) if matches else (0, None)

@@ -117,7 +117,7 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Checkpoint]:
-        """A place to write to."""
+        """Give a temporary checkpoint to write to. It gets its checksums and its final name when the block ends."""
         checkpoint = Checkpoint(step, self._folder / _PARTIAL)
         checkpoint.folder.mkdir(parents=True)
         try:

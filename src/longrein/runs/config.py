@@ -9,22 +9,22 @@ from longrein.core.settings import Settings
 
 class CheckpointConfig(Settings):
     every: PositiveInt = 10
-    """Steps between checkpoints. There is also one after the last step."""
+    """The number of steps between checkpoints. There is also one after the last step."""
     keep: PositiveInt = 2
-    """How many of the latest stay on disk."""
+    """The number of latest checkpoints that stay on disk."""
     keep_best: NonNegativeInt = 1
-    """How many with the best held-out reward stay too."""
+    """The number of checkpoints with the best held-out reward that also stay on disk."""
 
 
 class Wandb(Settings):
     project: str = "longrein"
-    """The project that the run is listed in."""
+    """The Weights & Biases project that the run is listed in."""
     entity: str | None = None
-    """The user or team. By default the login's own."""
+    """The Weights & Biases user or team. The default is that of the login."""
     name: str | None = None
-    """By default the run folder's."""
+    """The run's name in Weights & Biases. The default is the run folder's name."""
     mode: Literal["online", "offline"] | None = None
-    """By default as wandb is set up."""
+    """Whether metrics are uploaded or only saved on disk. The default is wandb's own setting."""
 
 
 class TrackingConfig(Settings):
@@ -33,4 +33,4 @@ class TrackingConfig(Settings):
     wandb: Annotated[
         Wandb | None, BeforeValidator(lambda value: {} if value is True else None if value is False else value)
     ] = None
-    """`true`, or these keys, sends the metrics and the config to Weights & Biases. It needs the extra `wandb`."""
+    """Set `true`, or the keys below, to log metrics and config to Weights & Biases. It needs the extra `wandb`."""

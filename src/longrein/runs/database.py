@@ -55,7 +55,7 @@ class Database:
         self._connection.close()
 
     def add(self, step: int, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
-        """All of it, or none."""
+        """Store episodes and metrics in one transaction."""
         with self._explained(), self._connection:
             for episode in episodes:
                 key = self._insert("episodes", _columns(episode))
@@ -70,7 +70,7 @@ class Database:
             self._connection.execute("UPDATE episodes SET superseded = 1 WHERE step > ?", [step])
             self._connection.execute("DELETE FROM metrics WHERE step > ?", [step])
 
-    def supersede_but(self, tasks: Sequence[str]) -> None:
+    def supersede_except(self, tasks: Sequence[str]) -> None:
         """Leave only the episodes that are not void, and whose group is that of their task in this list."""
         fitting = "(group_index, task) IN (SELECT key, value FROM json_each(?))"
         with self._explained(), self._connection:
@@ -81,12 +81,12 @@ class Database:
         return bool(self.select("SELECT 1 FROM metrics LIMIT 1"))
 
     def metric(self, name: str) -> dict[int, float]:
-        """By step."""
+        """Return a metric's values by step."""
         rows = self.select("SELECT step, value FROM metrics WHERE name = ? ORDER BY step", name)
         return {row["step"]: row["value"] for row in rows}
 
     def tasks(self, split: str) -> set[str]:
-        """Those that have been played."""
+        """Return the ids of the tasks that have been played."""
         rows = self.select("SELECT DISTINCT task FROM episodes WHERE superseded = 0 AND split = ?", split)
         return {task for (task,) in rows}
 
@@ -105,7 +105,7 @@ class Database:
         return _episode(row, self.select("SELECT * FROM calls WHERE episode = ? ORDER BY number", id))
 
     def rewards(self, split: str, step: int | None) -> dict[str, float]:
-        """The mean of each task that has one."""
+        """Return the mean reward of each task that has one."""
         scored = "superseded = 0 AND split = ? AND step = ? AND verdict != 'skipped'"
         rows = self.select(f"SELECT task, AVG(reward) FROM episodes WHERE {scored} GROUP BY task", split, step)
         return {row[0]: row[1] for row in rows}

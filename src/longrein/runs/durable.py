@@ -24,7 +24,7 @@ def sync(*paths: Path) -> None:
                 os.close(descriptor)
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_suffix(".partial")
     try:
         partial.write_bytes(data)
@@ -35,7 +35,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def explaining_a_full_disk(run: Path) -> Iterator[None]:
+def explain_full_disk(run: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:

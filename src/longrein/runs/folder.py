@@ -14,14 +14,14 @@ from filelock import FileLock, Timeout
 from longrein.core.errors import InputError, JobError
 from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.database import Database
-from longrein.runs.durable import explaining_a_full_disk, write_whole
+from longrein.runs.durable import explain_full_disk, write_atomically
 from longrein.runs.figure import reward_figure
 from longrein.system.yaml_text import dump
 
 FORMAT = 1
 
 _MARKER, _CONFIG, _DATABASE, _LOG, _CHECKPOINTS = "run.json", "config.yaml", "run.sqlite", "log.txt", "checkpoints"
-_PASSING = ("weights", "tensors")
+_TRANSIENT = ("weights", "tensors")
 """Weights on their way to the engine."""
 
 
@@ -45,7 +45,7 @@ class RunFolder:
             raise InputError(f"{self.path} has format {data['format']}, and this longrein reads {FORMAT}; upgrade it")
         return job
 
-    def beside(self, job: str) -> "RunFolder":
+    def new_subfolder(self, job: str) -> "RunFolder":
         """A new folder in this one, for a job that must not disturb what is here."""
         self._make()
         for number in itertools.count(1):
@@ -75,21 +75,23 @@ class RunFolder:
             lock = FileLock(self.path / "lock").acquire(blocking=False)
         except Timeout:
             raise JobError(f"another job is running in {self.path}; wait for it, or take another `out`") from None
-        with lock, explaining_a_full_disk(self.path):
+        with lock, explain_full_disk(self.path):
             self._claim(job)
-            for name in _PASSING:
+            for name in _TRANSIENT:
                 shutil.rmtree(self.path / name, ignore_errors=True)
             with closing(Database(self.path / _DATABASE, create=True)) as database, _logging_to(self.path / _LOG):
                 yield database
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_whole(self.config_file, dump({**config, "out": "."}).encode())
+        write_atomically(self.config_file, dump({**config, "out": "."}).encode())
 
     def draw_rewards(self, database: Database) -> None:
-        write_whole(self.path / "reward.png", reward_figure(database.metric("reward"), database.metric("val_reward")))
+        write_atomically(
+            self.path / "reward.png", reward_figure(database.metric("reward"), database.metric("val_reward"))
+        )
 
     def new_trace(self) -> Path:
-        """A resumed run's lies beside the earlier ones."""
+        """Return an unused path, so that a resumed run's trace lies beside the earlier ones."""
         names = (f"trace-{number}.json" if number > 1 else "trace.json" for number in itertools.count(1))
         return next(self.path / name for name in names if not (self.path / name).exists())
 
@@ -103,10 +105,10 @@ class RunFolder:
         if (owner := self.job()) not in (None, job):
             raise InputError(f"out: {self.path} holds a run of `{owner}`; take another folder")
         if owner is None:
-            for name in (_CONFIG, _DATABASE, _LOG, _CHECKPOINTS, *_PASSING):
+            for name in (_CONFIG, _DATABASE, _LOG, _CHECKPOINTS, *_TRANSIENT):
                 if (self.path / name).exists():
                     raise InputError(f"out: {self.path} is no run, and its {name} would be lost; take another folder")
-            write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "job": job}).encode() + b"\n")
+            write_atomically(self.path / _MARKER, json.dumps({"format": FORMAT, "job": job}).encode() + b"\n")
 
 
 class _Log(logging.FileHandler):

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from longrein.core.world import Split
-from longrein.runs.durable import write_whole
+from longrein.runs.durable import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _FILE = "inputs.json"
 @dataclass(frozen=True)
 class Change:
     step: int
-    """The last step before it."""
+    """The last step before the change."""
     what: str
 
 
@@ -26,11 +26,11 @@ class Inputs:
     longrein: str
     """The version that made the hashes."""
     tasks: dict[Split, dict[str, str]]
-    """By id, in their order."""
+    """The hash of each task by its id, in the tasks' order."""
     tasks_version: str | None
     """The benchmark's release that the held-out tasks are from, if the environment names one."""
     files: dict[str, str]
-    """By path."""
+    """The hash of each file by its path."""
     changes: list[Change] = field(default_factory=list)
     """What was found changed each time that the run was resumed."""
 
@@ -50,4 +50,4 @@ def read_inputs(run: Path) -> Inputs | None:
 
 
 def write_inputs(run: Path, inputs: Inputs) -> None:
-    write_whole(run / _FILE, _FORMAT.dump_json(inputs, indent=1))
+    write_atomically(run / _FILE, _FORMAT.dump_json(inputs, indent=1))

@@ -24,7 +24,7 @@ def require_trackers(config: TrackingConfig) -> None:
 
 @contextmanager
 def open_trackers(config: TrackingConfig, run: Path, settings: Mapping[str, Any]) -> Iterator[Track]:
-    """One that cannot start is an InputError. One that fails later is dropped, and the run goes on."""
+    """A tracker that cannot start raises InputError. One that fails later is dropped, and the run goes on."""
     trackers: dict[str, Track] = {}
 
     def track(step: int, metrics: Mapping[str, float]) -> None:

@@ -14,7 +14,7 @@ from longrein.system.background import in_background
 log = logging.getLogger(__name__)
 
 SLOWEST = 0.01
-"""The least pace, so that a limit is met however busy the machine is."""
+"""The least pace, so that a limit is reached however busy the machine is."""
 
 
 def pace_of(source: object) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 
 class Progress:
-    """Ignores all that it hears. The CLI's subclass draws it."""
+    """It ignores all reports. The CLI's subclass displays them."""
 
     def count(self, activity: str, done: int, total: int) -> None:
         """`done` of `total` units of an activity, such as building images, have ended."""

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def connected() -> AsyncIterator[None]:
-    """To the cluster of RAY_ADDRESS, or else the one that this machine is in. A program's own connection is kept."""
+    """Connect to RAY_ADDRESS, or else to this machine's cluster. A program's own connection is kept."""
     if ray.is_initialized():
         yield
         return
@@ -48,5 +48,5 @@ def this_address() -> str:
 
 
 def unwrap(error: T) -> T:
-    """As it was raised, without Ray's wrapping."""
+    """Return the error as it was raised, without Ray's wrapping."""
     return cast(T, error.cause) if isinstance(error, RayTaskError) else error

@@ -10,7 +10,7 @@ from longrein.core.errors import JobError
 
 @asynccontextmanager
 async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[str]:
-    """Gives its URL."""
+    """Serve the app during the block, and give its URL."""
     await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
     try:
         try:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from longrein.core.errors import InputError, describe_invalid
 from longrein.core.world import Split, Task
-from longrein.runs.durable import write_whole
+from longrein.runs.durable import write_atomically
 from longrein.system.text_files import read_text
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def update_report(path: Path, findings: Sequence[Finding]) -> None:
     fresh = {(finding.id, split) for finding in findings for split in finding.splits}
     earlier = read_report(path) if path.exists() else []
     kept = [old for old in earlier if not fresh.issuperset((old.id, split) for split in old.splits)]
-    write_whole(path, _FORMAT.dump_json(_Report([*kept, *findings]), indent=2))
+    write_atomically(path, _FORMAT.dump_json(_Report([*kept, *findings]), indent=2))
 
 
 def keep_sound(tasks: Sequence[Task], split: Split, report: Path) -> list[Task]:
@@ -62,7 +62,9 @@ def keep_sound(tasks: Sequence[Task], split: Split, report: Path) -> list[Task]:
     findings = sorted(read_report(report), key=lambda finding: split in finding.splits)
     statuses = {finding.id: finding.status for finding in findings}
     if unknown := [task.id for task in tasks if str(task.id) not in statuses]:
-        log.warning("env.%s: %d tasks, such as %s, are not in %s, and stay", split, len(unknown), unknown[0], report)
+        log.warning(
+            "env.%s: %d tasks, such as %s, are not in %s, and are kept", split, len(unknown), unknown[0], report
+        )
     kept = [task for task in tasks if statuses.get(str(task.id), "sound") == "sound"]
     if not kept:
         raise InputError(f"env.{split} has no usable task: {report} finds none of its {len(tasks)} tasks sound")

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-_MOST_BYTES, _MOST_FILES, _MOST_LEVELS = 2**20, 1000, 30
+_MAX_BYTES, _MAX_FILES, _MAX_DEPTH = 2**20, 1000, 30
 _CACHES = {".git", "__pycache__", ".pytest_cache", ".DS_Store"}
 
 
@@ -28,7 +28,7 @@ class Hasher:
         self._paths: dict[Path, str] = {}
 
     def of(self, value: Any) -> str:
-        return _hash(ascii(self._plain(value, _MOST_LEVELS)).encode())
+        return _hash(ascii(self._plain(value, _MAX_DEPTH)).encode())
 
     def _plain(self, value: Any, levels: int) -> Any:
         """The same in every process. A Path stands for what it holds, and an object of unknown kind for its class."""
@@ -36,7 +36,7 @@ class Hasher:
             return value
         if isinstance(value, Path):
             if value not in self._paths:
-                self._paths[value] = _hash(ascii(list(islice(_contents(value), _MOST_FILES))).encode())
+                self._paths[value] = _hash(ascii(list(islice(_contents(value), _MAX_FILES))).encode())
             return self._paths[value]
         if isinstance(value, np.ndarray | np.generic):
             return self._plain(value.tolist(), levels)
@@ -49,7 +49,7 @@ class Hasher:
         return type(value).__name__
 
 
-def own_sources(source: str) -> set[Path]:
+def user_sources(source: str) -> set[Path]:
     """A Python file or module, and those that it imports in turn, but for installed ones. Nothing is executed."""
     waiting = [Path(source)] if source.endswith(".py") else list(_module_files(source, sys.path))
     roots, found = [*(str(path.parent) for path in waiting), *sys.path], set[Path]()
@@ -99,7 +99,7 @@ def _contents(root: Path) -> Iterator[tuple[str, int, str]]:
     """Each file's name, size, and a hash of its start."""
     for path in _files(root):
         with suppress(OSError), path.open("rb") as file:
-            yield path.relative_to(root).as_posix(), path.stat().st_size, _hash(file.read(_MOST_BYTES))
+            yield path.relative_to(root).as_posix(), path.stat().st_size, _hash(file.read(_MAX_BYTES))
 
 
 def _files(root: Path) -> Iterator[Path]:

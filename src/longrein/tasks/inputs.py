@@ -14,7 +14,7 @@ from longrein.envs.selection import some
 from longrein.rollout.task_ref import TaskRef
 from longrein.runs.database import Database
 from longrein.runs.inputs import Change, Inputs, read_inputs, write_inputs
-from longrein.tasks.hashing import Hasher, own_sources
+from longrein.tasks.hashing import Hasher, user_sources
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _CHOOSING_TASKS = {"train", "val", "root", "check_report"}
 
 def describe_inputs(config: Config, tasks: Mapping[Split, Sequence[TaskRef]]) -> Inputs:
     hasher, parts = Hasher(), config.parts()
-    hashes = {split: {str(task.id): hasher.of(task.task) for task in own} for split, own in tasks.items()}
+    hashes = {split: {str(task.id): hasher.of(task.task) for task in refs} for split, refs in tasks.items()}
     versions = (parts[ref.part].env.version_of(ref.task) for ref in tasks["val"])
     paths = {path for part in parts.values() for section in (part.env, part.agent) for path in _files_of(section)}
     files = {str(path): hasher.of(path) for path in sorted(paths)}
@@ -40,7 +40,7 @@ def warn_of_shared_tasks(ids: Sequence[str]) -> None:
 def record_inputs(run: Path, database: Database, inputs: Inputs, step: int) -> None:
     """Keep them with a training run that goes on after `step`, and warn of what has changed since it last ran."""
     train, val = inputs.tasks["train"], inputs.tasks["val"]
-    warn_of_shared_tasks([name for name, own in val.items() if train.get(name) == own])
+    warn_of_shared_tasks([name for name, digest in val.items() if train.get(name) == digest])
     old = read_inputs(run) if database.has_metrics() else None
     found = list(differences(old, inputs)) if old else []
     if leaked := _leaked(database, old, val):
@@ -49,7 +49,7 @@ def record_inputs(run: Path, database: Database, inputs: Inputs, step: int) -> N
         log.warning("Changed after step %d: %s.", step, what)
     if found:
         log.warning("The rewards before and after step %d may not be comparable.", step)
-    # A run that has fallen back to an earlier checkpoint meets its earlier changes from there on.
+    # A run that has fallen back to an earlier checkpoint has its earlier changes from that step on.
     earlier = [Change(min(change.step, step), change.what) for change in old.changes] if old else []
     changes = [*earlier, *(Change(step, what) for what in found)]
     write_inputs(run, replace(inputs, changes=changes))
@@ -59,7 +59,7 @@ def _leaked(database: Database, old: Inputs | None, val: Mapping[str, str]) -> l
     """The newly held-out tasks that were trained on. Where their hashes are not on record, ids decide."""
     hashes, held_out = (old.tasks["train"], old.tasks["val"]) if old else ({}, database.tasks("val"))
     trained = database.tasks("train").difference(held_out)
-    return [name for name, own in val.items() if name in trained and hashes.get(name, own) == own]
+    return [name for name, digest in val.items() if name in trained and hashes.get(name, digest) == digest]
 
 
 def differences(old: Inputs, new: Inputs) -> Iterator[str]:
@@ -77,14 +77,14 @@ def differences(old: Inputs, new: Inputs) -> Iterator[str]:
         yield from (f"env.{split} has {kind}: {some(names)}" for kind, names in kinds.items() if names)
         if split == "train" and now.keys() == before.keys() and list(now) != list(before):
             yield "env.train lists its tasks in another order"
-    yield from (f"{path} was edited" for path, own in new.files.items() if old.files.get(path, own) != own)
+    yield from (f"{path} was edited" for path, digest in new.files.items() if old.files.get(path, digest) != digest)
 
 
 def _files_of(section: Any) -> Iterator[Path]:
     """The code of a kind or a function of the user's own, and the paths that the section's keys name."""
     for name in (section.kind, getattr(section, "function", None)):
         if isinstance(name, str) and ":" in name:
-            yield from own_sources(name.rpartition(":")[0])
+            yield from user_sources(name.rpartition(":")[0])
     yield from _paths([value for key, value in section if key not in _CHOOSING_TASKS])
 
 

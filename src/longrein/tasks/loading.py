@@ -33,7 +33,7 @@ def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
 
 
 def runnable(prepared: Sequence[TaskT | Broken]) -> list[TaskT]:
-    """Those whose images could be fetched or built."""
+    """Keep the tasks whose images could be pulled or built. Raises JobError if all of them failed."""
     if broken := _all_broken(prepared):
         _leave_out_broken(prepared[_NAMED:])
         raise JobError(f"no task can run here. {broken}")
@@ -43,7 +43,7 @@ def runnable(prepared: Sequence[TaskT | Broken]) -> list[TaskT]:
 async def prepare_each(
     tasks: Sequence[TaskT], prepare: Callable[[TaskT], Awaitable[None]], progress: Progress
 ) -> list[TaskT | Broken]:
-    """Each task in its place, or else why it cannot run."""
+    """Prepare the tasks, and return them in order. One that cannot run is replaced by a Broken."""
     prepared: list[TaskT | Broken] = list(tasks)
     waiting, done = iter(enumerate(tasks)), 0
 

@@ -15,10 +15,10 @@ def load_mix(config: Config, split: Split, limit: int | None = None) -> list[Tas
     tasks, weights = [], {part.name: part.weight for part in config.mix}
     for name, part in config.parts().items():
         try:
-            own = load_tasks(part.env, split)[:limit]
+            loaded = load_tasks(part.env, split)[:limit]
         except InputError as error:
             raise InputError(f"mix: {name}: {error}" if name else str(error)) from None
-        tasks += [TaskRef(full_id(name, task.id), name, weights.get(name, 1), task) for task in own]
+        tasks += [TaskRef(full_id(name, task.id), name, weights.get(name, 1), task) for task in loaded]
     return tasks
 
 
@@ -35,4 +35,4 @@ def check_parts_have_tasks(config: Config, tasks: Sequence[TaskRef]) -> None:
 
 def by_part(config: Config, groups: Sequence[Group]) -> Mapping[str, list[Group]]:
     parts = {part.name: [g for g in groups if g[0].task.partition("/")[0] == part.name] for part in config.mix}
-    return {name: own for name, own in parts.items() if own}
+    return {name: members for name, members in parts.items() if members}

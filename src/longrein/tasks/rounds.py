@@ -1,4 +1,4 @@
-"""The episodes to play for a training step, and for a validation."""
+"""A round is the set of episodes for one step or one validation. This module chooses its tasks and its sampling."""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Playing a World with no model, and what such trials say about its task."""
+"""A trial plays a World without a model. The trials of a task show whether it is sound."""
 
 import re
 from collections.abc import Sequence
@@ -34,14 +34,14 @@ _VERDICTS = {
 
 @dataclass(frozen=True)
 class Trial:
-    player: str
+    name: str
     grade: Grade
     transcript: str = ""
     """What the tools answered."""
     overran: bool = False
 
     def log(self) -> str:
-        heading = f"######## {self.player}: reward {self.grade.reward:g}, {self.grade.verdict}"
+        heading = f"######## {self.name}: reward {self.grade.reward:g}, {self.grade.verdict}"
         return f"{heading}\n{self.transcript}#### the tests\n{self.grade.log}"
 
 
@@ -85,25 +85,30 @@ def _status(references: Sequence[Trial], idles: Sequence[Trial]) -> tuple[Status
     if free_passes:
         return "flaky", f"doing nothing passed {free_passes} of {len(idles)} times"
     if not references:
-        return "no_reference", "; ".join(filter(None, ["it has no reference solution", _lacks(idles[0])]))
+        return "no_reference", "; ".join(filter(None, ["it has no reference solution", _missing_dependency(idles[0])]))
     if len(failures) == len(references):
-        return "reference_fails", _why(failures[0])
+        return "reference_fails", _failure_cause(failures[0])
     if failures:
-        return "flaky", f"the reference failed {len(failures)} of {len(references)} times: {_why(failures[0])}"
+        return (
+            "flaky",
+            f"the reference failed {len(failures)} of {len(references)} times: {_failure_cause(failures[0])}",
+        )
     return "sound", ""
 
 
-def _why(trial: Trial) -> str:
+def _failure_cause(trial: Trial) -> str:
     grade = trial.grade
     failed = [name for name, status in grade.tests.items() if status not in ("passed", "skipped", "xfail")]
     if failed:
         symptom = f"{len(failed)} of {len(grade.tests)} tests failed, first {failed[0].rpartition('::')[2]}"
     else:
         symptom = _VERDICTS.get(grade.verdict, f"the tests gave {grade.reward:g}")
-    return "; ".join(filter(None, [symptom, "the reference ran out of time" if trial.overran else _lacks(trial)]))
+    return "; ".join(
+        filter(None, [symptom, "the reference ran out of time" if trial.overran else _missing_dependency(trial)])
+    )
 
 
-def _lacks(trial: Trial) -> str:
+def _missing_dependency(trial: Trial) -> str:
     """Scripts carry on after a failed download and write 0, which looks just like a wrong answer."""
     outputs = {"the test script": trial.grade.log, "the reference": trial.transcript}
     for pattern, problem in ((_FAILED_FETCH, "failed to fetch something"), (_NOT_FOUND, "lacks a tool")):

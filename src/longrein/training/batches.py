@@ -1,4 +1,4 @@
-"""A step's episodes, and which of them the learner gets."""
+"""Building each step's batch: an RL batch from the policy's rollouts, or an SFT batch from a teacher's."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from longrein.tasks.rounds import tasks_of_step, training_round
 log = logging.getLogger(__name__)
 
 Batch = tuple[list[Group], list[Example]]
-"""All that was played, and what is trained on."""
+"""All groups of episodes that were played, and the examples that the learner trains on."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Batches:
     tasks: Sequence[TaskRef]
     scheduler: Scheduler
     teacher_scheduler: Scheduler | None
-    """Plays the warm start's episodes."""
+    """It plays the teacher's demonstrations. It is None if no step of the warm start remains."""
 
     async def rl_batch(self, step: int) -> Batch:
-        """The model plays, and learns from its rewards."""
+        """Build an RL batch: sample a group of episodes for each task, and compute their advantages."""
         rollout = self.config.rollout
         round = training_round(self.config, step, self.tasks, rollout.group_size)
         groups = await self.scheduler.play(round, partial(self._replacement, step))
-        self.scheduler.account_for_voids(groups)
+        self.scheduler.check_voids(groups)
         numbers = {group[0].group for group in groups}
         kept = {number for number in numbers if number + rollout.tasks_per_step not in numbers}
         groups = [[replace(e, trained=e.group in kept and self._is_trainable(e)) for e in group] for group in groups]
@@ -43,19 +43,19 @@ class Batches:
         return groups, batch
 
     async def sft_batch(self, step: int) -> Batch:
-        """The teacher plays, and the model learns the episodes that passed."""
+        """Build an SFT batch from the teacher's successful demonstrations."""
         warm_start = self.config.learner.warm_start
         assert warm_start and self.teacher_scheduler
         round = training_round(self.config, step, warm_start_tasks(self.config, self.tasks), warm_start.group_size)
         groups = await self.teacher_scheduler.play(round)
-        self.teacher_scheduler.account_for_voids(groups)
+        self.teacher_scheduler.check_voids(groups)
         groups = [[replace(e, trained=self._is_trainable(e) and e.passed) for e in group] for group in groups]
         if not (batch := sft_examples([episode for group in groups for episode in group if episode.trained])):
             log.warning("Step %d has nothing to train on: the teacher passed no episode that counts.", step)
         return groups, batch
 
     def _replacement(self, step: int, group: Group) -> TaskRef | None:
-        """Spare tasks have an order of their own, so the epoch's stays as it is."""
+        """Dynamic sampling (DAPO). Spare tasks are shuffled separately, so the epoch's order does not change."""
         count = self.config.rollout.tasks_per_step
         attempt, index = divmod(group[0].group, count)
         if attempt >= self.config.rollout.replacements or len({e.reward for e in group if self._is_trainable(e)}) > 1:
@@ -78,7 +78,7 @@ def warm_start_tasks(config: Config, tasks: Sequence[TaskRef]) -> list[TaskRef]:
 
 
 def staleness(episode: Episode) -> int:
-    """How many steps its oldest token's weights are behind those that its step begins with."""
+    """Count the steps by which the weights of its oldest token lag behind those that its step begins with."""
     return max(
         (episode.step - 1 - int(call.reply.versions.min(initial=episode.step)) for call in episode.calls), default=0
     )

@@ -21,7 +21,7 @@ _RUNTIME = 2 * 1024**3
 
 
 def colocation(config: Config, folder: Path) -> Colocation | None:
-    """None where there is no accelerator to share, and where Ray places the ranks."""
+    """Describe the accelerators that an engine may share with the learner. None on a CPU, and under Ray."""
     (device, dtype), settings = choose(config.device, config.precision), config.learner
     if uses_host_memory(device) or settings.runner == "ray":
         return None
@@ -34,7 +34,7 @@ def colocation(config: Config, folder: Path) -> Colocation | None:
 async def open_learner(
     config: Config, model: Model, start: int, initial: Path | None
 ) -> AsyncIterator[LearnerProtocol]:
-    """The loss of a rank cancels the body."""
+    """Start the learner. If one of its ranks is lost, the body of the `with` block is cancelled."""
     settings = config.learner
     if settings.runner == "local" and list(settings.device_ids) == [0]:
         yield await in_own_thread(Learner, settings, model, start, initial, config.seed)
@@ -44,10 +44,10 @@ async def open_learner(
             require_ray("learner.runner")
             from longrein.training.ray_ranks import ray_ranks
 
-            places = await stack.enter_async_context(ray_ranks(len(settings.device_ids), config.device))
+            rank_group = await stack.enter_async_context(ray_ranks(len(settings.device_ids), config.device))
         else:
-            places = stack.enter_context(local_ranks(settings.device_ids))
-        ranks = await in_own_thread(Ranks, places, settings, model, start, initial, config.seed)
+            rank_group = stack.enter_context(local_ranks(settings.device_ids))
+        ranks = await in_own_thread(Ranks, rank_group, settings, model, start, initial, config.seed)
         async with asyncio.TaskGroup() as group:
             watching = group.create_task(ranks.watch())
             yield ranks

@@ -1,4 +1,4 @@
-"""Before the first step: does each server sample from the distribution that the learner computes?"""
+"""The logprob check: before the first step, each server's logprobs must agree with the learner's."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ _TOKENS, _PROBES = 48, 2
 
 
 async def check_logprobs(config: Config, policy: Policy, learner: LearnerProtocol) -> None:
-    """Requests that arrive together are spread over all servers."""
+    """Send all probes at once, so that they are spread over all servers. Raises InputError on a mismatch."""
     assert isinstance(config.engine, EngineConfig)
     if not config.engine.servers:
         return
@@ -33,7 +33,7 @@ async def check_logprobs(config: Config, policy: Policy, learner: LearnerProtoco
     try:
         samples = await asyncio.gather(*(policy.engine.generate(prompt, probe) for probe in probes))
     except Fault as fault:
-        raise JobError(f"engine: a trial request failed: {fault}") from None
+        raise JobError(f"engine: a request of the logprob check failed: {fault}") from None
     await policy.sleep()
     gaps = []
     for call in (Call(prompt, sample, temperature) for sample in samples):

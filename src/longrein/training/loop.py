@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. Each step collects rollouts, updates the policy, and syncs the new weights to the engine."""
 
 import time
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class Loop:
         is_due = self.val_tasks and self._is_due(step, self.config.validation.every)
         if is_due and not self.records.has_validation(step):
             groups = await self.batches.scheduler.play(validation_round(self.config, step, self.val_tasks))
-            self.batches.scheduler.account_for_voids(groups)
+            self.batches.scheduler.check_voids(groups)
             self.records.add(step, groups, {}, "val_")
 
     def _is_due(self, step: int, every: int) -> bool:

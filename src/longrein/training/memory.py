@@ -1,4 +1,4 @@
-"""What `doctor` says of the learner's memory."""
+"""The estimate of the learner's memory that `longrein doctor` prints."""
 
 from bisect import bisect_right
 from pathlib import Path

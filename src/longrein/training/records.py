@@ -1,4 +1,4 @@
-"""Where a training run's results go: its folder, the trackers, and whoever is watching."""
+"""Recording a training run's results in its folder, in the trackers and on the progress display."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ from longrein.tasks.mix import by_part
 
 log = logging.getLogger(__name__)
 
-_SECONDS_A_FIGURE = 30
+_PLOT_INTERVAL = 30
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Records:
     def add(
         self, step: int, groups: Sequence[Group], metrics: dict[str, float], prefix: str, trainer: Sequence[Phase] = ()
     ) -> None:
-        """A step or a validation. `prefix` goes before the names of its episodes' metrics."""
-        parts = {"": groups, **{f"/{name}": own for name, own in by_part(self.config, groups).items()}}
+        """Record a step or a validation. `prefix` goes before the names of its episodes' metrics."""
+        parts = {"": groups, **{f"/{name}": part for name, part in by_part(self.config, groups).items()}}
         for suffix, part in parts.items():
             scores = score(part)
             found = {"void": scores.void, **sampling_metrics(part), **scores.usage, "reward": scores.mean_reward}
@@ -69,6 +69,6 @@ class Records:
     async def prune_and_plot(self, *, at_end: bool = False) -> None:
         """Prune checkpoints and draw the rewards. It follows a validation, which may make a checkpoint the best."""
         await in_own_thread(self.run.checkpoints.prune, self.config.checkpoint, self.database.metric("val_reward"))
-        if at_end or time.monotonic() - self._drawn > _SECONDS_A_FIGURE:
+        if at_end or time.monotonic() - self._drawn > _PLOT_INTERVAL:
             self.run.draw_rewards(self.database)
             self._drawn = time.monotonic()

@@ -1,4 +1,4 @@
-"""What may differ between a run and the config that resumes it."""
+"""The checks that a resumed run has the same config and the same initial model as before."""
 
 import hashlib
 from collections.abc import Iterator
@@ -10,17 +10,19 @@ from longrein.config.schema import Config, load_config
 from longrein.core.compat import ENGINE_KEYS
 from longrein.core.errors import InputError
 from longrein.core.settings import MAY_CHANGE, Settings, located_in
-from longrein.runs.durable import write_whole
+from longrein.runs.durable import write_atomically
 from longrein.runs.folder import RunFolder
 
 
 def check_config_unchanged(run: RunFolder, config: Config) -> None:
     """The stored config is loaded again, so a key that it lacks counts as having its default."""
     stored = dict(_kinds(ConfigFile(run.config_file, ()).values(), ""))
-    own = dict(_kinds(config.model_dump(mode="json"), ""))
+    current = dict(_kinds(config.model_dump(mode="json"), ""))
     stored.pop("rollout.runner.kind", None)  # It may change, and loading does not import it.
     # Loading imports the kinds, and a run folder may come from anyone.
-    foreign = [(key, kind, own.get(key)) for key, kind in stored.items() if ":" in kind and kind != own.get(key)]
+    foreign = [
+        (key, kind, current.get(key)) for key, kind in stored.items() if ":" in kind and kind != current.get(key)
+    ]
     for key, old, new in foreign or _differences(load_config(run.config_file).written(), config.written(), config, ""):
         raise InputError(
             f"{key}: the run in {run.path} has {old!r:.80}, so it cannot resume with {new!r:.80}. "
@@ -32,7 +34,7 @@ def check_initial_model(run: RunFolder, initial: Path) -> None:
     """An adapter and a KL term need the model that the run began with, whose name may mean other weights by now."""
     mark = run.path / "initial.sha256"
     if not run.checkpoints.latest():
-        write_whole(mark, fingerprint(initial).encode())
+        write_atomically(mark, fingerprint(initial).encode())
     elif mark.is_file() and mark.read_text() not in ("", fingerprint(initial)):
         raise InputError(
             f"model: {initial} no longer has the weights that the run in {run.path} began with. Put them back, or take "
@@ -41,7 +43,7 @@ def check_initial_model(run: RunFolder, initial: Path) -> None:
 
 
 def fingerprint(model: Path) -> str:
-    """A hash of parts of its weights."""
+    """Hash samples of a model's weight files, which is much faster than reading them whole."""
     digest = hashlib.sha256()
     for path in sorted(model.glob("*.safetensors")):
         with path.open("rb") as file:

@@ -42,7 +42,7 @@ def curves(database: Database) -> Json:
         counts[step // width * width][outcome] += count
     for outcome in sorted({outcome for each in counts.values() for outcome in each}):
         points[f"outcome:{outcome}"] = [(step, each[outcome] / each.total()) for step, each in counts.items()]
-    return {name: dict(zip("xy", zip(*own, strict=True), strict=True)) for name, own in points.items()}
+    return {name: dict(zip("xy", zip(*values, strict=True), strict=True)) for name, values in points.items()}
 
 
 class GridQuery(BaseModel):
@@ -58,10 +58,10 @@ def grid(database: Database, wanted: GridQuery) -> Json:
     played: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
     for task, step, passed, count in database.select(f"{query} ORDER BY step", wanted.split):
         played[task].append((step, passed, count))
-    steps = sorted({step for own in played.values() for step, _, _ in own})
+    steps = sorted({step for values in played.values() for step, _, _ in values})
     width = -(-len(steps) // _COLUMNS) or 1
     column = {step: place // width for place, step in enumerate(steps)}
-    statuses = {task: _status(own) for task, own in sorted(played.items()) if wanted.task.lower() in task.lower()}
+    statuses = {task: _status(values) for task, values in sorted(played.items()) if wanted.task.lower() in task.lower()}
     tasks = [task for task, status in statuses.items() if wanted.status in (None, status)]
     rows = []
     for task in tasks[wanted.offset : wanted.offset + PAGE]:
@@ -139,6 +139,6 @@ def summaries(database: Database, ids: list[int]) -> list[Json]:
 
 def group(database: Database, id: int) -> list[Json]:
     """The episodes that are this one's baseline, and itself, from the best down."""
-    own = "(split, step, group_index) = (SELECT split, step, group_index FROM episodes WHERE id = ?)"
-    rows = database.select(f"SELECT id {_LIVE} AND {own} ORDER BY reward DESC, id", id)
+    values = "(split, step, group_index) = (SELECT split, step, group_index FROM episodes WHERE id = ?)"
+    rows = database.select(f"SELECT id {_LIVE} AND {values} ORDER BY reward DESC, id", id)
     return summaries(database, [id for (id,) in rows])

@@ -18,13 +18,13 @@ _FILE = "tokenizer.json"
 
 def find_tokenizer(run: RunFolder) -> Tokenizer | None:
     """That of the latest checkpoint, or else of the config's model if this machine has it. No code is loaded."""
-    for place in _places(run):
+    for path in _candidates(run):
         with suppress(Exception):  # tokenizers raises nothing finer
-            return _load(place)
+            return _load(path)
     return None
 
 
-def _places(run: RunFolder) -> Iterator[Path]:
+def _candidates(run: RunFolder) -> Iterator[Path]:
     if checkpoint := run.checkpoints.latest():
         yield checkpoint.model / _FILE
     with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
@@ -44,8 +44,8 @@ def _load(path: Path) -> Tokenizer:
 def pieces(reply: Sample, tokenizer: Tokenizer | None) -> Iterator[tuple[str, float]]:
     """Tokens that make a character only together are one piece. Without a tokenizer, a piece shows its id."""
     stream, logprob, pending = DecodeStream(skip_special_tokens=False), 0.0, False
-    for id, own in zip(reply.ids.tolist(), reply.logprobs.tolist(), strict=False):
-        text, logprob = stream.step(tokenizer, id) if tokenizer else f"{id} ", logprob + own
+    for id, token_logprob in zip(reply.ids.tolist(), reply.logprobs.tolist(), strict=False):
+        text, logprob = stream.step(tokenizer, id) if tokenizer else f"{id} ", logprob + token_logprob
         if not (pending := text is None):
             yield text or "", logprob
             logprob = 0.0

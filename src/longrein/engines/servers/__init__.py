@@ -1,4 +1,4 @@
-"""Engines that are servers of their own. We speak their stock HTTP API, and weights travel by a shared folder."""
+"""Inference servers as engines. longrein uses their stock HTTP API, and syncs weights through a shared folder."""
 
 import hashlib
 import shutil
@@ -21,35 +21,35 @@ from longrein.engines.servers.launch import Process, device_ids, device_variable
 from longrein.engines.servers.pool import Pool
 from longrein.engines.servers.replica import Replica
 
-_FOR_STARTING = {"replicas", "tensor_parallel", "devices", "args", "env", "python"}
-_LEAST_SPARE = 0.15
+_LAUNCH_KEYS = {"replicas", "tensor_parallel", "devices", "args", "env", "python"}
+_MIN_FREE_SHARE = 0.15
 
 
 class Servers(EngineConfig):
     urls: MayChange[OneOrMany[Url]] = ()
-    """Servers that are running. Without any, longrein starts its own."""
+    """The URLs of servers that are already running. If there are none, longrein starts its own."""
     replicas: MayChange[PositiveInt] = 1
-    """Servers to start."""
+    """Data parallelism: the number of servers to start."""
     tensor_parallel: MayChange[PositiveInt] = 1
-    """The devices of each."""
+    """Tensor parallelism: the number of devices for each server."""
     devices: MayChange[OneOrMany[NonNegativeInt]] = ()
-    """Their ids, among those that longrein sees. By default the last ones, since the learner takes the first. A server
-    that shares one with the learner sleeps while that works."""
+    """The servers' device ids, among those that longrein sees. The default is the last ones, since the learner takes
+    the first. A server that is colocated with the learner sleeps during each update."""
     args: MayChange[OneOrMany[str]] = ()
-    """More flags, which come after ours."""
+    """Extra command-line flags for each server. They come after longrein's own."""
     env: MayChange[Variables] = []
-    """More variables, as NAME=value."""
+    """Extra environment variables for each server, as NAME=value."""
     python: MayChange[PathOrName | None] = None
-    """The interpreter that has the engine. Give it its own, since each engine pins torch and transformers."""
+    """The Python that has the engine installed. Use a separate one, since engines pin torch and transformers."""
     folder: MayChange[LocalPath | None] = None
-    """Where weights are written, two versions at most. The servers must see it at the same path. By default the run
-    folder; /dev/shm is quickest on one machine."""
+    """The folder for weight sync, which holds at most two versions. The servers must see it at the same path. The
+    default is the run folder, and /dev/shm is the fastest on one machine."""
     timeout: MayChange[Seconds] = 1800
-    """The time for a reply, for a server to start or to load weights, and for one to come back when all are lost."""
+    """The seconds to wait for a reply, for a server to start or load weights, or for one to return if all are lost."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for key in self.model_dump(include=_FOR_STARTING, exclude_defaults=True) if self.urls else ():
+        for key in self.model_dump(include=_LAUNCH_KEYS, exclude_defaults=True) if self.urls else ():
             raise ValueError(f"{key} is for servers that longrein starts, so it cannot go with urls")
         if self.devices and len(self.devices) != (needed := self.replicas * self.tensor_parallel):
             raise ValueError(f"devices must name {needed}: replicas times tensor_parallel")
@@ -95,7 +95,7 @@ class Servers(EngineConfig):
         taken, processes = device_ids(device.type, self.devices, self.replicas, self.tensor_parallel), []
         for number, (ids, port) in enumerate(zip(taken, free_ports(self.replicas), strict=True)):
             shared = model.colocation if model.colocation and set(ids) & set(model.colocation.devices) else None
-            if shared and shared.spare < _LEAST_SPARE:
+            if shared and shared.spare < _MIN_FREE_SHARE:
                 raise InputError(
                     f"engine: a server shares device {min(set(ids) & set(shared.devices))} with the learner, "
                     "whose weights and optimiser state leave no room there. "

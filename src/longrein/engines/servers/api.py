@@ -28,7 +28,7 @@ class Served:
 
 @dataclass(frozen=True)
 class Part:
-    """Of a reply. All its tokens come from one version."""
+    """A part of a reply, whose tokens all come from one version of the weights."""
 
     ids: Sequence[int]
     logprobs: Sequence[float]
@@ -88,10 +88,10 @@ class Api(Protocol):
         """Free its devices' memory, while it samples nothing. The weights wait in host memory."""
 
     async def wake(self) -> None:
-        """It does nothing to one that is awake."""
+        """Take the devices' memory back. It has no effect on a server that is awake."""
 
     async def load(self, folder: Path) -> None:
-        """New weights, with no cached prefix left of the old ones."""
+        """Load new weights, and flush the prefix cache."""
 
     async def load_adapter(self, name: str, folder: Path) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Several servers as one Engine."""
+"""A pool of inference servers that acts as one Engine, with load balancing, weight sync and failover."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ from longrein.system.background import in_background, in_own_thread
 
 log = logging.getLogger(__name__)
 
-_PULSE, _SILENCE = 1.0, 120.0
+_PING_INTERVAL, _PING_TIMEOUT = 1.0, 120.0
 """The time between pings, and the time that one may take. No server restarts unseen between two."""
-_MOST_EMPTY = 32
-_MOST_STOPS = 4
+_MAX_EMPTY_PARTS = 32
+_MAX_STOP_TEXTS = 4
 """The stop texts that vLLM takes. We look for any others ourselves."""
 
 
@@ -35,32 +35,32 @@ class Pool:
     def __init__(self, replicas: Sequence[Replica], model: Model, folder: Path, timeout: float) -> None:
         self.replicas, self._model, self._folder, self._timeout = replicas, model, folder, timeout
         self._base = self._current = Version(0, model.folder)
-        self._homes = LRUCache[int, Replica](2**16)
-        self._rejoined, self._learner_rests = asyncio.Event(), asyncio.Event()
-        self._learner_rests.set()
+        self._affinity = LRUCache[int, Replica](2**16)
+        self._rejoined, self._learner_idle = asyncio.Event(), asyncio.Event()
+        self._learner_idle.set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """Raises InputError if a server cannot serve the job."""
         for replica in self.replicas:
-            await self._first_contact(replica)
+            await self._connect(replica)
         try:
-            async with in_background(*map(self._keep, self.replicas)):
+            async with in_background(*map(self._monitor, self.replicas)):
                 yield self
         finally:
-            await asyncio.gather(*(replica.leave() for replica in self.replicas if not replica.process))
+            await asyncio.gather(*(replica.unload_adapter() for replica in self.replicas if not replica.process))
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
-        """A reply comes in parts, if weights change or a replica is lost. Each part goes on from all before it."""
+        """Partial rollout: after a weight sync or a lost replica, the reply continues from its tokens so far."""
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
         losses = empty = 0
         for attempt in count():
             seed = derive_seed(sampling.seed, attempt) if ids or empty else sampling.seed
-            stops = sampling.stop_texts[:_MOST_STOPS]
+            stops = sampling.stop_texts[:_MAX_STOP_TEXTS]
             rest = replace(sampling, max_tokens=sampling.max_tokens - len(ids), seed=seed, stop_texts=stops)
-            replica = await self._home(sampling.episode)
+            replica = await self._replica_for(sampling.episode)
             replica.load += 1
             try:
                 part, version = await replica.generate(np.concatenate([prompt, as_tokens(ids)]), rest)
@@ -81,7 +81,7 @@ class Pool:
             whole = not part.aborted and kept == len(part.ids)
             if end := self._end(ids, before, sampling) or (len(ids) if whole else 0):
                 break
-            if empty > _MOST_EMPTY:
+            if empty > _MAX_EMPTY_PARTS:
                 raise Fault(f"{replica.url} gave no token in {empty} tries; does something else abort its requests?")
         return Sample(as_tokens(ids[:end]), np.array(logprobs[:end], np.float32), np.array(versions[:end], np.int32))
 
@@ -94,16 +94,16 @@ class Pool:
         except OSError as error:
             raise JobError(f"engine.folder: cannot write weights to {version.folder}: {error}") from None
         previous, self._current = self._current, version
-        self._learner_rests.set()
+        self._learner_idle.set()
         live = [replica for replica in self.replicas if replica.version]
-        for replica, failure in zip(live, await asyncio.gather(*map(self._catch_up, live)), strict=True):
+        for replica, failure in zip(live, await asyncio.gather(*map(self._sync_weights, live)), strict=True):
             if failure and failure.status and previous is self._base:
                 raise self._cannot_load(replica, failure)
         if previous is not self._base and previous.folder != version.folder:
             await asyncio.to_thread(shutil.rmtree, previous.folder, ignore_errors=True)
 
     async def sleep(self) -> None:
-        self._learner_rests.clear()
+        self._learner_idle.clear()
         shared = [replica for replica in self.replicas if replica.colocated and replica.version]
         for replica, failure in zip(shared, await asyncio.gather(*map(Replica.sleep, shared)), strict=True):
             if failure and failure.status:
@@ -115,15 +115,15 @@ class Pool:
     def _end(self, ids: Sequence[int], start: int, sampling: Sampling) -> int:
         """The length at which the reply ends, or 0. A server cannot see a stop text that lies across two parts."""
         reach = max((len(text.encode()) for text in sampling.stop_texts), default=0) if start else 0
-        if len(sampling.stop_texts) > _MOST_STOPS:
+        if len(sampling.stop_texts) > _MAX_STOP_TEXTS:
             reach = len(ids)
         for length in range(start + 1, min(start + reach, len(ids)) + 1):
             if sampling.ends_with_text(ids[:length], self._tokenizer.decode):
                 return length
         return len(ids) if ids and (ids[-1] in sampling.stop_ids or len(ids) >= sampling.max_tokens) else 0
 
-    async def _home(self, episode: int) -> Replica:
-        """An episode stays on one replica, which has its prefix."""
+    async def _replica_for(self, episode: int) -> Replica:
+        """Route an episode to the same replica each time, since that one has its prefix cached."""
         try:
             async with asyncio.timeout(self._timeout):
                 while not (live := [replica for replica in self.replicas if replica.version]):
@@ -132,22 +132,22 @@ class Pool:
         except TimeoutError:
             causes = "; ".join(f"{replica.url}: {replica.cause}" for replica in self.replicas)
             raise Fault(f"no server came back within engine.timeout: {causes}") from None
-        if self._homes.get(episode) not in live:
-            self._homes[episode] = min(live, key=lambda replica: replica.load)
-        return self._homes[episode]
+        if self._affinity.get(episode) not in live:
+            self._affinity[episode] = min(live, key=lambda replica: replica.load)
+        return self._affinity[episode]
 
-    async def _first_contact(self, replica: Replica) -> None:
+    async def _connect(self, replica: Replica) -> None:
         try:
             await self._await_start(replica)
-            await replica.meet()
+            await replica.handshake()
         except ServerError as error:
             if replica.process:
                 raise InputError(f"engine: the server did not start: {error}") from None
             start = "Start it, or leave engine.urls out to have one started."
             fix = "Is it of this engine.kind?" if error.status else start
             raise InputError(f"engine.urls: {replica.url}: {error}. {fix}") from None
-        try:  # one that we did not start may hold an earlier run's weights. Under an adapter, the trial will tell
-            await replica.take(self._base, has_it=bool(replica.process or self._model.lora_rank))
+        try:  # One that we did not start may hold an earlier run's weights. With an adapter, the logprob check tells
+            await replica.set_weights(self._base, already_loaded=bool(replica.process or self._model.lora_rank))
         except ServerError as error:
             raise self._cannot_load(replica, error) from None
 
@@ -160,46 +160,46 @@ class Pool:
         deadline = asyncio.get_running_loop().time() + self._timeout
         while replica.process:
             try:
-                await replica.api.ping(_SILENCE)
+                await replica.api.ping(_PING_TIMEOUT)
                 break
             except ServerError:
                 if cause := replica.process.why_ended():
                     raise ServerError(cause) from None
                 if asyncio.get_running_loop().time() > deadline:
                     raise
-            await asyncio.sleep(_PULSE / 4)
+            await asyncio.sleep(_PING_INTERVAL / 4)
 
-    async def _keep(self, replica: Replica) -> None:
-        """Notice its loss, and bring it back on the current weights."""
+    async def _monitor(self, replica: Replica) -> None:
+        """Ping a replica to notice when it is lost, and then bring it back with the current weights."""
         failures = 0
         while True:
-            await asyncio.sleep(min(_PULSE * 2**failures, 30))
+            await asyncio.sleep(min(_PING_INTERVAL * 2**failures, 30))
             try:
                 if replica.version:
-                    await replica.api.ping(min(_SILENCE, self._timeout))
+                    await replica.api.ping(min(_PING_TIMEOUT, self._timeout))
                 else:
                     await self._rejoin(replica, restart=failures > 0)
                 failures = 0
             except (ServerError, InputError) as error:
-                replica.lose(str(error))
+                replica.mark_lost(str(error))
                 failures += bool(replica.process) and failures < 5
 
     async def _rejoin(self, replica: Replica, restart: bool) -> None:
         if replica.colocated:
-            await self._learner_rests.wait()
+            await self._learner_idle.wait()
         if replica.process and restart:
             await replica.process.restart()
             await self._await_start(replica)
-        await replica.meet()
-        if error := await self._catch_up(replica):
+        await replica.handshake()
+        if error := await self._sync_weights(replica):
             raise error
         log.info("The server at %s is back, on version %d.", replica.url, self._current.number)
         self._rejoined.set()
 
-    async def _catch_up(self, replica: Replica) -> ServerError | None:
+    async def _sync_weights(self, replica: Replica) -> ServerError | None:
         try:
             while replica.version is not self._current:
-                await replica.take(self._current)
+                await replica.set_weights(self._current)
         except ServerError as error:
             return error
         return None

@@ -45,15 +45,15 @@ class Replica:
         self._context = model.context
         self._adapter: str | None = None
         self._requests: set[asyncio.Task[Part]] = set()
-        self._steady, self._changing = asyncio.Event(), asyncio.Lock()
-        self._steady.set()
+        self._ready, self._changing = asyncio.Event(), asyncio.Lock()
+        self._ready.set()
         self.colocated = bool(process and process.colocated)
         self._may_be_asleep = False
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> tuple[Part, int]:
         """Some tokens, and their version. Raises ServerError if the replica is lost."""
-        while not self._steady.is_set():
-            await self._steady.wait()
+        while not self._ready.is_set():
+            await self._ready.wait()
         if not (version := self.version):
             raise ServerError(self.cause)
         if (room := self._context - len(prompt)) < 1:
@@ -66,17 +66,17 @@ class Replica:
                 raise ServerError(self.cause)
             return request.result(), version.number
         except ServerError as error:
-            if error.status == 503 and not self._steady.is_set():  # it came just as we aborted
+            if error.status == 503 and not self._ready.is_set():  # it came just as we aborted
                 return Part([], [], aborted=True), version.number
             if error.status in (400, 413, 422):
                 raise Fault(f"{self.url} refused a request: {error}") from None
-            self.lose(str(error))
+            self.mark_lost(str(error))
             raise
         finally:
             request.cancel()
             self._requests.remove(request)
 
-    async def meet(self) -> None:
+    async def handshake(self) -> None:
         """Raises InputError if this server cannot serve the job, and ServerError if it does not answer."""
         await self._wake()
         served = await self.api.describe()
@@ -95,47 +95,47 @@ class Replica:
                 raise InputError(f"engine: {self.url} lacks the control routes: {error}. {fix}") from None
             raise
 
-    async def take(self, version: Version, *, has_it: bool = False) -> None:
-        """Raises ServerError, and is then lost."""
+    async def set_weights(self, version: Version, *, already_loaded: bool = False) -> None:
+        """Abort the replies in flight, and load these weights. On a ServerError the replica is marked as lost."""
         async with self._changing:
             if self.version is version:
                 return
-            self._steady.clear()
+            self._ready.clear()
             try:
                 await self._drain()
                 await self._wake()
-                if not has_it:
+                if not already_loaded:
                     await self._load(version)
                 self.version = version
             except ServerError as error:
-                self.lose(str(error))
+                self.mark_lost(str(error))
                 raise
             finally:
-                self._steady.set()
+                self._ready.set()
 
     async def sleep(self) -> ServerError | None:
-        """Its replies wait for the next `take`. Raises ServerError, and is then lost."""
+        """Free its devices until the next `set_weights`. If that fails, mark it as lost and return the error."""
         async with self._changing:
-            self._steady.clear()
+            self._ready.clear()
             try:
                 await self._drain()
                 self._may_be_asleep = True
                 await self.api.sleep()
             except ServerError as error:
-                self.lose(str(error))
+                self.mark_lost(str(error))
                 return error
         return None
 
-    def lose(self, cause: str) -> None:
+    def mark_lost(self, cause: str) -> None:
         if self.version:
             log.warning("The server at %s is lost: %s", self.url, cause)
         self.version, self.cause = None, cause
-        self._steady.set()
+        self._ready.set()
         for request in self._requests:
             request.cancel()
 
-    async def leave(self) -> None:
-        """A server that is not ours outlives the job, and must not collect adapters."""
+    async def unload_adapter(self) -> None:
+        """A server that longrein did not start outlives the job, so it must not collect adapters."""
         if name := self._adapter:
             self._adapter = None
             with suppress(ServerError, TimeoutError):
@@ -155,7 +155,7 @@ class Replica:
         if not version.is_adapter:
             await self.api.load(version.folder)
             return
-        await self.leave()
+        await self.unload_adapter()
         name = f"longrein-{version.number}-{uuid.uuid4().hex[:8]}"  # servers key their caches by it
         await self.api.load_adapter(name, version.folder)
         self._adapter = name

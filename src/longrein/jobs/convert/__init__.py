@@ -1,4 +1,4 @@
-"""The `convert` job: another trainer's config as one of ours."""
+"""The `convert` job translates another trainer's config into longrein's."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from longrein.jobs.convert.source import Source
 
 
 @dataclass(frozen=True)
-class Converted:
+class ConvertResult:
     config: dict[str, Any]
     left_out: dict[str, str]
     """Each key that was not carried over, and why."""
@@ -19,7 +19,7 @@ class Converted:
     """Where the meaning differs, and what is left to do."""
 
 
-def convert(path: Path) -> Converted:
+def convert(path: Path) -> ConvertResult:
     source = Source(path)
     if agents_in(source):
         config = from_nemo_gym(source)
@@ -27,11 +27,11 @@ def convert(path: Path) -> Converted:
         config = from_areal(source)
     else:
         raise InputError(f"{path}: expected AReaL's config, with `actor`, or NeMo Gym's, with `responses_api_agents`")
-    return Converted(_tidied(config), source.left_out(), source.notes)
+    return ConvertResult(_without_unset(config), source.left_out(), source.notes)
 
 
-def _tidied(value: Any) -> Any:
-    """Without what the file left unset."""
+def _without_unset(value: Any) -> Any:
+    """Remove the keys that the file left unset."""
     if not isinstance(value, dict):
         return value
-    return {key: item for key, item in ((k, _tidied(v)) for k, v in value.items()) if item not in (None, {}, [])}
+    return {key: item for key, item in ((k, _without_unset(v)) for k, v in value.items()) if item not in (None, {}, [])}

@@ -236,5 +236,5 @@ def _every(source: Source, section: str) -> Any:
 def _wandb(source: Source) -> Json | None:
     if (mode := source.take("stats_logger.wandb.mode", str, "disabled")) == "disabled":
         return None
-    own = {key: source.take(f"stats_logger.wandb.{key}", str) for key in ("project", "entity", "name")}
-    return {**own, "project": own["project"] or source.take("experiment_name", str), "mode": mode}
+    found = {key: source.take(f"stats_logger.wandb.{key}", str) for key in ("project", "entity", "name")}
+    return {**found, "project": found["project"] or source.take("experiment_name", str), "mode": mode}

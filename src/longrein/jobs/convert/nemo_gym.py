@@ -33,25 +33,25 @@ def agents_in(source: Source) -> list[str]:
 
 
 def from_nemo_gym(source: Source) -> Json:
-    own, *others = agents_in(source)
+    main, *others = agents_in(source)
 
     def take(key: str, kind: Any, default: Any = None) -> Any:
-        return source.take(f"{own}.{key}", kind, default)
+        return source.take(f"{main}.{key}", kind, default)
 
     if take("agent_framework", Literal["opencode"]) is None:
-        raise source.error(f"{own}.agent_framework", "must be opencode, the only one of NeMo Gym's that longrein runs")
+        raise source.error(f"{main}.agent_framework", "must be opencode, the only one of NeMo Gym's that longrein runs")
     for reason, patterns in _REASONS.items():
         source.leave(reason, *patterns)
     source.leave("validation takes the same settings as training", *others)
-    images = [source.take(key, str) for key in source.under(f"{own}.container_formatter")]
+    images = [source.take(key, str) for key in source.under(f"{main}.container_formatter")]
     images = [image for image in [*images, take("container_folder_path", str)] if image and image != MISSING]
     memory = take("apptainer_memory_limit_mb", int, 65536)
     config: Json = {
         "model": MISSING,
         "env": {
             "kind": "swe",
-            "train": _dataset(source, [own], "train", own) or MISSING,
-            "val": _dataset(source, [own, *others], "validation", *others),
+            "train": _dataset(source, [main], "train", main) or MISSING,
+            "val": _dataset(source, [main, *others], "validation", *others),
             "image": images or MISSING,
             "test_timeout": take("swebench_tests_timeout", int | float, 1800),
         },
@@ -61,7 +61,7 @@ def from_nemo_gym(source: Source) -> Json:
             "timeout": take("swebench_agent_timeout", int | float, 2700),
             "command_timeout": take("command_exec_timeout", int | float),
             "subagents": take("opencode_subagents_enabled", bool),
-            "prompts": _prompts(source, f"{own}.agent_prompt_overrides"),
+            "prompts": _prompts(source, f"{main}.agent_prompt_overrides"),
             "vary": "random" if take("agent_prompt_override_random", bool) else None,
         },
         "sandbox": {"kind": "apptainer", "memory": memory and f"{memory}MiB"},
@@ -69,7 +69,7 @@ def from_nemo_gym(source: Source) -> Json:
     }
     for other in others:
         for key in source.under(other):
-            if source.is_taken(twin := own + key.removeprefix(other)):
+            if source.is_taken(twin := main + key.removeprefix(other)):
                 source.agree(key, source.peek(twin))
     source.notes.append("Give each ???. The model, the engine and the learner are not in NeMo Gym's file.")
     source.notes.append("Agents have no network unless you set sandbox.network=outbound.")

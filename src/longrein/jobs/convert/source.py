@@ -17,7 +17,7 @@ MISSING = "???"
 class Source:
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, ConfigFile(path, ())
-        self._keys = {".".join(map(str, key)): key for key in _leaves(self._file.own_value(()), ())}
+        self._keys = {".".join(map(str, key)): key for key in _leaves(self._file.value_in_file(()), ())}
         self._taken: set[str] = set()
         self._reasons: dict[str, str] = {}
         self.notes: list[str] = []
@@ -27,7 +27,7 @@ class Source:
         return [key for key in self._keys if _matches(key, pattern)]
 
     def peek(self, key: str, kind: Any = Any) -> Any:
-        return for_type(self._file.loosely(self._keys[key]), kind) if key in self._keys else None
+        return for_type(self._file.resolve_leniently(self._keys[key]), kind) if key in self._keys else None
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
         """Raises InputError if it is of another kind. A text may stay open as ???."""

@@ -85,15 +85,17 @@ def read_report(data: bytes, session: GatewaySession, required: Sequence[str]) -
     except ValidationError as error:
         raise Fault(f"the app's result cannot be read: {describe_invalid(error)}") from None
     session.endpoint.stderr.add(str(report.traceback or report.stderr).encode(errors="replace"))
-    if (own := report.longrein) and own.outcome == "void":
-        return own
+    if (result := report.longrein) and result.outcome == "void":
+        return result
     lacks = [key for key in required if key not in report.model_fields_set]
     failure = f"the app ended with status {report.status_code}: {report.stop_reason!s:.400}"
     if report.status_code == 200:
         failure = f"the app's result has no {(lacks or ['rewards'])[0]}" if lacks or report.rewards is None else ""
     limit = _limit_reached(session, failure)
-    if own:
-        return Result(limit or own.outcome, own.grade and checked_grade(own.grade), own.detail, own.usage)
+    if result:
+        return Result(
+            limit or result.outcome, result.grade and checked_grade(result.grade), result.detail, result.usage
+        )
     if failure and not (limit or session.cut):
         raise Fault(failure)
     if failure or report.rewards is None:

@@ -1,4 +1,4 @@
-"""A gateway session, as `longrein worker` has it. The contract gives an app the endpoint, and no control URL."""
+"""The remote session of `longrein worker`. AgentCore's contract gives an app the endpoint, but no control URL."""
 
 import asyncio
 from contextlib import suppress

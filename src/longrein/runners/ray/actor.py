@@ -37,14 +37,14 @@ class NodeActor:
         done.pop().result()
 
     async def prepare(self, ids: frozenset[str]) -> dict[str, str]:
-        """Why some of them cannot run here."""
+        """Prepare these tasks. Return the cause for each one that cannot run on this node."""
         tasks = [task for (_, id), task in self._tasks.items() if id in ids]
         missing = dict.fromkeys(ids - {task.id for task in tasks}, "this node does not have it")
         prepared = await self._runner.prepare(tasks, Progress())
         return missing | {task.id: task.cause for task in prepared if isinstance(task, Broken)}
 
     async def play(self, split: Split, id: str, session: RemoteSession) -> tuple[Result, str]:
-        """Also gives the agent's stderr."""
+        """Play one episode. Return its result and the agent's stderr."""
         self._episodes.add(episode := asyncio.create_task(self._runner.play(self._tasks[split, id], split, session)))
         return await episode, session.endpoint.stderr.text()
 

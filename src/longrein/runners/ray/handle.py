@@ -17,7 +17,7 @@ from longrein.runners.ray.actor import NodeActor
 from longrein.runners.remote_session import RemoteSession
 from longrein.system.ray import unwrap
 
-_MOST_CALLS = 100_000
+_MAX_CONCURRENCY = 100_000
 _CLOSING_SECONDS = 30
 
 
@@ -28,7 +28,7 @@ class NodeHandle:
         """For each task that it has prepared, why it cannot run there."""
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         actor: Any = ray.remote(NodeActor)
-        self._actor = actor.options(num_cpus=0, max_concurrency=_MOST_CALLS, scheduling_strategy=there).remote()
+        self._actor = actor.options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY, scheduling_strategy=there).remote()
 
     async def open(self, written: Mapping[str, Any]) -> None:
         await self._actor.open.remote(written)

@@ -49,7 +49,7 @@ class RayRunner(Runner):
         try:
             for handle, alive in zip(handles, await asyncio.gather(*map(self._open, handles)), strict=True):
                 if not alive:
-                    self._lose(handle, "it died as the job began")
+                    self._mark_lost(handle, "it died as the job began")
             log.info("Episodes run on %s.", ", ".join(sorted(handle.address for handle in self._handles.values())))
             async with in_background(self._track_nodes()):
                 yield self
@@ -77,7 +77,7 @@ class RayRunner(Runner):
         try:
             return await handle.play(task, split, session)
         except RayError as error:
-            self._lose(handle, error)
+            self._mark_lost(handle, error)
             return Result("void", None, f"the node {handle.address} was lost", lost=True)
 
     def _candidates(self, task: TaskRef) -> list[NodeHandle]:
@@ -88,7 +88,7 @@ class RayRunner(Runner):
         return next(causes, "all nodes are lost")
 
     async def _open(self, handle: NodeHandle) -> bool:
-        """Whether it lives."""
+        """Start a node's actor, and return whether it is alive."""
         try:
             await handle.open(self._config.written())
         except RayTaskError as error:
@@ -103,9 +103,9 @@ class RayRunner(Runner):
         try:
             await handle.prepare(self._ids)
         except RayError as error:
-            self._lose(handle, error)
+            self._mark_lost(handle, error)
 
-    def _lose(self, handle: NodeHandle, error: object) -> None:
+    def _mark_lost(self, handle: NodeHandle, error: object) -> None:
         for id in [id for id, known in self._handles.items() if known is handle]:
             log.warning("The node %s is lost: %s", handle.address, str(unwrap(error)).strip().partition("\n")[0])
             del self._handles[id]
@@ -118,7 +118,7 @@ class RayRunner(Runner):
                 await asyncio.sleep(_POLL_SECONDS)
                 nodes = await _nodes()
                 for id in self._handles.keys() - nodes.keys():
-                    self._lose(self._handles[id], "it has left the cluster")
+                    self._mark_lost(self._handles[id], "it has left the cluster")
                 for id in nodes.keys() - self._handles.keys() - {id for id, task in joining.items() if not task.done()}:
                     joining[id] = group.create_task(self._join(id, NodeHandle(nodes[id])))
 
