@@ -87,7 +87,8 @@ async def _episodes_an_hour(staleness, seed):
     config, parts = load_config(None, [*settings, f"seed={seed}"]), _Simulation()
     tasks, clock = [task_ref(str(number)) for number in range(100)], asyncio.get_running_loop().time
     batches = Batches(config, tasks, Scheduler(config.rollout, parts, parts.play, Progress()), None)
-    policy = SimpleNamespace(engine=parts, template=SimpleNamespace(tokenizer=SimpleNamespace(save_pretrained=str)))
+    template = SimpleNamespace(tokenizer=SimpleNamespace(save_pretrained=str))
+    policy = SimpleNamespace(engine=parts, template=template, sleep=lambda: asyncio.sleep(0))
     with tempfile.TemporaryDirectory() as out, (run := RunFolder(Path(out))).writing("train") as database:
         began = clock()
         await Loop(config, batches, (), policy, parts, Records(config, run, database, Progress())).run(0)

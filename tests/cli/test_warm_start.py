@@ -40,7 +40,7 @@ Saying.reference = reference
     ("argument", "message"),
     [
         ("engine.kind=reference", "name it as learner.warm_start.engine"),
-        ("learner.warm_start.engine.kind=embedded", "learner.warm_start.engine.kind: a warm start learns from"),
+        ("learner.warm_start.engine.kind=embedded", "learner.warm_start.engine.kind: the teacher must be"),
         ("learner.warm_start.engine.kind=openai", "learner.warm_start.engine.base_url: must be given"),
         ("learner.warm_start.only=none", "learner.warm_start.only: it matches no task"),
         ("agent={kind: python, function: run}", "agent.function: expected file.py:function"),

@@ -78,12 +78,8 @@ def test_warm_up_and_schedules(settings, rates):
 
 
 def test_epochs_replace_steps():
-    assert [LearnerConfig(steps=3, epochs=epochs).with_total_steps(20, 8).steps for epochs in (None, 1, 2, 0.1)] == [
-        3,
-        3,
-        5,
-        1,
-    ]
+    configs = [LearnerConfig(steps=3, epochs=epochs) for epochs in (None, 1, 2, 0.1)]
+    assert [config.with_total_steps(20, 8).steps for config in configs] == [3, 3, 5, 1]
 
 
 def plain_step(module, initial, batch, config):

@@ -48,7 +48,7 @@ class ConfigFile:
         return {key: value for key, value in data.items() if not str(key).startswith(_ANCHORS)}
 
     def variables(self) -> dict[str, str]:
-        """The environment variables that it reads."""
+        """Return the environment variables that the config reads."""
         names = re.findall(r"\$\{\s*oc\.env:\s*(\w+)", "\n".join([self._text, *self._overrides]))
         return {name: os.environ[name] for name in names if name in os.environ}
 

@@ -16,7 +16,7 @@ from longrein.core.settings import Settings
 class Key:
     name: str
     kind: str | None
-    """That of its section, if it has kinds."""
+    """The kind of its section, if that section has kinds."""
     field: FieldInfo
 
 

@@ -1,4 +1,4 @@
-"""From a section's `kind` to its class: one of ours, or the user's own."""
+"""Finding the class for a section's `kind`, which is either built in or the user's own."""
 
 import hashlib
 import importlib

@@ -19,7 +19,7 @@ Tool = Mapping[str, Any]
 """`{"type": "function", "function": {name, description, parameters}}`, as chat templates take it."""
 
 MAX_DEPTH, MAX_VALUES = 100, 100_000
-"""Of JSON from an agent or a model. Twice that depth can still be rendered and stored."""
+"""The limits on JSON from an agent or a model. Twice that depth can still be rendered and stored."""
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -47,7 +47,7 @@ class Request:
     stop: tuple[str, ...] = ()
     template_args: Mapping[str, Any] = field(default_factory=dict)
     earlier: Sequence[Call] = ()
-    """The calls of its episode that have been answered."""
+    """The earlier calls of its episode that have been answered."""
 
     def estimate_tokens(self) -> int:
         return _estimate([self.messages, self.tools])

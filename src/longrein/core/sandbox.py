@@ -59,7 +59,7 @@ class Blueprint:
     compose: Compose | None = None
     build_timeout: float | None = None
     other_users: tuple[str, ...] = ()
-    """Those that programs will run as, beside `user`. A runtime that has only one user refuses them."""
+    """The users that programs will run as, besides `user`. A runtime that has only one user refuses them."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class GatewaySession(Protocol):
     control_url: str | None
     """Where another machine can call its methods. The agent never learns it."""
     calls: list[Call]
-    """Those that were answered. Only the gateway's own machine has them."""
+    """The calls that were answered. Only the gateway's own machine has them."""
     was_called: bool
     refusal: "Refused | None"
     """Why the latest request was refused, if it was."""

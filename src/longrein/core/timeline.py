@@ -15,7 +15,7 @@ class Phase(NamedTuple):
 
 
 def phases(start: float, calls: Iterable[tuple[float, float]], grading: float, stop: float) -> Iterator[Phase]:
-    """Of one attempt, whose last `grading` seconds went into that. Until its first model call it is setting up."""
+    """Split one attempt into phases. It is setup until its first model call, and its last seconds are `grading`."""
     between: Activity = "setup"
     for asked, answered in sorted(calls):
         if asked > start:

@@ -33,7 +33,7 @@ class Prefixes:
         self._recent: deque[tuple[Tokens, int]] = deque(maxlen=RECENT)  # buffers, and how far each is filled
 
     def hold(self, tokens: Tokens) -> Tokens:
-        """An equal array, which nobody may write to."""
+        """Return an equal array that may share memory with others, so nobody may write to it."""
         buffer, filled = tokens, len(tokens)
         for place, (held, length) in enumerate(self._recent):
             if common_prefix(held[:length], tokens) == length:

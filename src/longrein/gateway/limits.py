@@ -1,4 +1,4 @@
-"""What a request may cost. Requests come from inside sandboxes, and all episodes share one event loop."""
+"""Limits on a request's size and time. Requests come from inside sandboxes, and all episodes share one event loop."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from longrein.core.session import Refused
 
 MAX_BYTES = 16 * 1024**2
 MAX_SECONDS = 30
-"""From a request's first byte to its last."""
+"""The time limit from a request's first byte to its last."""
 
 _TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 
@@ -42,7 +42,7 @@ def _parse(body: bytes) -> Any:
 
 
 class Deadline(asyncio.Protocol):
-    """Stands before aiohttp's protocol, which would wait for ever for the rest of a request."""
+    """Wraps aiohttp's protocol with a time limit, since it would wait for ever for the rest of a request."""
 
     def __init__(self, http: asyncio.Protocol) -> None:
         self._http = http

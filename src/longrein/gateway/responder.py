@@ -29,7 +29,7 @@ class _Rendering(Responder, ABC):
 
 
 class SamplingResponder(_Rendering):
-    """Render, sample from an Engine, parse."""
+    """Answers with the policy: it renders the chat template, samples from an Engine, and parses the reply."""
 
     def __init__(self, template: ChatTemplate, engine: Engine, context: int) -> None:
         super().__init__(template, context)

@@ -21,14 +21,11 @@ _CACHE = "4GiB"
 async def connect(config: Config, model: AuxiliaryModel, place: str) -> AsyncIterator[Responder]:
     kind = find_kind("engine", model.kind)
     engine = kind.model_validate(model.keys_for(kind) | ({"cache": _CACHE} if kind is Embedded else {}))
-    update = {
-        "model": model.model or config.model,
-        "engine": engine,
-        "rollout": RolloutConfig(template_args=model.extra),
-    }
+    rollout = RolloutConfig(template_args=model.extra)
+    config = config.model_copy(update={"model": model.model or config.model, "engine": engine, "rollout": rollout})
     async with AsyncExitStack() as stack:
         try:
-            folder = await asyncio.to_thread(model_to_sample, config := config.model_copy(update=update))
+            folder = await asyncio.to_thread(model_to_sample, config)
             responder = await stack.enter_async_context(open_responder(config, folder))
         except InputError as error:
             raise InputError(f"{place}.{error}".replace(f"{place}.engine", place, 1)) from None

@@ -12,7 +12,7 @@ _CONFIG = "config.json"
 
 
 def cached(name: str) -> Path | None:
-    """None unless its weights have been downloaded."""
+    """Return a model's folder in the cache, or None if its weights have not been downloaded."""
     try:
         folder = _snapshot(name, offline=True)
     except (OSError, ValueError):

@@ -36,7 +36,6 @@ def _warn_of_other_tasks(*runs: Path) -> None:
         log.warning(
             "The first run's tasks are from %s, and the second's from %s.", first.tasks_version, second.tasks_version
         )
-    if edited := [
-        name for name, digest in first.tasks["val"].items() if second.tasks["val"].get(name, digest) != digest
-    ]:
+    before, after = first.tasks["val"], second.tasks["val"]
+    if edited := [name for name, digest in before.items() if after.get(name, digest) != digest]:
         log.warning("These tasks are not the same in both runs: %s.", some(edited))

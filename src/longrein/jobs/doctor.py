@@ -42,16 +42,14 @@ async def doctor(config: Config) -> Diagnosis:
     if sys.platform == "linux":
         machine += [await _check("buildah", _buildah), await _check("outbound", _outbound)]
 
-    needed = [
-        await _configured_sandbox(f"sandbox {name}".strip(), part, working) for name, part in config.parts().items()
-    ]
+    needed = [await _sandbox_of(f"sandbox {name}".strip(), part, working) for name, part in config.parts().items()]
     probes = {"device": _device, "model": _model, "tasks": _tasks}
     needed += [await _check(name, partial(probe, config)) for name, probe in probes.items()]
     memory = [await _check("memory", partial(_memory, config))] if all(check.ok for check in needed[-3:-1]) else []
     return Diagnosis(machine, [*needed, *memory], all(check.ok for check in needed))
 
 
-async def _configured_sandbox(name: str, config: Config, working: list[str]) -> Check:
+async def _sandbox_of(name: str, config: Config, working: list[str]) -> Check:
     if config.rollout.runner.kind == "agentcore" or not (config.env.needs_sandbox or config.agent.needs_sandbox):
         return Check(name, True, "this config needs none here")
     if isinstance(config.sandbox, Auto):

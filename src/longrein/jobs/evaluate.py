@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from statistics import fmean
 
 from longrein.config.schema import Config
 from longrein.core.episode import Episode, Group
@@ -99,18 +98,18 @@ def _finished_episodes(database: Database, round: Round) -> list[Episode]:
     return played
 
 
+def _task_score(group: Group) -> TaskScore:
+    scores = score([group])
+    return TaskScore(group[0].task, len(group), scores.void, sum(e.passed for e in group), scores.mean_reward)
+
+
 def _summarize(config: Config, run: RunFolder, groups: Sequence[Group], inputs: Inputs) -> EvalResult:
     rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
-    tasks = [
-        TaskScore(
-            g[0].task, len(g), sum(not e.grade for e in g), sum(e.passed for e in g), fmean(values) if values else None
-        )
-        for g, values in zip(groups, rewards, strict=True)
-    ]
+    tasks = list(map(_task_score, groups))
     return EvalResult(
         **asdict(score(groups)),
         out=str(run.path),
-        mix={name: score(values) for name, values in by_part(config, groups).items()},
+        mix={name: score(part) for name, part in by_part(config, groups).items()},
         mean_reward_interval=mean_interval(list(filter(None, rewards))),
         pass_at_k_interval=mean_interval([[task.passed > 0] for task in tasks if task.mean_reward is not None]),
         tasks=tasks,

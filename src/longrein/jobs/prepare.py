@@ -1,4 +1,4 @@
-"""Fetch and build all that a run needs, so that it can run offline."""
+"""The `prepare` job downloads and builds all that a run needs, so that it can run offline."""
 
 import asyncio
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from longrein.tasks.mix import load_mix
 @dataclass(frozen=True)
 class PrepareResult:
     tasks: int
-    """How many are ready."""
+    """The number of tasks that are ready."""
     failed: list[str]
     """The ids of the tasks whose images could not be fetched or built."""
     model: str | None

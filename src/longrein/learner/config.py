@@ -113,7 +113,7 @@ class LearnerConfig(AlgorithmConfig):
         return self.final_lr + (self.lr - self.final_lr) * decay
 
     def with_total_steps(self, tasks: int, tasks_per_step: int) -> "LearnerConfig":
-        """With `epochs` turned into `steps`."""
+        """Return this config with `epochs` converted into `steps`."""
         if not self.epochs:
             return self
         return self.model_copy(update={"steps": self.warm_steps + math.ceil(self.epochs * tasks / tasks_per_step)})

@@ -117,7 +117,7 @@ async def _act(agent: Agent, world: World, session: GatewaySession) -> tuple[Out
 
 
 async def _limit(session: GatewaySession, world: World, started: asyncio.Event, seconds: float) -> Outcome:
-    """Setting the agent up is not its time, unless that never ends."""
+    """Wait for one of the episode's limits. The agent's set-up does not count as its time, unless it hangs."""
     with suppress(TimeoutError):
         await asyncio.wait_for(started.wait(), DEFAULT_TIMEOUT)
     async with in_background(_follow_pace(session, world, tick_for(seconds))):

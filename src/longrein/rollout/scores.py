@@ -18,11 +18,11 @@ class Scores:
     mean_reward: float | None
     mean_reward_voids_as_zero: float
     pass_at_k: float | None
-    """The share of tasks that some episode passed."""
+    """pass@k: the share of tasks that at least one episode passed."""
     pass_all_k: float | None
     """The share of tasks that every episode passed."""
     pass_hat_k: dict[int, float]
-    """For each k, the chance that k of a task's episodes all pass, as a mean over the tasks that have so many."""
+    """pass^k: for each k, the chance that k episodes of a task all pass, over the tasks that have that many."""
     outcomes: dict[str, int]
     usage: dict[str, int]
 
@@ -48,7 +48,7 @@ def score(groups: Sequence[Group]) -> Scores:
 
 
 def sampling_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Of the episodes that are not void. The mean surprise of the sampled tokens is an estimate of the entropy."""
+    """Measure the episodes that are not void. The mean negative logprob of their tokens estimates the entropy."""
     if not (episodes := [episode for group in groups for episode in group if episode.grade]):
         return {}
     replies = [call.reply for episode in episodes for call in episode.calls]

@@ -42,7 +42,7 @@ class Comparison:
     first: float
     second: float
     difference: float
-    """The second less the first."""
+    """The second mean reward minus the first."""
     interval: Interval | None
     p_value: float
     """The chance of a difference this large, either way, if the two were alike."""

@@ -86,7 +86,7 @@ class Checkpoints:
         return next(reversed(self._all()), None)
 
     def latest_model(self) -> Path | None:
-        """The latest that is whole, for a job that only reads it. Raises InputError if all are damaged."""
+        """Find the latest intact model, for a job that only reads it. Raises InputError if all are damaged."""
         damages = []
         for checkpoint in reversed(self._all()):
             if damage := checkpoint.damage(only_model=True):
@@ -100,7 +100,7 @@ class Checkpoints:
         return None
 
     def recover(self, last_step: int) -> None:
-        """Set aside those after the latest that is whole. Raises JobError, and changes nothing, if none is."""
+        """Set aside the checkpoints after the latest intact one. Raises JobError, changing nothing, if none is."""
         shutil.rmtree(self._folder / _PARTIAL, ignore_errors=True)
         damaged = {}
         for checkpoint in reversed(self._all()):
@@ -131,7 +131,7 @@ class Checkpoints:
             shutil.rmtree(checkpoint.folder, ignore_errors=True)
 
     def prune(self, config: CheckpointConfig, rewards: Mapping[int, float]) -> None:
-        """`rewards` are the held-out ones, by step. Of equals, the later is the better."""
+        """Delete all but the latest and the best. `rewards` are the held-out ones by step, and later wins a tie."""
         folders = {checkpoint.step: checkpoint.folder for checkpoint in self._all()}
         ranked = sorted(folders.keys() & rewards.keys(), key=lambda step: (rewards[step], step), reverse=True)
         for step in folders.keys() - {*list(folders)[-config.keep :], *ranked[: config.keep_best]}:

@@ -95,7 +95,7 @@ class Database:
         return None if step is None else int(step)
 
     def episodes(self, split: str | None = None, step: int | None = None) -> Iterator[Episode]:
-        """Those that are not superseded, in the order of their steps. No lock is held between one and the next."""
+        """Yield the episodes that are not superseded, in the order of their steps. No lock is held between them."""
         query = "SELECT id FROM episodes WHERE NOT superseded AND split = IFNULL(?, split) AND step = IFNULL(?, step)"
         for (key,) in self.select(f"{query} ORDER BY step, split, group_index, sample, id", split, step):
             yield self.episode(key)

@@ -32,7 +32,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
 
 
 def predictions(run: Path, sample: int = 0) -> list[dict[str, str]]:
-    """What SWE-bench's harness takes: a patch for each task of the latest validation. A void episode's is empty."""
+    """Build SWE-bench's predictions: a patch for each task of the latest validation, empty if it was void."""
     folder = RunFolder(run)
     with folder.reading() as database:
         episodes = database.episodes("val", database.last_step("val"))

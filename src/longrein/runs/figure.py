@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 
 def reward_figure(training: Mapping[int, float], held_out: Mapping[int, float]) -> bytes:
-    """A PNG of the mean rewards, which are by step."""
+    """Draw the mean rewards by step as a PNG."""
     from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import MaxNLocator
 

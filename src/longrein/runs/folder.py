@@ -55,7 +55,7 @@ class RunFolder:
         return RunFolder(path)
 
     def readable(self) -> "RunFolder":
-        """A folder that only holds runs, as `eval` leaves it, stands for the latest of them."""
+        """Return the run to read. A folder that only holds runs, as `eval` leaves it, stands for the latest one."""
         inner = sorted(self.path.glob(f"*-[0-9]*/{_MARKER}"), key=lambda marker: marker.stat().st_mtime)
         run = self if self.job() or not inner else RunFolder(inner[-1].parent)
         if not run.job():
@@ -86,9 +86,8 @@ class RunFolder:
         write_atomically(self.config_file, dump({**config, "out": "."}).encode())
 
     def draw_rewards(self, database: Database) -> None:
-        write_atomically(
-            self.path / "reward.png", reward_figure(database.metric("reward"), database.metric("val_reward"))
-        )
+        figure = reward_figure(database.metric("reward"), database.metric("val_reward"))
+        write_atomically(self.path / "reward.png", figure)
 
     def new_trace(self) -> Path:
         """Return an unused path, so that a resumed run's trace lies beside the earlier ones."""

@@ -14,7 +14,7 @@ from longrein.system.retries import ApiFault, with_retries
 _AT_ONCE = 512
 _THROTTLED = ("ThrottlingException", "ServiceQuotaExceededException", "RetryableConflictException", "SlowDown")
 _TRANSIENT = ("RequestTimeout", "RequestTimeoutException", "ModelErrorException")
-"""Beside the statuses 408 and 5xx. S3 gives the first with 400, and Bedrock the last with 424."""
+"""These are retried, as are the statuses 408 and 5xx. S3 gives the first with 400, Bedrock the last with 424."""
 
 
 class Service:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """They run during the block, and are then cancelled and awaited."""
+    """Run these coroutines during the block, and then cancel and await them."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         yield
@@ -29,7 +29,7 @@ async def in_background(*jobs: Coroutine[Any, Any, None]) -> AsyncIterator[None]
 
 
 class OwnThread:
-    """It ends with its `with` block."""
+    """A dedicated thread, which ends with its `with` block."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "torch")

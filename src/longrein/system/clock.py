@@ -58,7 +58,7 @@ class Clock:
 
     @asynccontextmanager
     async def timeout(self) -> AsyncIterator[None]:
-        """As `asyncio.timeout`."""
+        """Like `asyncio.timeout`, but on this clock."""
 
         async def expire() -> None:
             await self.wait()

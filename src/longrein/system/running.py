@@ -36,5 +36,5 @@ async def _until_terminated(job: Coroutine[Any, Any, T]) -> T:
 
 
 def first_error(error: BaseException) -> BaseException:
-    """A task group wraps the error that ended it; the others in it are its echoes."""
+    """Unwrap the error that ended a task group. The group's other errors are only its consequences."""
     return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

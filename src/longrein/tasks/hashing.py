@@ -22,7 +22,7 @@ _CACHES = {".git", "__pycache__", ".pytest_cache", ".DS_Store"}
 
 
 class Hasher:
-    """It reads each path once."""
+    """Hashes any value, including the contents of paths. It reads each path only once."""
 
     def __init__(self) -> None:
         self._paths: dict[Path, str] = {}
@@ -67,7 +67,7 @@ def user_sources(source: str) -> set[Path]:
 
 
 def _imports(path: Path) -> Iterator[tuple[int, str]]:
-    """The count of leading dots, and the name."""
+    """Yield each import as its number of leading dots and its name."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name) for alias in node.names)

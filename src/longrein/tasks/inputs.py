@@ -19,7 +19,7 @@ from longrein.tasks.hashing import Hasher, user_sources
 log = logging.getLogger(__name__)
 
 _CHOOSING_TASKS = {"train", "val", "root", "check_report"}
-"""Keys whose files show in the tasks themselves."""
+"""The files of these keys are not hashed, since a change to them shows in the tasks themselves."""
 
 
 def describe_inputs(config: Config, tasks: Mapping[Split, Sequence[TaskRef]]) -> Inputs:
@@ -38,7 +38,7 @@ def warn_of_shared_tasks(ids: Sequence[str]) -> None:
 
 
 def record_inputs(run: Path, database: Database, inputs: Inputs, step: int) -> None:
-    """Keep them with a training run that goes on after `step`, and warn of what has changed since it last ran."""
+    """Store the inputs of a run that continues after `step`, and warn of what has changed since it last ran."""
     train, val = inputs.tasks["train"], inputs.tasks["val"]
     warn_of_shared_tasks([name for name, digest in val.items() if train.get(name) == digest])
     old = read_inputs(run) if database.has_metrics() else None

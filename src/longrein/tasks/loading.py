@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _BUILDS_AT_ONCE = min(os.cpu_count() or 1, 16)
 _NAMED = 3
-"""Tasks in the message that ends a job."""
+"""The number of broken tasks that an error message names."""
 
 
 def load_tasks(env: Environment[Any], split: Split) -> list[Task]:

@@ -50,7 +50,7 @@ async def try_idle(world: World) -> Trial:
 
 
 async def try_reference(world: World, seconds: float) -> Trial | None:
-    """None if there is no reference solution. It gets the agent's whole time, as one script may do all the work."""
+    """Play the reference solution, if any. It gets the agent's whole time, as one script may do all the work."""
     actions = checked_reference(await world.reference())
     if actions is None:
         return None

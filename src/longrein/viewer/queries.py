@@ -24,7 +24,7 @@ Status = Literal["solved", "forgotten", "never solved"]
 
 
 def state(database: Database) -> Json:
-    """It changes whenever the run does."""
+    """Return a summary that changes whenever the run does, so that the page knows when to reload."""
     [(episodes,)] = database.select("SELECT MAX(id) FROM episodes")
     return {"episodes": episodes or 0, "step": max(database.metric("seconds"), default=0)}
 
@@ -92,7 +92,7 @@ class EpisodeQuery(BaseModel):
 
 
 def episodes(database: Database, wanted: EpisodeQuery) -> Json:
-    """A page of them. `next` is the offset at which to go on, also where a search has used up its time."""
+    """Return a page of episodes. `next` is the offset to continue from, also if a search ran out of time."""
     tests = {
         "split = ?": wanted.split,
         "outcome = ?": wanted.outcome,
@@ -138,7 +138,7 @@ def summaries(database: Database, ids: list[int]) -> list[Json]:
 
 
 def group(database: Database, id: int) -> list[Json]:
-    """The episodes that are this one's baseline, and itself, from the best down."""
-    values = "(split, step, group_index) = (SELECT split, step, group_index FROM episodes WHERE id = ?)"
-    rows = database.select(f"SELECT id {_LIVE} AND {values} ORDER BY reward DESC, id", id)
+    """Return the episodes of this one's group, from the best reward down."""
+    same_group = "(split, step, group_index) = (SELECT split, step, group_index FROM episodes WHERE id = ?)"
+    rows = database.select(f"SELECT id {_LIVE} AND {same_group} ORDER BY reward DESC, id", id)
     return summaries(database, [id for (id,) in rows])

@@ -67,7 +67,7 @@ async def serve_viewer(paths: Sequence[Path], host: str, port: int | None, annou
 
 @asynccontextmanager
 async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncIterator[str]:
-    """Gives its address. Raises InputError for a folder that is no run."""
+    """Serve the viewer during the block, and give its URL. Raises InputError for a folder that is not a run."""
     runs = [RunFolder(path).readable() for path in paths]
     files = {"": _STATIC / "index.html", "plotly.js": _plotly(), **{path.name: path for path in _STATIC.iterdir()}}
 
@@ -99,7 +99,7 @@ def _answer(run: RunFolder, show: View, query: Mapping[str, str]) -> bytes:
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """As much of each path as tells them apart."""
+    """Name each run by as much of its path as tells it apart from the others."""
     for length in range(1, max(len(path.parts) for path in paths) + 1):
         if len(set(names := ["/".join(path.parts[-length:]) for path in paths])) == len(set(paths)):
             break

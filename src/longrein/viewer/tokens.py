@@ -17,7 +17,7 @@ _FILE = "tokenizer.json"
 
 
 def find_tokenizer(run: RunFolder) -> Tokenizer | None:
-    """That of the latest checkpoint, or else of the config's model if this machine has it. No code is loaded."""
+    """Find the latest checkpoint's tokenizer, or else that of the config's model. No code is loaded."""
     for path in _candidates(run):
         with suppress(Exception):  # tokenizers raises nothing finer
             return _load(path)

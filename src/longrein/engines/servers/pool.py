@@ -28,7 +28,7 @@ _PING_INTERVAL, _PING_TIMEOUT = 1.0, 120.0
 """The time between pings, and the time that one may take. No server restarts unseen between two."""
 _MAX_EMPTY_PARTS = 32
 _MAX_STOP_TEXTS = 4
-"""The stop texts that vLLM takes. We look for any others ourselves."""
+"""vLLM takes this many stop texts. The pool looks for any others itself."""
 
 
 class Pool:

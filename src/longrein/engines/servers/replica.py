@@ -1,7 +1,7 @@
 """One server: which weights it has, and what it is sampling.
 
 Its weights change only while it samples nothing of ours. What was under way is aborted, and goes on afterwards as a new
-request. So each token's version is known without the server's word, and no key outlives its weights.
+request. So each token's version is known without the server's word, and no KV cache outlives its weights.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class Replica:
         self.version: Version | None = None
         """None while it is lost."""
         self.cause = ""
-        """Of its latest loss."""
+        """The cause of its latest loss."""
         self.load = 0
         self._context = model.context
         self._adapter: str | None = None
@@ -77,7 +77,7 @@ class Replica:
             self._requests.remove(request)
 
     async def handshake(self) -> None:
-        """Raises InputError if this server cannot serve the job, and ServerError if it does not answer."""
+        """Check that this server can serve the job. Raises InputError if not, and ServerError if it is silent."""
         await self._wake()
         served = await self.api.describe()
         self._check_model(served)

@@ -51,7 +51,7 @@ def warn_unenforced(field: str) -> None:
 
 
 def tool_calls(response: Response) -> Iterator[Json]:
-    """The reply's calls, each with an id. Some templates show ids, so they repeat with the seed; some want 9 long."""
+    """Give each tool call an id. It is deterministic and 9 characters long, since templates show or check ids."""
     for index, call in enumerate(response.message.get("tool_calls", ())):
         yield {**call, "id": f"{derive_seed(response.prompt_tokens, len(response.call.messages), index):016x}"[-9:]}
 

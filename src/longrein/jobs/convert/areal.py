@@ -132,7 +132,7 @@ def _task(source: Source) -> Json:
 
 
 def _engine(source: Source) -> tuple[Json, Json]:
-    """Also the learner's devices."""
+    """Return the `engine` section, and the keys of `learner` that choose its devices."""
     backends = "+".join(source.take(f"{part}.backend", str, "") for part in ("rollout", "actor"))
     if not (found := _ALLOCATION.fullmatch(source.take("allocation_mode", str) or backends)):
         raise source.error("allocation_mode", "expected an engine's and a trainer's part, as in sglang:d2p1t2+d4p1t1")

@@ -27,7 +27,7 @@ _REASONS = {
 
 
 def agents_in(source: Source) -> list[str]:
-    """Their sections, with the one for training first."""
+    """List the agents' sections, with the one for training first."""
     sections = dict.fromkeys(".".join(key.split(".")[:3]) for key in source.under("*.responses_api_agents.*.*"))
     return sorted(sections, key=lambda section: "train" not in section)
 

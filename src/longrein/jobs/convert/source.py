@@ -30,7 +30,7 @@ class Source:
         return for_type(self._file.resolve_leniently(self._keys[key]), kind) if key in self._keys else None
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
-        """Raises InputError if it is of another kind. A text may stay open as ???."""
+        """Read a key and mark it as carried over. Raises InputError for a wrong type. A text may stay ???."""
         self._taken.add(key)
         if (value := self.peek(key, kind)) is None:
             return default
@@ -40,7 +40,7 @@ class Source:
             raise self.error(key, explain(error.errors()[0])) from None
 
     def agree(self, key: str, *ours: Any) -> None:
-        """It counts as carried over if it asks for what longrein does anyway."""
+        """Mark a key as carried over if it asks for what longrein does anyway."""
         if self.peek(key) in ours:
             self._taken.add(key)
 

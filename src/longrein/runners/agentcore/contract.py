@@ -93,9 +93,8 @@ def read_report(data: bytes, session: GatewaySession, required: Sequence[str]) -
         failure = f"the app's result has no {(lacks or ['rewards'])[0]}" if lacks or report.rewards is None else ""
     limit = _limit_reached(session, failure)
     if result:
-        return Result(
-            limit or result.outcome, result.grade and checked_grade(result.grade), result.detail, result.usage
-        )
+        grade = result.grade and checked_grade(result.grade)
+        return Result(limit or result.outcome, grade, result.detail, result.usage)
     if failure and not (limit or session.cut):
         raise Fault(failure)
     if failure or report.rewards is None:
