@@ -15,8 +15,8 @@ from pathlib import Path
 from longrein.core.sandbox import HOST, Blueprint
 from longrein.sandboxes.bubblewrap import Bubblewrap
 from longrein.sandboxes.images import Images
-from longrein.sandboxes.kept.runtime import first_program
 from longrein.sandboxes.shell import open_shell
+from longrein.sandboxes.supervised.runtime import first_program
 
 
 async def bare(runtime, image, scratch):

@@ -147,7 +147,7 @@ async def test_a_link_in_place_of_the_reward_file_reads_nothing_outside(played, 
     assert (result.grade.verdict, result.grade.reward) == ("no_result", 0)
 
 
-async def test_with_its_keepers_dead_a_job_scores_nothing(tmp_path):
+async def test_with_its_supervisors_dead_a_job_scores_nothing(tmp_path):
     known = set(psutil.Process().children(recursive=True))
     async with Bubblewrap().open() as runtime:
         await eventually(lambda: len(set(psutil.Process().children(recursive=True)) - known) == 2)

@@ -37,7 +37,7 @@ from tests.sandboxes.machine import eventually
 FAULTS = [
     "no start",
     "no descriptor",
-    "killed keeper",
+    "killed supervisor",
     "killed before grading",
     "lost engine",
     "bad logprob",
@@ -47,7 +47,7 @@ RULES, AGENT = Rules(SEED, 1.0, 100, 1), Basic(max_calls=1, tool_style="fenced")
 planned = ContextVar("planned")
 
 
-def keeper_of(sandbox):
+def supervisor_of(sandbox):
     return psutil.Process(sandbox._pid).parent().parent()
 
 
@@ -84,13 +84,13 @@ class Saboteur:
 
         async def grade():
             if fault == "killed before grading":
-                keeper_of(world.sandbox).kill()
+                supervisor_of(world.sandbox).kill()
             return replace(await own(), **({"reward": float("nan")} if fault == "no reward" else {}))
 
         async with self._env.open(task, runtime) as world:
             own, world.grade = world.grade, grade
-            if fault == "killed keeper":
-                asyncio.get_running_loop().call_soon(keeper_of(world.sandbox).kill)
+            if fault == "killed supervisor":
+                asyncio.get_running_loop().call_soon(supervisor_of(world.sandbox).kill)
             yield world
 
     async def generate(self, prompt, sampling):

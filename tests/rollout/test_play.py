@@ -8,7 +8,7 @@ from longrein.agents.basic import Basic
 from longrein.agents.command import Command
 from longrein.core.errors import Fault
 from longrein.rollout import play
-from longrein.sandboxes.kept import sandbox
+from longrein.sandboxes.supervised import sandbox
 from tests.envs.folders import HOST_TABLE, passes_if
 from tests.episodes import ASK, Counter, Counting, command, ending, fenced, native
 
@@ -136,7 +136,7 @@ async def test_a_conversation_that_passes_by_the_model_ends(played, monkeypatch)
 
 async def test_a_policy_that_stops_every_new_process_scores_zero(played, monkeypatch):
     """Whether it catches the tests before they start or after, they do not end."""
-    monkeypatch.setattr(sandbox, "PATIENCE", 2)
+    monkeypatch.setattr(sandbox, "REQUEST_TIMEOUT", 2)
     freeze = fenced("touch done; (until [ -d /tests ]; do :; done; while :; do kill -STOP -1; done) &")
     files = {
         "task.toml": HOST_TABLE + "[verifier]\ntimeout_sec = 1",

@@ -14,7 +14,7 @@ from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, Dockerfile
 from longrein.envs.terminal import Terminal
 from longrein.sandboxes.docker import Docker
-from longrein.sandboxes.docker.client import hold
+from longrein.sandboxes.docker.client import temporary_container
 from longrein.sandboxes.docker.images import Images
 from tests.cli.commands import result_of
 from tests.envs.folders import CLIENT, tbench, write
@@ -66,7 +66,7 @@ class TestDocker(Contract):
         """The engine's machine, at its address on the default bridge."""
         image = (await Images(configure()).get(Blueprint(HOST))).name
         server = f"nc -ll -p 7777 -e sh -c '{ECHO}' & echo ready; read _"
-        async with hold("longrein-test-outside", "--network=host", image, "sh", "-c", server) as client:
+        async with temporary_container("longrein-test-outside", "--network=host", image, "sh", "-c", server) as client:
             assert await client.stdout.readline() == b"ready\n"
             [subnet] = docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Subnet}}")
             yield str(ip_network(subnet)[1]), 7777

@@ -2,7 +2,7 @@
 
 import pytest
 
-from longrein.sandboxes.keeper.pace import Meter, Sample, Thread
+from longrein.sandboxes.supervisor.pace import Meter, Sample, Thread
 
 ANY_CPU = 2**64 - 1
 
@@ -39,7 +39,7 @@ def test_only_what_others_take_lowers_the_pace(cores, sample, pace):
 
 def test_load_that_the_agent_left_earns_no_time_until_it_has_slept():
     meter = meter_of(2)
-    meter.disregard(second(1, 0.1))
+    meter.ignore_load(second(1, 0.1))
     assert meter.pace(second(1, 0.1), 1) == 1
     meter.pace(Sample(0, {}), 2)
     assert meter.pace(second(1, 0.1), 3) == 0.1

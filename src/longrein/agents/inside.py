@@ -16,7 +16,7 @@ from longrein.core.sandbox import HOST, Blueprint, Completed, Runtime, Sandbox
 from longrein.core.world import Tool, World
 from longrein.system.extras import install_command
 
-_LAST_WORDS = 2000
+_MAX_ERROR_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,15 @@ class Inside(Agent, ABC):
                 from longrein.agents.mcp_server import serve_tools
 
                 outside = await stack.enter_async_context(serve_tools(tools, self.command_timeout))
-                mcp_url = await _reach(sandbox, outside)
-            yield Placement(sandbox, replace(endpoint, base_url=await _reach(sandbox, endpoint.base_url)), mcp_url)
+                mcp_url = await _expose(sandbox, outside)
+            yield Placement(sandbox, replace(endpoint, base_url=await _expose(sandbox, endpoint.base_url)), mcp_url)
 
 
 def failure(program: str, done: Completed) -> AgentError:
-    return AgentError(f"{program} ended with status {done.status}: {done.output[-_LAST_WORDS:]}")
+    return AgentError(f"{program} ended with status {done.status}: {done.output[-_MAX_ERROR_CHARS:]}")
 
 
-async def _reach(sandbox: Sandbox, outside: str) -> str:
+async def _expose(sandbox: Sandbox, outside: str) -> str:
     url = urlsplit(outside)
     if url.scheme != "http" or not url.hostname:
         raise Fault("an agent in a sandbox reaches the gateway over plain HTTP; leave gateway.public_url unset")

@@ -19,7 +19,7 @@ class Reprompting(Settings):
     """How often in a turn the model is told that its tool call did not parse, and may write it again."""
 
     def reprompting(self, answer: Conversation, *, fenced: bool = False) -> Conversation:
-        async def patient(message: str) -> str:
+        async def with_retries(message: str) -> str:
             reply = await answer(message)
             for _ in range(self.parse_retries):
                 if not (problem := _unclosed_block(reply) if fenced else _unparsed_call(reply)):
@@ -27,7 +27,7 @@ class Reprompting(Settings):
                 reply = await answer(f"{problem}, so nothing was run. Write it again.")
             return reply
 
-        return patient
+        return with_retries
 
 
 def _unclosed_block(reply: str) -> str | None:

@@ -12,7 +12,7 @@ from longrein.system.text_files import read_text
 from longrein.system.yaml_text import for_type, invalid, load
 
 
-class Foreign(BaseModel):
+class ExternalSchema(BaseModel):
     """Part of a file whose format others define. Keys that we have no use for are let through."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -23,7 +23,7 @@ class Foreign(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-ForeignT = TypeVar("ForeignT", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def read_yaml(path: Path) -> Any:
@@ -43,7 +43,7 @@ def read_toml(path: Path) -> Any:
         raise InputError(f"{path}: not valid TOML: {error}") from None
 
 
-def validate(model: type[ForeignT], data: Any, place: Path | str) -> ForeignT:
+def validate(model: type[ModelT], data: Any, place: Path | str) -> ModelT:
     if not isinstance(data, dict):
         raise InputError(f"{place}: expected keys with values, found {'nothing' if data is None else repr(data)[:40]}")
     try:

@@ -10,11 +10,11 @@ from longrein.core.checks import checked_tasks
 from longrein.core.filters import Names, TaskFilters, matches
 from longrein.core.world import Broken, Environment, Split, Task
 
-__all__ = ["Names", "Selection", "filters_of", "load_selected", "some"]
+__all__ = ["Names", "Selection", "filters_of", "first_few", "load_selected"]
 
 log = logging.getLogger(__name__)
 
-_NAMED = 5
+_MAX_NAMES = 5
 
 
 class Selection(TaskFilters):
@@ -42,13 +42,15 @@ def filters_of(env: Environment[Any]) -> TaskFilters:
     return TaskFilters(**{name: getattr(env, name) for name in names})
 
 
-def some(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     """The first few, for a message."""
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else "")
 
 
 def _select(filters: TaskFilters, ids: Collection[str], split: Split) -> set[str]:
     only = matches(filters.only, ids)
-    if idle := [repr(pattern) for pattern, found in only.items() if not found]:
-        log.warning("env.only: %s %s no task of env.%s", some(idle), "match" if idle[1:] else "matches", split)
+    if unmatched := [repr(pattern) for pattern, found in only.items() if not found]:
+        log.warning(
+            "env.only: %s %s no task of env.%s", first_few(unmatched), "match" if unmatched[1:] else "matches", split
+        )
     return set(chain(*only.values()) if only else ids).difference(*matches(filters.exclude, ids).values())

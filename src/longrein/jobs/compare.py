@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from longrein.core.errors import InputError
-from longrein.envs.selection import some
+from longrein.envs.selection import first_few
 from longrein.rollout import uncertainty
 from longrein.runs.folder import RunFolder
 from longrein.runs.inputs import read_inputs
@@ -38,4 +38,4 @@ def _warn_of_other_tasks(*runs: Path) -> None:
         )
     before, after = first.tasks["val"], second.tasks["val"]
     if edited := [name for name, digest in before.items() if after.get(name, digest) != digest]:
-        log.warning("These tasks are not the same in both runs: %s.", some(edited))
+        log.warning("These tasks are not the same in both runs: %s.", first_few(edited))

@@ -73,24 +73,24 @@ class _Program:
         self._screen = _Screen(COLUMNS, ROWS)
         self._parser = pyte.ByteStream(self._screen)
         self._undrawn = b""
-        self._news = asyncio.Event()
+        self._updates = asyncio.Event()
         self._process: asyncio.Future[Process] = asyncio.Future()
-        self._life = asyncio.create_task(self._live(command))
+        self._task = asyncio.create_task(self._run(command))
 
-    async def type(self, keys: bytes, patience: float) -> None:
-        self._news.clear()
-        if self._process.done() and not self._life.done():
+    async def type(self, keys: bytes, timeout: float) -> None:
+        self._updates.clear()
+        if self._process.done() and not self._task.done():
             with suppress(TimeoutError):  # A program that reads nothing lets the terminal's buffer fill.
-                await asyncio.wait_for(self._process.result().write(keys), max(patience, 5))
+                await asyncio.wait_for(self._process.result().write(keys), max(timeout, 5))
 
     async def show(self, wait: float, *, until_settled: bool = True) -> str:
-        started: list[asyncio.Future[Any]] = [self._process, self._life]
+        started: list[asyncio.Future[Any]] = [self._process, self._task]
         await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
         with suppress(TimeoutError):
             async with Clock(self._sandbox, wait).timeout():
-                await self._settled() if until_settled else await asyncio.wait([self._life])
-        if self._life.done():
-            self._life.result()
+                await self._settled() if until_settled else await asyncio.wait([self._task])
+        if self._task.done():
+            self._task.result()
         undrawn, self._undrawn = self._undrawn, b""
         with suppress(TypeError, ValueError, IndexError):  # pyte's answer to some malformed sequences
             self._parser.feed(undrawn)
@@ -100,18 +100,18 @@ class _Program:
         return f"{screen}\n{state}".lstrip("\n")
 
     async def close(self) -> None:
-        self._life.cancel()
-        await asyncio.gather(self._life, return_exceptions=True)
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
 
     async def _settled(self) -> None:
-        while not self._life.done():
-            await self._news.wait()
-            self._news.clear()
-            await Clock(self._sandbox, _QUIET).wait([self._life])
-            if not self._news.is_set():
+        while not self._task.done():
+            await self._updates.wait()
+            self._updates.clear()
+            await Clock(self._sandbox, _QUIET).wait([self._task])
+            if not self._updates.is_set():
                 return
 
-    async def _live(self, command: str) -> None:
+    async def _run(self, command: str) -> None:
         argv = ["bash", "-c", f'stty rows {ROWS} cols {COLUMNS} 2>/dev/null; eval -- "$0"', command]
         try:
             async with self._sandbox.spawn(argv, env={"TERM": "linux"}, tty=True) as process:
@@ -124,12 +124,12 @@ class _Program:
                 finally:
                     reading.cancel()
         finally:
-            self._news.set()
+            self._updates.set()
 
     async def _read(self, process: Process) -> None:
         while data := await process.read():
             self._undrawn = (self._undrawn + data)[-_BACKLOG:]
-            self._news.set()
+            self._updates.set()
             await asyncio.sleep(0.001)
 
 

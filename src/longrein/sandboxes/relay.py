@@ -36,10 +36,10 @@ async def _connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, h
     with suppress(OSError):
         outer_reader, outer_writer = await asyncio.open_connection(host, port)
         with closing(outer_writer):
-            await asyncio.gather(_pour(reader, outer_writer), _pour(outer_reader, writer))
+            await asyncio.gather(_copy_stream(reader, outer_writer), _copy_stream(outer_reader, writer))
 
 
-async def _pour(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     try:
         while data := await reader.read(2**16):
             writer.write(data)

@@ -49,7 +49,7 @@ done
 kill -"$signal" "$shell"; kill -KILL -- $victims; kill -CONT "$shell"
 """
 
-_PATIENCE = 3.0
+_INTERRUPT_TIMEOUT = 3.0
 """How long a shell may take to obey, before it is replaced."""
 
 
@@ -59,18 +59,18 @@ class Shell:
     def __init__(self, sandbox: Sandbox, env: Mapping[str, str] | None, user: str | None) -> None:
         self._sandbox, self._env, self._user = sandbox, env, user
         self._mark = secrets.token_hex(8)
-        self._turn = asyncio.Lock()
-        self._lives: list[asyncio.Task[None]] = []
+        self._lock = asyncio.Lock()
+        self._tasks: list[asyncio.Task[None]] = []
         self._bash: _Bash | None = None
 
     async def run(self, command: str, *, timeout: float | None = None, max_output: int = MAX_OUTPUT) -> Completed:
         """A time-out or cancelling stops the foreground job. The shell and its background jobs stay."""
         if "\0" in command:
             return Completed(2, "bash: a command cannot hold a NUL character\n")
-        async with self._turn:
+        async with self._lock:
             if self._bash is None or self._bash.gone:
                 self._bash = _Bash(self._mark)
-                self._lives.append(asyncio.create_task(self._bash.live(self._sandbox, self._env, self._user)))
+                self._tasks.append(asyncio.create_task(self._bash.run(self._sandbox, self._env, self._user)))
             bash = self._bash
             output = bash.submit(command, max_output)
             try:
@@ -84,20 +84,20 @@ class Shell:
             return Completed(None if stopped else status, text)
 
     async def _interrupt(self, bash: "_Bash") -> None:
-        await Clock(self._sandbox, 10 * _PATIENCE).wait([bash.begun, bash.status])
+        await Clock(self._sandbox, 10 * _INTERRUPT_TIMEOUT).wait([bash.begun, bash.status])
         for signal in ("USR2", "USR2", "KILL"):
             if bash.begun.done() and not bash.status.done():
                 argv = ["bash", "-c", _INTERRUPT, "interrupt", signal, *bash.begun.result()]
-                await self._sandbox.run(argv, user="0", timeout=10 * _PATIENCE)
-                await Clock(self._sandbox, _PATIENCE / 2).wait([bash.status])
+                await self._sandbox.run(argv, user="0", timeout=10 * _INTERRUPT_TIMEOUT)
+                await Clock(self._sandbox, _INTERRUPT_TIMEOUT / 2).wait([bash.status])
         if not bash.status.done():
-            self._lives[-1].cancel()
-            await asyncio.wait([self._lives[-1]])
+            self._tasks[-1].cancel()
+            await asyncio.wait([self._tasks[-1]])
 
     async def _close(self) -> None:
-        for life in self._lives:
-            life.cancel()
-        await asyncio.gather(*self._lives, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
 class _Bash:
@@ -118,7 +118,7 @@ class _Bash:
         self._commands.put_nowait(command.encode(errors="replace") + b"\0")
         return self._output
 
-    async def live(self, sandbox: Sandbox, env: Mapping[str, str] | None, user: str | None) -> None:
+    async def run(self, sandbox: Sandbox, env: Mapping[str, str] | None, user: str | None) -> None:
         """Lasts until the Shell closes, even if bash ends, since its jobs still write to its output."""
         try:
             async with sandbox.spawn(["bash"], env=env, user=user) as process, asyncio.TaskGroup() as tasks:

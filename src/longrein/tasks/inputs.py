@@ -10,7 +10,7 @@ from longrein.config.schema import Config
 from longrein.core.settings import Settings
 from longrein.core.version import __version__
 from longrein.core.world import Split
-from longrein.envs.selection import some
+from longrein.envs.selection import first_few
 from longrein.rollout.task_ref import TaskRef
 from longrein.runs.database import Database
 from longrein.runs.inputs import Change, Inputs, read_inputs, write_inputs
@@ -34,7 +34,7 @@ def describe_inputs(config: Config, tasks: Mapping[Split, Sequence[TaskRef]]) ->
 
 def warn_of_shared_tasks(ids: Sequence[str]) -> None:
     if ids:
-        log.warning("env.train and env.val both have %s, so the held-out reward partly shows memory.", some(ids))
+        log.warning("env.train and env.val both have %s, so the held-out reward partly shows memory.", first_few(ids))
 
 
 def record_inputs(run: Path, database: Database, inputs: Inputs, step: int) -> None:
@@ -44,7 +44,7 @@ def record_inputs(run: Path, database: Database, inputs: Inputs, step: int) -> N
     old = read_inputs(run) if database.has_metrics() else None
     found = list(differences(old, inputs)) if old else []
     if leaked := _leaked(database, old, val):
-        found.append(f"env.val now has tasks that the run has trained on: {some(leaked)}")
+        found.append(f"env.val now has tasks that the run has trained on: {first_few(leaked)}")
     for what in found:
         log.warning("Changed after step %d: %s.", step, what)
     if found:
@@ -74,7 +74,7 @@ def differences(old: Inputs, new: Inputs) -> Iterator[str]:
             "lost tasks": [name for name in before if name not in now],
             "edited tasks": [name for name in now if before.get(name, now[name]) != now[name]],
         }
-        yield from (f"env.{split} has {kind}: {some(names)}" for kind, names in kinds.items() if names)
+        yield from (f"env.{split} has {kind}: {first_few(names)}" for kind, names in kinds.items() if names)
         if split == "train" and now.keys() == before.keys() and list(now) != list(before):
             yield "env.train lists its tasks in another order"
     yield from (f"{path} was edited" for path, digest in new.files.items() if old.files.get(path, digest) != digest)

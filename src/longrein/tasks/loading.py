@@ -9,7 +9,7 @@ from typing import Any
 
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.world import Broken, Environment, Split, Task, TaskT
-from longrein.envs.selection import filters_of, load_selected, some
+from longrein.envs.selection import filters_of, first_few, load_selected
 from longrein.system.progress import Progress
 from longrein.tasks.findings import keep_sound
 
@@ -26,7 +26,7 @@ def load_tasks(env: Environment[Any], split: Split) -> list[Task]:
     check_any_usable(loaded, f"env.{split}")
     tasks = _leave_out_broken(loaded)
     if twice := [name for name, count in Counter(str(task.id) for task in tasks).items() if count > 1]:
-        log.warning("env.%s: tasks that share an id count as one in the records: %s", split, some(twice))
+        log.warning("env.%s: tasks that share an id count as one in the records: %s", split, first_few(twice))
     if tasks and (report := filters_of(env).check_report):
         return keep_sound(tasks, split, report)
     return tasks

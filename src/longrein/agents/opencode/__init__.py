@@ -22,7 +22,7 @@ _HOME = "/tmp/.opencode"
 _PROGRAM = f"{_HOME}/opencode"
 _RULES = f"{_HOME}/rules.md"
 # opencode would try to install its plugin package, and read a catalogue of all providers' models, at every start.
-_FURNISH = f"""
+_SET_UP = f"""
 mkdir -p {_HOME}/cache/opencode/bin {_HOME}/config/opencode/node_modules && cd {_HOME} && cat >{_RULES} &&
 echo '{{"packages": {{"": {{"dependencies": {{"@opencode-ai/plugin": "*"}}}}}}}}' >config/opencode/package-lock.json &&
 echo '{{}}' >models.json && uname -m
@@ -92,7 +92,7 @@ class Opencode(Inside):
         return {_PROGRAM: release.opencode(self.version, machine), ripgrep: release.ripgrep(machine)}
 
     async def _install(self, sandbox: Sandbox, rules: str) -> None:
-        done = await sandbox.run(["sh", "-c", _FURNISH], stdin=rules.encode())
+        done = await sandbox.run(["sh", "-c", _SET_UP], stdin=rules.encode())
         if done.status:
             raise Fault(str(failure("setting up opencode", done)))
         for target, source in (await asyncio.to_thread(self._programs, done.stdout.strip())).items():

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 VERSION = "1.19.5"
 _RIPGREP_VERSION = "1.18.0"
 _ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64", "arm64": "arm64"}
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 def opencode(version: str, machine: str) -> Path:
@@ -58,9 +58,9 @@ def _program(package: str, version: str, name: str) -> Path:
 def _download(package: str, version: str, scratch: Path) -> Path:
     settings = {name.lower(): value for name, value in os.environ.items()}
     registry = settings.get("npm_config_registry") or "https://registry.npmjs.org"
-    with urlopen(f"{registry.rstrip('/')}/{package}/{version}", timeout=_PATIENCE) as response:
+    with urlopen(f"{registry.rstrip('/')}/{package}/{version}", timeout=_TIMEOUT) as response:
         published = json.load(response)["dist"]
-    with urlopen(published["tarball"], timeout=_PATIENCE) as response, open(scratch / "package.tgz", "w+b") as file:
+    with urlopen(published["tarball"], timeout=_TIMEOUT) as response, open(scratch / "package.tgz", "w+b") as file:
         shutil.copyfileobj(response, file)
         file.seek(0)
         digest = base64.b64encode(hashlib.file_digest(file, "sha512").digest()).decode()

@@ -18,7 +18,7 @@ from longrein.core.agent import AgentError, Conversation, Endpoint
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.output import Output
 from longrein.core.world import Tool
-from longrein.sandboxes.keeper.pace import Meter, descendants, sample
+from longrein.sandboxes.supervisor.pace import Meter, descendants, sample
 
 # The folder is loaded as a package of its own, so that nothing else of our environment enters the agent's.
 _START = """\
@@ -30,9 +30,9 @@ importlib.import_module("longrein_worker.server").serve(int(sys.argv[2]), sys.ar
 _PACKAGE = Path(__file__).with_name("worker") / "__init__.py"
 _NO_ENDPOINT = Endpoint("unset://make-the-client-inside-your-function/v1", "policy", native_tools=True)
 """A client that is made on import would else call the real API, with the user's own key."""
-_IMPORT_TIME = 300
-_LONGEST_LINE = 64 * 1024**2
-_LAST_WORDS = 2000
+_IMPORT_TIMEOUT = 300
+_MAX_LINE = 64 * 1024**2
+_MAX_ERROR_CHARS = 2000
 _INTERVAL = 0.5
 
 _Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -59,10 +59,10 @@ async def open_workers(python: str, function: str, packages: str) -> AsyncIterat
         try:
             ours.setblocking(False)
             with suppress(TimeoutError):
-                ready = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(ours, 1), _IMPORT_TIME)
+                ready = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(ours, 1), _IMPORT_TIMEOUT)
             if not ready:
                 log.seek(0)
-                raise InputError(_why_not(python, function, packages, log.read().decode(errors="replace")))
+                raise InputError(_import_error(python, function, packages, log.read().decode(errors="replace")))
             ours.setblocking(True)
             yield Workers(ours)
         finally:
@@ -73,8 +73,8 @@ async def open_workers(python: str, function: str, packages: str) -> AsyncIterat
             await server.wait()
 
 
-def _why_not(python: str, function: str, packages: str, output: str) -> str:
-    cause = output.strip()[-_LAST_WORDS:] or f"the import ended its process, or took more than {_IMPORT_TIME} s"
+def _import_error(python: str, function: str, packages: str, output: str) -> str:
+    cause = output.strip()[-_MAX_ERROR_CHARS:] or f"the import ended its process, or took more than {_IMPORT_TIMEOUT} s"
     if packages:
         fix = f"Run `{python} -m pip install {packages}`, or name another interpreter as agent.python."
         return f"agent: {cause.splitlines()[-1]}. {fix}"
@@ -92,8 +92,8 @@ class Workers:
         """A fresh process. Leaving the context kills it and its process group."""
         with ExitStack() as stack:
             ends = [stack.enter_context(end) for end in self._fork()]
-            channel, leash, (output, _) = [await _connect(end, stack) for end in ends]
-            worker = _Worker(channel, leash, tools, timeout)
+            channel, liveness, (output, _) = [await _connect(end, stack) for end in ends]
+            worker = _Worker(channel, liveness, tools, timeout)
             copying = asyncio.create_task(_copy(output, endpoint.stderr))
             stack.callback(copying.cancel)
             try:
@@ -119,7 +119,7 @@ class Workers:
 
 async def _connect(end: socket.socket, stack: ExitStack) -> _Stream:
     """The loop must forget a socket before that is closed, or the next one with its number would never be heard."""
-    reader, writer = await asyncio.open_connection(sock=end, limit=_LONGEST_LINE)
+    reader, writer = await asyncio.open_connection(sock=end, limit=_MAX_LINE)
     stack.callback(writer.transport.abort)
     return reader, writer
 
@@ -140,58 +140,60 @@ class _Process:
 
     def __init__(self, pid: int) -> None:
         self._pid, self._meter, self._pace = pid, Meter(os.cpu_count() or 1), 1.0
-        self._looked = time.monotonic()
+        self._sampled_at = time.monotonic()
 
     @property
     def pace(self) -> float:
-        if (now := time.monotonic()) >= self._looked + _INTERVAL:
-            self._pace, self._looked = self._meter.pace(sample(partial(descendants, self._pid)), now), now
+        if (now := time.monotonic()) >= self._sampled_at + _INTERVAL:
+            self._pace, self._sampled_at = self._meter.pace(sample(partial(descendants, self._pid)), now), now
         return self._pace
 
 
 class _Worker:
-    def __init__(self, channel: _Stream, leash: _Stream, tools: Sequence[Tool], timeout: float) -> None:
-        (self._reader, self._writer), (self._status, self._leash), self._timeout = channel, leash, timeout
+    def __init__(self, channel: _Stream, liveness: _Stream, tools: Sequence[Tool], timeout: float) -> None:
+        (self._reader, self._writer), (self._status, self._liveness), self._timeout = channel, liveness, timeout
         self._tools = {tool.name: tool for tool in tools}
 
     def send(self, data: Mapping[str, Any]) -> None:
         self._writer.write(json.dumps(data).encode() + b"\n")
 
     async def process(self) -> _Process:
-        if "pid" not in (heard := await self._hear()):
+        if "pid" not in (received := await self._receive()):
             raise Fault(f"the agent's process did not start: it ended with status {await self.end()}")
-        return _Process(heard["pid"])
+        return _Process(received["pid"])
 
     async def answer(self, message: str) -> str:
         self.send({"message": message})
         try:
             async with asyncio.TaskGroup() as group:
                 calls = []
-                while "call" in (heard := await self._hear()):
-                    calls.append(group.create_task(self._call(heard["call"], heard["name"], heard["arguments"])))
+                while "call" in (received := await self._receive()):
+                    calls.append(
+                        group.create_task(self._call(received["call"], received["name"], received["arguments"]))
+                    )
                 for call in calls:
                     call.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        if "reply" not in heard:
-            raise AgentError(heard.get("error") or f"the agent's process ended with status {await self.end()}")
-        return str(heard["reply"])
+        if "reply" not in received:
+            raise AgentError(received.get("error") or f"the agent's process ended with status {await self.end()}")
+        return str(received["reply"])
 
     async def end(self) -> str:
         """Have the server kill the process, and give its status."""
         with suppress(OSError):
-            self._leash.write_eof()
+            self._liveness.write_eof()
             return (await self._status.read(16)).decode()
         return "unknown"
 
-    async def _hear(self) -> dict[str, Any]:
+    async def _receive(self) -> dict[str, Any]:
         try:
             line = await self._reader.readline()
             return dict(json.loads(line)) if line.endswith(b"\n") else {}
         except ConnectionError:
             return {}
         except ValueError:
-            return {"error": f"the agent sent more than {_LONGEST_LINE >> 20} MiB at once"}
+            return {"error": f"the agent sent more than {_MAX_LINE >> 20} MiB at once"}
 
     async def _call(self, number: int, name: str, arguments: Mapping[str, Any]) -> None:
         if name in self._tools:

@@ -38,9 +38,9 @@ async def grade(instance: Instance, workspace: Workspace, patch: str, timeout: f
         for_tests = [path for path in changed if path in tests or is_for_tests(path, fixed)]
         if changed and changed == for_tests:
             return _zero("empty_patch", "The patch changes only tests, their hooks or their runner's config.")
-        await workspace.apply(but=[path for path in for_tests if path in tests or path not in fixed])
+        await workspace.apply(excluding=[path for path in for_tests if path in tests or path not in fixed])
         if not instance.row.eval_script:
-            await workspace.do("add-tests", stdin=instance.row.test_patch.removesuffix("\n") + "\n")
+            await workspace.run_script("add-tests", stdin=instance.row.test_patch.removesuffix("\n") + "\n")
         return await _test(instance, workspace, changed, timeout)
     except BadPatch as error:
         return _zero("bad_patch", f"The patch, or the test patch after it, does not apply: {error}")

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from longrein.core.errors import InputError
 from longrein.core.world import Broken, Task
-from longrein.envs.files import Foreign, validate
+from longrein.envs.files import ExternalSchema, validate
 from longrein.envs.rows import Row, read_dataset, read_rows
 from longrein.envs.swe.repositories import REPOSITORIES, Repository
 
@@ -33,7 +33,7 @@ def _as_names(value: Any) -> Any:
 Tests = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 
 
-class Columns(Foreign):
+class Columns(ExternalSchema):
     instance_id: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
     repo: str
     version: str = ""

@@ -12,7 +12,7 @@ from longrein.sandboxes.defaults import with_defaults
 MAX_PATCH = 16 * 1024**2
 _SCRIPT = Path(__file__).with_name("workspace.sh").read_text()
 _PATCH = "/tmp/.longrein-git/patch"
-_PATIENCE = 900
+_TIMEOUT = 900
 # What `conda activate testbed` does, without the second that conda takes to start.
 _ACTIVATE = """
 for prefix in {/opt,~}/{miniconda3,conda,miniforge3}/envs/testbed; do
@@ -35,7 +35,7 @@ class Workspace:
     async def take_patch(self) -> str:
         """All that differs from the start, but for what git ignores."""
         for form in ("text", "binary"):  # a file in another encoding than UTF-8 needs the second
-            await self.do("take", form)
+            await self.run_script("take", form)
             if (data := await self.sandbox.get(_PATCH, max_bytes=MAX_PATCH)) is None:
                 raise BadPatch(f"it is larger than {MAX_PATCH >> 20} MiB")
             if (text := data.decode(errors="replace")).encode() == data:
@@ -44,16 +44,16 @@ class Workspace:
 
     async def stage(self, patch: str) -> list[str]:
         """The paths that it changes. No file changes before `apply`."""
-        return (await self.do("stage", stdin=patch)).stdout.split("\0")[:-1]
+        return (await self.run_script("stage", stdin=patch)).stdout.split("\0")[:-1]
 
-    async def apply(self, but: Sequence[str]) -> None:
-        await self.do("apply", stdin="".join(f"{path}\0" for path in but))
+    async def apply(self, excluding: Sequence[str]) -> None:
+        await self.run_script("apply", stdin="".join(f"{path}\0" for path in excluding))
 
-    async def do(self, verb: str, argument: str = "", stdin: str = "") -> Completed:
+    async def run_script(self, verb: str, argument: str = "", stdin: str = "") -> Completed:
         argv = ["bash", "-c", _SCRIPT, verb, argument]
-        done = await self.sandbox.run(argv, stdin=stdin.encode(), timeout=_PATIENCE, max_output=MAX_PATCH)
+        done = await self.sandbox.run(argv, stdin=stdin.encode(), timeout=_TIMEOUT, max_output=MAX_PATCH)
         if done.status != 0:
-            raise BadPatch(done.output.strip()[-2000:] or f"git did not end within {_PATIENCE} s")
+            raise BadPatch(done.output.strip()[-2000:] or f"git did not end within {_TIMEOUT} s")
         return done
 
 
@@ -66,9 +66,9 @@ async def open_workspace(
         try:
             if instance.files:
                 await sandbox.put(instance.files, sandbox.workdir)
-            await Workspace(sandbox).do("open-for-agent" if for_agent else "open", instance.row.base_commit)
+            await Workspace(sandbox).run_script("open-for-agent" if for_agent else "open", instance.row.base_commit)
             script = f"{_ACTIVATE}\n{instance.repository.activate}\nenv -0"
-            listed = await sandbox.run(["bash", "-c", script], timeout=_PATIENCE, max_output=MAX_PATCH)
+            listed = await sandbox.run(["bash", "-c", script], timeout=_TIMEOUT, max_output=MAX_PATCH)
         except (BadPatch, SandboxLost) as error:
             raise Fault(f"its workspace cannot be set up: {error}") from error
         pairs = (entry.partition("=")[::2] for entry in listed.stdout.split("\0")[:-1])

@@ -25,7 +25,7 @@ class SweWorld(World):
     _test_timeout: float | None
     """None if patches are only collected."""
     _workspace: Workspace
-    _held: AsyncExitStack
+    _agent_sandbox: AsyncExitStack
 
     async def reference(self) -> Sequence[Action] | None:
         if not (patch := self._instance.row.patch.removesuffix("\n")):
@@ -44,15 +44,15 @@ class SweWorld(World):
             return Grade(0.0, False, "no_result", log=str(error), patch="")
         if self._test_timeout is None:
             return Grade(0.0, False, "skipped", patch=patch)
-        return replace(await self._try(patch) if patch else Grade(0.0, False, "empty_patch"), patch=patch)
+        return replace(await self._grade_patch(patch) if patch else Grade(0.0, False, "empty_patch"), patch=patch)
 
     async def grade_untouched(self) -> Grade:
-        return await self._try("")
+        return await self._grade_patch("")
 
-    async def _try(self, patch: str) -> Grade:
+    async def _grade_patch(self, patch: str) -> Grade:
         from longrein.envs.swe.grading import grade  # imports swebench
 
-        await self._held.aclose()
+        await self._agent_sandbox.aclose()
         if self._test_timeout is None:
             return Grade(0.0, False, "skipped")
         async with open_workspace(self._instance, self._runtime, self._blueprint, for_agent=False) as fresh:

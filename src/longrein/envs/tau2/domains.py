@@ -26,7 +26,7 @@ __all__ = ["Domain", "Side", "Spec", "State", "domain_named"]
 
 Side = Literal["assistant", "user"]
 
-_LONGEST_SUM = 10_000
+_MAX_EXPRESSION = 10_000
 
 
 class Domain:
@@ -98,7 +98,7 @@ class State:
     def call(self, side: Side, name: str, arguments: Mapping[str, Any]) -> str:
         call = ToolCall(name=name, arguments=copied(dict(arguments)), requestor=side)
         self.calls.append(call)
-        if name == "calculate" and ("**" in (text := str(arguments.get("expression"))) or len(text) > _LONGEST_SUM):
+        if name == "calculate" and ("**" in (text := str(arguments.get("expression"))) or len(text) > _MAX_EXPRESSION):
             self.errors += 1  # tau2 would work out 9**9**9 for ever
             return "Error: The expression has a power, or is too long"
         toolkit = self._env.tools if side == "assistant" else self._env.user_tools
@@ -110,7 +110,7 @@ class State:
         self.errors += answer.error
         return str(answer.content)
 
-    def act_out(self, actions: Sequence[Any]) -> None:
+    def replay(self, actions: Sequence[Any]) -> None:
         """As tau2 makes the state to compare with: an action may fail, and the two sides are not synchronised."""
         for action in actions:
             try:

@@ -12,7 +12,7 @@ from longrein.envs.tau2.auxiliary import AuxiliaryClient
 from longrein.envs.tau2.domains import State, domain_named
 from longrein.envs.tau2.scenarios import Scenario
 
-Misses = Mapping[str, Sequence[str]]
+Failures = Mapping[str, Sequence[str]]
 """For each part of the reward basis, what it found wanting."""
 
 _JUDGE = (
@@ -21,7 +21,7 @@ _JUDGE = (
 )
 
 
-def check(scenario: Scenario, state: State, replies: Sequence[str]) -> Misses:
+def check(scenario: Scenario, state: State, replies: Sequence[str]) -> Failures:
     """All but NL_ASSERTION. Only the agent's own replies can tell the customer a fact."""
     if not (criteria := scenario.spec.evaluation_criteria):
         return {}
@@ -40,7 +40,7 @@ def _differences(scenario: Scenario, state: State) -> list[str]:
     if criteria.actions is None and criteria.env_assertions is None:
         return []
     wanted = State(domain_named(scenario.domain), scenario.spec)
-    wanted.act_out(scenario.actions)
+    wanted.replay(scenario.actions)
     return sorted({part for part, _ in wanted.fingerprint().items() ^ state.fingerprint().items()})
 
 

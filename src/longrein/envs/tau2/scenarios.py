@@ -43,7 +43,7 @@ class Scenario(Task):
     def actions(self) -> Sequence[Any]:
         return (self.spec.evaluation_criteria and self.spec.evaluation_criteria.actions) or ()
 
-    def try_out(self) -> None:
+    def validate_in_domain(self) -> None:
         """Raises Fault if the task names what its domain lacks."""
         domain, criteria = domain_named(self.domain), self.spec.evaluation_criteria
         for action in self.actions:

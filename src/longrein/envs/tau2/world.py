@@ -16,9 +16,9 @@ from longrein.core.session import Refused
 from longrein.core.world import Action, Grade, Tool, World, fill
 from longrein.envs.tau2 import rewards
 from longrein.envs.tau2.auxiliary import AuxiliaryClient
-from longrein.envs.tau2.customers import FAREWELL, Customer, Scripted, Simulated
 from longrein.envs.tau2.domains import Side, State, domain_named
 from longrein.envs.tau2.scenarios import Scenario
+from longrein.envs.tau2.users import STOP_TOKENS, Customer, ScriptedUser, UserSimulator
 
 T = TypeVar("T")
 
@@ -27,13 +27,13 @@ _RULES = (
     "You serve a customer under the policy below. In each turn, either call tools or write to the customer, "
     "who sees neither your tool calls nor any text beside them.\n\n<policy>\n{policy}\n</policy>"
 )
-_THOUGHTS = re.compile(r"^.*</think>|<think>.*", re.DOTALL)
+_REASONING = re.compile(r"^.*</think>|<think>.*", re.DOTALL)
 _MARKUP = re.compile(r"</?tool_call>|<function=|</?parameter[=>]|<\|python_tag\|>|\[TOOL_CALLS\]")
 
 _THREAD = ThreadPoolExecutor(1, "tau2")
 
 
-async def aside(function: Callable[..., T], *arguments: Any) -> T:
+async def in_tau2_thread(function: Callable[..., T], *arguments: Any) -> T:
     """tau2's code runs on one thread. So calls never race, and the gateway competes with only one for the GIL."""
     return await asyncio.get_running_loop().run_in_executor(_THREAD, function, *arguments)
 
@@ -42,7 +42,7 @@ def instructions(domain: str) -> str:
     return _RULES.format(policy=domain_named(domain).base.get_policy())
 
 
-def customer_prompt(template: str, scenario: Scenario) -> str:
+def user_prompt(template: str, scenario: Scenario) -> str:
     guidelines = domain_named(scenario.domain).guidelines
     return fill(template, {"guidelines": guidelines, "scenario": str(scenario.spec.user_scenario)})
 
@@ -62,78 +62,82 @@ class Tau2World(World):
     def __init__(self, scenario: Scenario, settings: WorldSettings) -> None:
         self._scenario, self._settings, self._domain = scenario, settings, domain_named(scenario.domain)
         self._state = State(self._domain, scenario.spec)
-        self._customer: Customer | None = None
+        self._user: Customer | None = None
         self._conversation: list[Message] = []
         self._replies: list[str] = []
-        self._seed, self._left = 0, False
+        self._seed, self._user_ended = 0, False
         self.usage: Counter[str] = Counter()
         self.instructions = instructions(scenario.domain)
         self.tools = [self._tool(**schema["function"]) for schema in self._domain.tools["assistant"]]
 
     async def reference(self) -> list[Action]:
-        self._customer = script = Scripted(self._scenario)
-        self.opening = await self._hear(_GREETING)
+        self._user = script = ScriptedUser(self._scenario)
+        self.opening = await self._ask_user(_GREETING)
         return script.reference
 
     async def begin(self, seed: int) -> None:
-        if self._customer:
+        if self._user:
             return
-        self._seed, prompt = seed, customer_prompt(self._settings.user_prompt, self._scenario)
-        self._customer = Simulated(self._settings.clients["user"], prompt, self._scenario.user_tools, seed, self.usage)
+        self._seed, prompt = seed, user_prompt(self._settings.user_prompt, self._scenario)
+        self._user = UserSimulator(self._settings.clients["user"], prompt, self._scenario.user_tools, seed, self.usage)
         try:
-            self.opening = await self._hear(_GREETING)
+            self.opening = await self._ask_user(_GREETING)
         except Refused as refusal:
             raise Fault(f"env.user cannot take the task: {refusal}") from None
-        if FAREWELL.search(self.opening):
+        if STOP_TOKENS.search(self.opening):
             raise Fault("env.user left before the agent could speak")
 
     async def respond(self, text: str) -> str | None:
-        self._replies.append(text := _THOUGHTS.sub("", text).strip())
+        self._replies.append(text := _REASONING.sub("", text).strip())
         if self._state.errors >= self._settings.max_errors or (self._settings.end_on_markup and _MARKUP.search(text)):
             return None
         try:
-            said = await self._hear(text or "(says nothing)")
+            said = await self._ask_user(text or "(says nothing)")
         except Refused:  # the customer's context is full. An agent must not escape by talking too much.
             self.out_of_turns = True
             return None
-        self._left = bool(FAREWELL.search(said)) and self._state.errors < self._settings.max_errors
-        self.out_of_turns = not FAREWELL.search(said) and len(self._replies) >= self._settings.max_turns
-        return None if FAREWELL.search(said) or self.out_of_turns else said
+        self._user_ended = bool(STOP_TOKENS.search(said)) and self._state.errors < self._settings.max_errors
+        self.out_of_turns = not STOP_TOKENS.search(said) and len(self._replies) >= self._settings.max_turns
+        return None if STOP_TOKENS.search(said) or self.out_of_turns else said
 
     async def grade(self) -> Grade:
-        misses = dict(await aside(rewards.check, self._scenario, self._state, self._replies))
-        if self._scenario.needs_judge and not isinstance(self._customer, Scripted):
-            misses["NL_ASSERTION"] = claims = self._scenario.spec.evaluation_criteria.nl_assertions
-            if self._left and self._replies:
+        failures = dict(await in_tau2_thread(rewards.check, self._scenario, self._state, self._replies))
+        if self._scenario.needs_judge and not isinstance(self._user, ScriptedUser):
+            failures["NL_ASSERTION"] = claims = self._scenario.spec.evaluation_criteria.nl_assertions
+            if self._user_ended and self._replies:
                 judge = self._settings.clients["judge"]
-                misses["NL_ASSERTION"] = await rewards.judge(judge, claims, self._conversation, self._seed, self.usage)
-        if not self._left:
-            misses["ENDING"] = [f"the customer had not ended the conversation; {self._state.errors} tool calls failed"]
-        passed = not any(misses.values())
+                failures["NL_ASSERTION"] = await rewards.judge(
+                    judge, claims, self._conversation, self._seed, self.usage
+                )
+        if not self._user_ended:
+            failures["ENDING"] = [
+                f"the customer had not ended the conversation; {self._state.errors} tool calls failed"
+            ]
+        passed = not any(failures.values())
         leaks = [found[0] for found in map(_MARKUP.search, self._replies) if found]
         if leaks and (self._settings.markup_penalty or self._settings.end_on_markup):
-            misses["MARKUP"] = leaks
+            failures["MARKUP"] = leaks
         reward = passed - (self._settings.markup_penalty if leaks else 0.0)
-        log = [f"{basis}: {miss}" for basis, found in misses.items() for miss in found]
+        log = [f"{basis}: {failure}" for basis, found in failures.items() for failure in found]
         log += [json.dumps(message, ensure_ascii=False) for message in self._conversation]
-        tests = {basis: "failed" if found else "passed" for basis, found in misses.items()}
+        tests = {basis: "failed" if found else "passed" for basis, found in failures.items()}
         return Grade(reward, passed, tests=tests, log="\n".join(log))
 
     async def grade_untouched(self) -> Grade:
-        self._left = True  # as if the agent had only said goodbye
+        self._user_ended = True  # as if the agent had only said goodbye
         return await self.grade()
 
     def _tool(self, name: str, description: str, parameters: Mapping[str, Any]) -> Tool:
-        return Tool(name, description, parameters, lambda arguments, _: self._use("assistant", name, arguments))
+        return Tool(name, description, parameters, lambda arguments, _: self._call_tool("assistant", name, arguments))
 
-    async def _use(self, side: Side, name: str, arguments: Mapping[str, Any]) -> str:
-        result = await aside(self._state.call, side, name, arguments)
+    async def _call_tool(self, side: Side, name: str, arguments: Mapping[str, Any]) -> str:
+        result = await in_tau2_thread(self._state.call, side, name, arguments)
         self._conversation.append({"role": side, "tool": name, "arguments": arguments, "result": result})
         return result
 
-    async def _hear(self, text: str) -> str:
-        assert self._customer
+    async def _ask_user(self, text: str) -> str:
+        assert self._user
         self._conversation.append({"role": "assistant", "content": text})
-        said = await self._customer.answer(text, partial(self._use, "user"))
+        said = await self._user.answer(text, partial(self._call_tool, "user"))
         self._conversation.append({"role": "user", "content": said})
         return said

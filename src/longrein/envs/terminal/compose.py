@@ -14,7 +14,7 @@ from pydantic import BeforeValidator
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Compose, Dockerfile
 from longrein.core.settings import as_list
-from longrein.envs.files import Foreign, read_yaml, validate
+from longrein.envs.files import ExternalSchema, read_yaml, validate
 from longrein.envs.terminal.task import Copy
 from longrein.system.text_files import read_text
 from longrein.system.yaml_text import Scalar
@@ -23,7 +23,7 @@ LOGS = "/longrein-logs"
 """Stands for the host's folders in which the formats' own harnesses collect logs. Nothing is kept from them."""
 
 # These change nothing for one container that nobody reaches from outside, or are the `sandbox` section's to set.
-_HARMLESS = frozenset(
+_IGNORED_KEYS = frozenset(
     {"container_name", "cpus", "depends_on", "deploy", "expose", "healthcheck", "init", "labels", "logging"}
     | {"mem_limit", "networks", "platform", "ports", "pull_policy", "restart", "stdin_open", "tty"}
 )
@@ -59,25 +59,25 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Pairs = Annotated[dict[str, str | None], BeforeValidator(_pairs)]
 
 
-class Build(Foreign):
+class Build(ExternalSchema):
     context: str = "."
     dockerfile: str = "Dockerfile"
     args: Pairs = {}
     target: str | None = None
 
 
-class Volume(Foreign):
+class Volume(ExternalSchema):
     type: str = "volume"
     source: str = ""
     target: str
 
 
-class EnvFile(Foreign):
+class EnvFile(ExternalSchema):
     path: str
     required: bool = True
 
 
-class Service(Foreign, extra="allow"):
+class Service(ExternalSchema, extra="allow"):
     image: str | None = None
     build: Annotated[Build, _short_for("context")] | None = None
     entrypoint: Words | None = None
@@ -89,7 +89,7 @@ class Service(Foreign, extra="allow"):
     volumes: list[Annotated[Volume, BeforeValidator(_long_volume)]] = []
 
 
-class ComposeFile(Foreign):
+class ComposeFile(ExternalSchema):
     services: dict[str, Service | None]
     include: list[Any] = []
 
@@ -113,7 +113,7 @@ def read_compose(path: Path, name: str, variables: Mapping[str, str], base: Blue
     blueprint = _blueprint(service, path, variables, base)
 
     needs = [f"the service {other}" for other in file.services if other != name]
-    needs += [f"the key {key}" for key in service.model_extra or () if key not in _HARMLESS and key[:2] != "x-"]
+    needs += [f"the key {key}" for key in service.model_extra or () if key not in _IGNORED_KEYS and key[:2] != "x-"]
     needs += ["the files that it includes"] if file.include else []
     files, folders = [], []
     for volume in service.volumes:

@@ -19,7 +19,7 @@ from longrein.envs.selection import Names, Selection
 from longrein.envs.terminal import starter
 from longrein.envs.terminal.grading import Reward, Scoring
 from longrein.envs.terminal.harbor import read_harbor
-from longrein.envs.terminal.line_ends import files_from_windows, scripts_to_repair
+from longrein.envs.terminal.line_endings import files_from_windows, scripts_to_repair
 from longrein.envs.terminal.sources import Listed, find_tasks
 from longrein.envs.terminal.task import Solution, TerminalTask
 from longrein.envs.terminal.tbench import read_tbench

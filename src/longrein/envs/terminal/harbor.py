@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from longrein.core.errors import InputError
 from longrein.core.sandbox import HOST, Blueprint
-from longrein.envs.files import Foreign, read_toml, validate
+from longrein.envs.files import ExternalSchema, read_toml, validate
 from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
 from longrein.envs.terminal.task import (
     IDLE,
@@ -33,7 +33,7 @@ _CANARY_LINES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(
 _HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}")
 
 
-class Phase(Foreign):
+class Phase(ExternalSchema):
     """The tables `agent`, `verifier` and `solution`."""
 
     timeout_sec: PositiveFloat | None = None
@@ -43,7 +43,7 @@ class Phase(Foreign):
     environment: Any = None
 
 
-class Probe(Foreign):
+class Probe(ExternalSchema):
     command: str
     interval_sec: NonNegativeFloat = 5
     timeout_sec: PositiveFloat = 30
@@ -52,7 +52,7 @@ class Probe(Foreign):
     retries: NonNegativeInt = 3
 
 
-class Machine(Foreign):
+class Machine(ExternalSchema):
     docker_image: str | None = None
     build_timeout_sec: PositiveFloat = 600
     workdir: str | None = None
@@ -64,7 +64,7 @@ class Machine(Foreign):
     mcp_servers: list[Any] = []
 
 
-class TaskFile(Foreign):
+class TaskFile(ExternalSchema):
     metadata: Labels = Labels()
     agent: Phase = Phase()
     verifier: Phase = Phase()

@@ -9,7 +9,7 @@ from longrein.core.world import Action
 from longrein.envs.terminal.scripts import command_line, put_script
 from longrein.envs.terminal.task import Keystrokes, Solution, TerminalTask
 
-_SAYS_NOTHING = re.compile(r"\s*(#.*|set( +-[euxo]+| +pipefail)+ *)?")
+_NO_COMMAND = re.compile(r"\s*(#.*|set( +-[euxo]+| +pipefail)+ *)?")
 TURN_BY_TURN = "# longrein: one line a turn"
 """In a script, this line makes each command a tool call of its own."""
 _TERMINAL = "terminal"
@@ -39,7 +39,7 @@ def _bash(command: str) -> Action:
 def _inline(script: str) -> list[str]:
     """A script of one command is that command. A longer one gets its own bash, as it may `exit` or `set -e`."""
     lines = script.rstrip("\n").split("\n")
-    commands = [line for line in lines if not _SAYS_NOTHING.fullmatch(line)]
+    commands = [line for line in lines if not _NO_COMMAND.fullmatch(line)]
     if TURN_BY_TURN in lines or (len(commands) == 1 and not re.search(r"\b(exit|exec)\b", commands[0])):
         return [command.strip() for command in commands]
     end = "SCRIPT"

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator
 from longrein.core.sandbox import Blueprint
 from longrein.core.settings import as_list
 from longrein.core.world import Task
-from longrein.envs.files import Foreign
-from longrein.envs.terminal.line_ends import needs_repair, repair, scripts_to_repair
+from longrein.envs.files import ExternalSchema
+from longrein.envs.terminal.line_endings import needs_repair, repair, scripts_to_repair
 from longrein.system.text_files import read_bytes
 
 TESTS = "/tests"
@@ -27,7 +27,7 @@ _CANARY = re.compile(rb"canary[ -](GUID|string)|NEVER APPEAR IN TRAINING", re.IG
 Label = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else str(value))]
 
 
-class Labels(Foreign):
+class Labels(ExternalSchema):
     """What tasks are filtered by. Harbor lets these hold any value."""
 
     difficulty: Label = ""

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Dockerfile
-from longrein.envs.files import Foreign, read_yaml, validate
+from longrein.envs.files import ExternalSchema, read_yaml, validate
 from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
 from longrein.envs.terminal.task import (
     IDLE,
@@ -46,7 +46,7 @@ class TaskFile(Labels):
     run_tests_in_same_shell: bool = False
 
 
-class Step(Foreign):
+class Step(ExternalSchema):
     command: str
     min_timeout_sec: NonNegativeFloat = 0
     block: bool = False

@@ -68,10 +68,10 @@ async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
 
 async def _wait_until_healthy(check: Healthcheck, sandbox: Sandbox) -> None:
     """It gets at least Harbor's time and Harbor's tries, but is asked more often, so that the agent starts sooner."""
-    patience, failures = Clock(sandbox, check.start_period + check.retries * check.interval), 0
-    async with patience.running():
+    clock, failures = Clock(sandbox, check.start_period + check.retries * check.interval), 0
+    async with clock.running():
         while (done := await sandbox.run(["bash", "-c", check.command], timeout=check.timeout)).status != 0:
             failures += 1
-            if patience.expired and failures >= check.retries:
+            if clock.expired and failures >= check.retries:
                 raise Fault(f"its healthcheck, {check.command!r}, kept failing: {done.output.strip()[-300:]}")
             await asyncio.sleep(min(check.interval, _PROBE_INTERVAL))

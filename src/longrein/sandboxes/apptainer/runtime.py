@@ -1,6 +1,6 @@
 """The command line with which Apptainer makes a sandbox.
 
-It is one `apptainer exec`, and no instance: the keeper then acts in it as in a bubblewrap sandbox. So a program starts
+It is one `apptainer exec`, and no instance: the supervisor then acts in it as in a bubblewrap sandbox. So a program starts
 in a millisecond, and the sandbox cannot outlive the job.
 """
 
@@ -15,20 +15,20 @@ from longrein.core.sandbox import SandboxConfig
 from longrein.sandboxes.apptainer.command import Command
 from longrein.sandboxes.apptainer.images import ApptainerImages
 from longrein.sandboxes.images import Image, host
-from longrein.sandboxes.keeper.wire import Launcher
-from longrein.sandboxes.kept.runtime import KeptRuntime, open_keepers
 from longrein.sandboxes.outbound import RESOLV_CONF
 from longrein.sandboxes.scratch import open_scratch
+from longrein.sandboxes.supervised.runtime import SupervisedRuntime, open_supervisors
+from longrein.sandboxes.supervisor.wire import Launcher
 
 # bash, where the image has it, reaps orphans even while it reads. We cannot look into a SIF to see if it does.
 _FIRST_PROGRAM = ("/bin/sh", "-c", '[ -x /bin/bash ] && exec /bin/bash -c "$0"; eval "$0"', "echo; read _")
 
 
-class ApptainerRuntime(KeptRuntime):
+class ApptainerRuntime(SupervisedRuntime):
     mounted_files = ("/etc/hostname", "/etc/resolv.conf")
 
-    def __init__(self, config: SandboxConfig, keepers: socket.socket, command: Command) -> None:
-        super().__init__(config, command.scratch, keepers, ApptainerImages(config, command))
+    def __init__(self, config: SandboxConfig, supervisors: socket.socket, command: Command) -> None:
+        super().__init__(config, command.scratch, supervisors, ApptainerImages(config, command))
         self._command = command
         (empty := command.scratch / "empty").mkdir()
         self._system = [f"--bind={folder}:{folder}:ro" for folder in host.system_folders()]
@@ -53,10 +53,10 @@ class ApptainerRuntime(KeptRuntime):
 async def open_runtime(config: SandboxConfig) -> AsyncIterator[ApptainerRuntime]:
     if not (program := shutil.which("apptainer")):
         raise JobError("Apptainer is not installed: run `conda install -c conda-forge apptainer`")
-    async with open_scratch(config.scratch, "apptainer") as scratch, open_keepers() as keepers:
-        runtime = ApptainerRuntime(config, keepers, Command(program, scratch))
+    async with open_scratch(config.scratch, "apptainer") as scratch, open_supervisors() as supervisors:
+        runtime = ApptainerRuntime(config, supervisors, Command(program, scratch))
         try:
-            await runtime.try_out()
+            await runtime.probe()
         except Fault as error:
             needs = "It needs version 1.1 or later, user namespaces, and a sandbox.scratch on a local disk."
             raise JobError(f"Apptainer does not work here: {error}\n{needs}") from error

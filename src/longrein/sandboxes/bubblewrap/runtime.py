@@ -14,9 +14,9 @@ from pathlib import Path
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import SandboxConfig
 from longrein.sandboxes.images import Image, Images, host
-from longrein.sandboxes.keeper.wire import Launcher
-from longrein.sandboxes.kept.runtime import KeptRuntime, first_program, open_keepers
 from longrein.sandboxes.scratch import open_scratch
+from longrein.sandboxes.supervised.runtime import SupervisedRuntime, first_program, open_supervisors
+from longrein.sandboxes.supervisor.wire import Launcher
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ _CPUS = "/sys/devices/system/cpu"
 _APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 
 
-class BubblewrapRuntime(KeptRuntime):
-    def __init__(self, config: SandboxConfig, scratch: Path, keepers: socket.socket, bwrap: str) -> None:
-        super().__init__(config, scratch, keepers, Images(config, scratch))
+class BubblewrapRuntime(SupervisedRuntime):
+    def __init__(self, config: SandboxConfig, scratch: Path, supervisors: socket.socket, bwrap: str) -> None:
+        super().__init__(config, scratch, supervisors, Images(config, scratch))
         self._bwrap = [bwrap] if os.geteuid() == 0 else [bwrap, "--unshare-user", "--uid", "0", "--gid", "0"]
         self._system = [word for folder in host.system_folders() for word in ("--ro-bind", folder, folder)]
         private = host.private_folders([*config.hide, scratch])
@@ -72,13 +72,13 @@ async def _copy(root: Path, folder: Path) -> list[str]:
         "cp", "-a", "--reflink=auto", f"{root}/.", folder / "root", stderr=subprocess.PIPE
     )
     try:
-        _, complaint = await copy.communicate()
+        _, error_output = await copy.communicate()
     finally:
         if copy.returncode is None:
             copy.kill()
             await copy.wait()
     if copy.returncode:
-        raise Fault(f"cannot copy the image: {complaint.decode(errors='replace')[-300:]}")
+        raise Fault(f"cannot copy the image: {error_output.decode(errors='replace')[-300:]}")
     (folder / "root").chmod(0o755)
     return ["--bind", str(folder / "root"), "/"]
 
@@ -88,10 +88,10 @@ async def open_runtime(config: SandboxConfig) -> AsyncIterator[BubblewrapRuntime
     bwrap = shutil.which("bwrap")
     if not bwrap:
         raise JobError("bubblewrap is not installed: run `sudo apt-get install bubblewrap`")
-    async with open_scratch(config.scratch, "bubblewrap") as scratch, open_keepers() as keepers:
-        runtime = BubblewrapRuntime(config, scratch, keepers, bwrap)
+    async with open_scratch(config.scratch, "bubblewrap") as scratch, open_supervisors() as supervisors:
+        runtime = BubblewrapRuntime(config, scratch, supervisors, bwrap)
         try:
-            await runtime.try_out()
+            await runtime.probe()
         except Fault as error:
             raise JobError(f"bubblewrap does not work here: {error}\n{_remedy(bwrap)}") from error
         yield runtime

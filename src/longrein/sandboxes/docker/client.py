@@ -12,7 +12,7 @@ from typing import IO
 
 from longrein.core.errors import Fault
 
-PATIENCE = 60
+REQUEST_TIMEOUT = 60
 """How long the engine may take over a small thing."""
 
 
@@ -39,7 +39,7 @@ class Client:
         await self.write(data)
         self.close_stdin()
 
-    async def complaint(self) -> str:
+    async def error_output(self) -> str:
         """What it says as it fails."""
         self.close_stdin()
         return _tail(b"".join(await asyncio.gather(self.stdout.read(), self.stderr.read())))
@@ -70,7 +70,7 @@ async def attach(
     finally:
         if process.returncode is None:
             _kill(process)
-        await client.complaint()  # asyncio frees a process only once its pipes have been read to their end.
+        await client.error_output()  # asyncio frees a process only once its pipes have been read to their end.
         await process.wait()
 
 
@@ -87,7 +87,7 @@ async def docker(
 
 
 @asynccontextmanager
-async def hold(name: str, *arguments: str) -> AsyncIterator[Client]:
+async def temporary_container(name: str, *arguments: str) -> AsyncIterator[Client]:
     """Run a container whose program ends with its input, so that it is gone when we are, however we end."""
     flags = [f"--name={name}", "--interactive", "--rm", "--log-driver=none", "--no-healthcheck", "--user=0"]
     async with attach("run", *flags, *arguments) as client:
@@ -95,21 +95,21 @@ async def hold(name: str, *arguments: str) -> AsyncIterator[Client]:
             yield client
         finally:
             with suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(REQUEST_TIMEOUT):
                     await docker("rm", "--force", "--volumes", name, check=False)
-                    await client.complaint()  # One that was not yet made starts, finds no input, and is removed.
+                    await client.error_output()  # One that was not yet made starts, finds no input, and is removed.
 
 
-async def logged(log: Path, *arguments: str, stdin: bytes) -> None:
+async def run_logged(log: Path, *arguments: str, stdin: bytes) -> None:
     """Run a long command, with its output going to a file as it comes."""
 
-    async def pour(stream: asyncio.StreamReader) -> None:
+    async def copy_stream(stream: asyncio.StreamReader) -> None:
         while data := await stream.read(2**16):
             file.write(data)
 
     with log.open("wb", buffering=0) as file:
         async with attach(*arguments) as client:
-            await asyncio.gather(client.feed(stdin), pour(client.stdout), pour(client.stderr))
+            await asyncio.gather(client.feed(stdin), copy_stream(client.stdout), copy_stream(client.stderr))
             if await client.process.wait():
                 lines = [line.strip()[:240] for line in _tail(log.read_bytes()).splitlines() if line.strip()]
                 raise Fault(f"{' | '.join(lines[-4:])}; its log is {log}")

@@ -13,10 +13,10 @@ from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
 from longrein.sandboxes.docker.archives import copy_in
-from longrein.sandboxes.docker.client import PATIENCE
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT
 from longrein.sandboxes.docker.control import Control
-from longrein.sandboxes.docker.programs import Plan, Program, on_terminal, over_pipes
-from longrein.sandboxes.keeper.pace import Meter
+from longrein.sandboxes.docker.programs import ExecSpec, Program, on_terminal, over_pipes
+from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.clock import Clock
 
 _PATH = {"PATH": "/usr/bin:/bin"}
@@ -58,23 +58,23 @@ class Container:
     ) -> Completed:
         both, stdout = Output(max_output), Output(max_output)
         status = None
-        async with self._running(over_pipes(self._plan(argv, env, user), apart=True)) as program:
+        async with self._running(over_pipes(self._spec(argv, env, user), apart=True)) as program:
             client = program.client
             with suppress(TimeoutError):
                 async with Clock(self, timeout).timeout(), asyncio.TaskGroup() as tasks:
                     tasks.create_task(client.feed(stdin))
-                    tasks.create_task(_pour(client.stdout, both, stdout))
-                    tasks.create_task(_pour(client.stderr, both, stderr or Output(0)))
+                    tasks.create_task(_copy_stream(client.stdout, both, stdout))
+                    tasks.create_task(_copy_stream(client.stderr, both, stderr or Output(0)))
                 status = await program.wait()
-        await self.look()
+        await self.poll()
         return Completed(status, both.text(), stdout.text())
 
     @asynccontextmanager
     async def spawn(
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
     ) -> AsyncIterator["_Process"]:
-        plan = self._plan(argv, env, user)
-        async with self._running(on_terminal(plan) if tty else over_pipes(plan, apart=False)) as program:
+        spec = self._spec(argv, env, user)
+        async with self._running(on_terminal(spec) if tty else over_pipes(spec, apart=False)) as program:
             yield _Process(self, program)
 
     async def put(self, source: Path, target: str) -> None:
@@ -83,15 +83,15 @@ class Container:
         try:
             await copy_in(self.name, source, posixpath.join(self.workdir, target))
         except Fault as error:
-            raise await self.control.blame(str(error)) from error
+            raise await self.control.classify_failure(str(error)) from error
 
     async def get(self, path: str, *, max_bytes: int) -> bytes | None:
         path = posixpath.join(self.workdir, path)
         if not await self.control.ask('[ -f "$1" ] && answer=yes', path):
             return None
-        async with self._running(over_pipes(self._plan(["cat", path], _PATH, "0"), apart=True)) as program:
+        async with self._running(over_pipes(self._spec(["cat", path], _PATH, "0"), apart=True)) as program:
             try:
-                await self._patiently(program.client.stdout.readexactly(max_bytes + 1))
+                await self._with_timeout(program.client.stdout.readexactly(max_bytes + 1))
             except asyncio.IncompleteReadError as whole:
                 return whole.partial if await program.wait() == 0 else None
             except TimeoutError:
@@ -101,23 +101,23 @@ class Container:
     async def clear(self, paths: Sequence[str], *, make: Sequence[str] = ()) -> None:
         steps = [shlex.join(["rm", "-rf", "--", *paths])] if paths else []
         steps += [shlex.join(["mkdir", "-p", "-m", "777", "--", *make])] if make else []
-        done = await self.run(["/bin/sh", "-c", " && ".join(steps)], env=_PATH, user="0", timeout=5 * PATIENCE)
+        done = await self.run(["/bin/sh", "-c", " && ".join(steps)], env=_PATH, user="0", timeout=5 * REQUEST_TIMEOUT)
         if done.status != 0:
             raise SandboxLost(f"the sandbox refused to clear {' '.join(paths)}: {done.output}")
 
     async def expose(self, host: str, port: int) -> int:
-        await self.look()
+        await self.poll()
         return await self.open_tunnel(host, port)
 
     async def begin_tests(self) -> None:
-        await self.look()
+        await self.poll()
         self._oom_kills_before = self._oom_kills
-        self.meter.disregard(await self.control.sample())
+        self.meter.ignore_load(await self.control.sample())
         if not self._testing:
             self._testing = True
             await self.switch_network()
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         """Bring `out_of_memory` up to date. Raises if the container has gone."""
         self._oom_kills = await self.control.oom_kills()
 
@@ -134,23 +134,23 @@ class Container:
         finally:
             self.control.pace = 1.0
 
-    async def _patiently(self, work: Awaitable[object]) -> None:
-        async with Clock(self, PATIENCE).timeout():
+    async def _with_timeout(self, work: Awaitable[object]) -> None:
+        async with Clock(self, REQUEST_TIMEOUT).timeout():
             await work
 
-    def _plan(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None) -> Plan:
-        return Plan(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir)
+    def _spec(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None) -> ExecSpec:
+        return ExecSpec(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir)
 
     @asynccontextmanager
     async def _running(self, start: AbstractAsyncContextManager[Program]) -> AsyncIterator[Program]:
         async with AsyncExitStack() as stack:
             try:
                 program = await stack.enter_async_context(start)
-                started = asyncio.create_task(self._patiently(program.started()))
+                started = asyncio.create_task(self._with_timeout(program.started()))
                 stack.push_async_callback(self._stop, program, started)
                 await asyncio.shield(started)
             except (Fault, TimeoutError) as error:
-                raise await self.control.blame(f"it starts no program: {error}") from error
+                raise await self.control.classify_failure(f"it starts no program: {error}") from error
             yield program
 
     async def _stop(self, program: Program, started: asyncio.Task[None]) -> None:
@@ -173,7 +173,7 @@ class _Process:
     async def read(self) -> bytes:
         data = await self._program.client.stdout.read(2**20)
         with suppress(SandboxLost):  # A shell may be telling of a command that was killed for memory.
-            await self._container.look()
+            await self._container.poll()
         return data
 
     async def wait(self) -> int:
@@ -181,10 +181,10 @@ class _Process:
             return await self._program.wait()
         finally:
             if not self._program.running:
-                await self._container.look()
+                await self._container.poll()
 
 
-async def _pour(stream: asyncio.StreamReader, *outputs: Output) -> None:
+async def _copy_stream(stream: asyncio.StreamReader, *outputs: Output) -> None:
     while data := await stream.read(2**16):
         for output in outputs:
             output.add(data)

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxLost
-from longrein.sandboxes.docker.client import PATIENCE, Client, docker
-from longrein.sandboxes.keeper.pace import Sample, Thread
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, Client, docker
+from longrein.sandboxes.supervisor.pace import Sample, Thread
 from longrein.system.clock import Clock
 
 SHELL = ("/bin/sh", "-c", "echo ready; until /bin/sh; do [ $? -gt 128 ] || exit; done 2>/dev/null")
@@ -39,7 +39,7 @@ for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_contro
 done
 """
 
-# What `keeper.pace.sample` reads: the ticks, ID:RAN:WAITED:CPUS for each runnable thread, and whether it is unclear.
+# What `supervisor.pace.sample` reads: the ticks, ID:RAN:WAITED:CPUS for each runnable thread, and whether it is unclear.
 _SAMPLE = """
 ticks=0 unclear=; set -- /proc/[0-9]*; listed=$*
 for process in $listed; do
@@ -66,7 +66,7 @@ answer=0; while read -r key _; do case $key in cpu[0-9]*) answer=$((answer + 1))
 class Control:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._serials = itertools.count()
         self.pace = 1.0
         self.cause: str | None = None
@@ -74,8 +74,8 @@ class Control:
 
     async def ready(self) -> None:
         if (line := await self._client.stdout.readline()) != b"ready\n":
-            complaint = line.decode(errors="replace") + await self._client.complaint()
-            raise Fault(f"the container did not start: {complaint}")
+            error_output = line.decode(errors="replace") + await self._client.error_output()
+            raise Fault(f"the container did not start: {error_output}")
 
     async def kill_tree(self, pid: int) -> None:
         await self.ask(_KILL_TREE, str(pid))
@@ -98,23 +98,23 @@ class Control:
 
     async def ask(self, script: str, *arguments: str) -> str:
         """Run a script, and return what it leaves in `$answer`."""
-        async with self._turn:
+        async with self._lock:
             # The serial number tells this answer from that to a question which was cancelled.
             serial = f"{next(self._serials)} "
             question = f'answer=; set -- {shlex.join(arguments)}\n{script}\necho "{serial}$answer"\n'
             with suppress(TimeoutError, ValueError):  # ValueError: a line without end, which is none of ours
-                async with Clock(self, PATIENCE).timeout():
+                async with Clock(self, REQUEST_TIMEOUT).timeout():
                     await self._client.write(question.encode())
                     while not self.cause and (line := (await self._client.stdout.readline()).decode(errors="replace")):
                         if line.startswith(serial):
                             return line.removeprefix(serial).strip()
         self.cause = self.cause or "its container has stopped"
-        raise await self.blame(self.cause)
+        raise await self.classify_failure(self.cause)
 
-    async def blame(self, what: str) -> Exception:
+    async def classify_failure(self, what: str) -> Exception:
         """While the engine answers, a failure may be the doing of what ran inside, and must not void the episode."""
         try:
-            await asyncio.wait_for(docker("version"), PATIENCE)
+            await asyncio.wait_for(docker("version"), REQUEST_TIMEOUT)
         except (Fault, TimeoutError):
             return Fault(f"the Docker engine was lost: {what}")
         return SandboxLost(f"the sandbox ended: {self.cause or what}")

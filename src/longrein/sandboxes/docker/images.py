@@ -15,7 +15,7 @@ from pathlib import Path
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
 from longrein.sandboxes.docker.archives import pack
-from longrein.sandboxes.docker.client import docker, logged, options
+from longrein.sandboxes.docker.client import docker, options, run_logged
 from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
 from longrein.sandboxes.images.lookups import Lookups
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe, Recipes
@@ -38,7 +38,7 @@ class Images:
         self._config, self._passed = config, config.passed()
         self._recipes = Recipes(config, cache_folder("docker"))
         self._lookups = Lookups(self._find)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def get(self, blueprint: Blueprint) -> Image:
         """The image, with the blueprint's settings over its own. Raises Fault with the cause."""
@@ -64,7 +64,7 @@ class Images:
         return replace(image, workdir=WORKDIR, entrypoint=(), command=()) if blueprint.image == HOST else image
 
     async def _made(self, recipe: Recipe, name: str, timeout: float) -> Image:
-        async with self._turns[name]:
+        async with self._locks[name]:
             if image := await _inspect(name):
                 return image
             for base in recipe.bases:
@@ -96,7 +96,7 @@ class Images:
             text = re.sub(r"(?m)^FROM .*", lambda line: line[0] + copies, text)
             flags = ["--force-rm", f"--tag={recipe.tag}", *recipe.options, *options("--build-arg", self._passed.env)]
             stdin = text.encode(errors="surrogateescape")
-            await logged(log, "build", *flags, "--file=-", str(recipe.context), stdin=stdin)
+            await run_logged(log, "build", *flags, "--file=-", str(recipe.context), stdin=stdin)
 
 
 async def _inspect(name: str) -> Image | None:

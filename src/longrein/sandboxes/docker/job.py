@@ -13,14 +13,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from longrein.core.errors import Fault
-from longrein.sandboxes.docker.client import PATIENCE, Client, docker, hold
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, Client, docker, temporary_container
 from longrein.sandboxes.docker.control import SHELL, Control
 
 log = logging.getLogger(__name__)
 
 LABEL = "longrein.job"
 _KINDS = {"container": ["--all"], "network": [], "volume": []}
-_LIVE_BEACON = re.compile(r"^(\S+)-beacon (?:running|created .*second)", re.MULTILINE)
+_LIVE_SENTINEL = re.compile(r"^(\S+)-beacon (?:running|created .*second)", re.MULTILINE)
 
 
 class Job:
@@ -28,28 +28,30 @@ class Job:
         self.name = f"longrein-{secrets.token_hex(5)}"
         self.label = f"--label={LABEL}={self.name}"
         self._numbers = itertools.count(1)
-        self._turn = asyncio.Lock()
-        self._beacon: Client | None = None
-        self._holding = AsyncExitStack()
+        self._lock = asyncio.Lock()
+        self._sentinel: Client | None = None
+        self._sentinel_stack = AsyncExitStack()
         self._has_network = False
 
     def new_name(self) -> str:
         return f"{self.name}-{next(self._numbers)}"
 
-    async def light_beacon(self, image: str) -> None:
+    async def keep_alive(self, image: str) -> None:
         """Call this before making anything. Any image with a shell will do."""
-        async with self._turn:
-            if self._beacon is None or self._beacon.process.returncode is not None:
-                self._beacon, self._has_network = None, False
-                await self._holding.aclose()
-                beacon = hold(f"{self.name}-beacon", self.label, "--network=none", "--entrypoint=", image, *SHELL)
-                client = await self._holding.enter_async_context(beacon)
+        async with self._lock:
+            if self._sentinel is None or self._sentinel.process.returncode is not None:
+                self._sentinel, self._has_network = None, False
+                await self._sentinel_stack.aclose()
+                sentinel = temporary_container(
+                    f"{self.name}-beacon", self.label, "--network=none", "--entrypoint=", image, *SHELL
+                )
+                client = await self._sentinel_stack.enter_async_context(sentinel)
                 await Control(client).ready()
-                self._beacon = client
+                self._sentinel = client
 
     async def outbound(self) -> str:
         """The name of a network that leads out, and on which containers cannot reach each other."""
-        async with self._turn:
+        async with self._lock:
             if not self._has_network and not await docker("network", "ls", "--quiet", f"--filter=name=^{self.name}$"):
                 apart = "--opt=com.docker.network.bridge.enable_icc=false"
                 await docker("network", "create", apart, self.label, self.name)
@@ -59,19 +61,19 @@ class Job:
 
 @asynccontextmanager
 async def open_job() -> AsyncIterator[Job]:
-    await _sweep()
+    await _remove_orphans()
     job = Job()
     try:
         yield job
     finally:
-        await job._holding.aclose()
-        await _sweep()  # Without its beacon this job is dead too.
+        await job._sentinel_stack.aclose()
+        await _remove_orphans()  # Without its beacon this job is dead too.
 
 
 async def remove(label: str) -> None:
     """Remove the containers, networks and volumes that carry a label. What will not go is left to a later sweep."""
     try:
-        async with asyncio.timeout(2 * PATIENCE):
+        async with asyncio.timeout(2 * REQUEST_TIMEOUT):
             for kind, flags in _KINDS.items():
                 # A container that is already on its way out cannot be removed, only waited for.
                 while found := (await docker(kind, "ls", *flags, "--quiet", f"--filter=label={label}")).split():
@@ -83,15 +85,15 @@ async def remove(label: str) -> None:
         log.warning("Cannot remove what Docker holds under %s: %s", label, str(error) or "it takes too long")
 
 
-async def _sweep() -> None:
+async def _remove_orphans() -> None:
     # Owners are listed before beacons, so a job that begins in between is not taken for dead.
     labelled, owner = f"--filter=label={LABEL}", f'--format={{{{.Label "{LABEL}"}}}}'
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(REQUEST_TIMEOUT):
             owners = [await docker(kind, "ls", *flags, labelled, owner) for kind, flags in _KINDS.items()]
             states = await docker("ps", "--all", labelled, "--format={{.Names}} {{.State}} {{.RunningFor}}")
     except (Fault, TimeoutError) as error:
         log.warning("Cannot look for what was left on the Docker engine: %s", str(error) or "it does not answer")
         return
-    for dead in set("".join(owners).split()) - set(_LIVE_BEACON.findall(states)):
+    for dead in set("".join(owners).split()) - set(_LIVE_SENTINEL.findall(states)):
         await remove(f"{LABEL}={dead}")

@@ -29,7 +29,7 @@ _ON_TERMINAL = 'cd "$0" 2>/dev/null; stty rows 40 cols 160 2>/dev/null; echo $$;
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExecSpec:
     container: str
     argv: Sequence[str]
     env: Mapping[str, str]
@@ -51,7 +51,7 @@ class Program:
     async def started(self) -> None:
         line = await self.client.stdout.readline()
         if not line.strip().isdigit():
-            raise Fault(line.decode(errors="replace") + await self.client.complaint())
+            raise Fault(line.decode(errors="replace") + await self.client.error_output())
         self.pid = int(line)
 
     async def close_stdin(self) -> None:
@@ -79,26 +79,26 @@ class Terminal(Program):
 
 
 @asynccontextmanager
-async def over_pipes(plan: Plan, *, apart: bool) -> AsyncIterator[Program]:
+async def over_pipes(spec: ExecSpec, *, apart: bool) -> AsyncIterator[Program]:
     """`apart`: whether standard error keeps its own pipe."""
     script = _OVER_PIPES.replace("STDERR", "2" if apart else "1")
     # On the command line, the script's words would match an agent's `pkill -f`.
-    env, shell = {**plan.env, "LONGREIN_SCRIPT": script}, ["/bin/sh", "-c", 'eval "$LONGREIN_SCRIPT"', "sh"]
-    flags = ["--interactive", f"--user={plan.user}", "--workdir=/", *options("--env", env)]
-    async with attach("exec", *flags, plan.container, *shell, plan.workdir, *plan.argv) as client:
+    env, shell = {**spec.env, "LONGREIN_SCRIPT": script}, ["/bin/sh", "-c", 'eval "$LONGREIN_SCRIPT"', "sh"]
+    flags = ["--interactive", f"--user={spec.user}", "--workdir=/", *options("--env", env)]
+    async with attach("exec", *flags, spec.container, *shell, spec.workdir, *spec.argv) as client:
         yield Program(client)
 
 
 @asynccontextmanager
-async def on_terminal(plan: Plan) -> AsyncIterator[Program]:
+async def on_terminal(spec: ExecSpec) -> AsyncIterator[Program]:
     created = await _call(
         "POST",
-        f"/containers/{plan.container}/exec",
+        f"/containers/{spec.container}/exec",
         {
             **dict.fromkeys(["AttachStdin", "AttachStdout", "AttachStderr", "Tty"], True),
-            "Cmd": ["/bin/sh", "-c", _ON_TERMINAL, plan.workdir, *plan.argv],
-            "Env": [f"{name}={value}" for name, value in {"TERM": "xterm", **plan.env}.items()],
-            "User": plan.user,
+            "Cmd": ["/bin/sh", "-c", _ON_TERMINAL, spec.workdir, *spec.argv],
+            "Env": [f"{name}={value}" for name, value in {"TERM": "xterm", **spec.env}.items()],
+            "User": spec.user,
             "WorkingDir": "/",
             "DetachKeys": "ctrl-^,ctrl-],ctrl-^",  # The default would swallow Ctrl-P.
         },
@@ -124,5 +124,5 @@ async def _request(method: str, path: str, body: object) -> AsyncIterator[Client
         with suppress(asyncio.IncompleteReadError):
             head = await client.stdout.readuntil(b"\r\n\r\n")
         if not head.partition(b" ")[2].startswith(b"2"):
-            raise Fault(await client.complaint())
+            raise Fault(await client.error_output())
         yield client

@@ -14,13 +14,13 @@ from functools import partial
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
 from longrein.sandboxes.docker import compose
-from longrein.sandboxes.docker.client import PATIENCE, attach, docker, hold, options
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, attach, docker, options, temporary_container
 from longrein.sandboxes.docker.container import Container
 from longrein.sandboxes.docker.control import SHELL, Control
 from longrein.sandboxes.docker.images import Image, Images
 from longrein.sandboxes.docker.job import Job, open_job
 from longrein.sandboxes.docker.tunnel import open_tunnel
-from longrein.sandboxes.keeper.pace import Meter
+from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.background import in_background
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Started:
     main: str
     """The one that the agent acts in."""
     control: Control
-    everyone: Sequence[str]
+    containers: Sequence[str]
     networked: Sequence[str]
     """Those with a network of their own."""
 
@@ -71,15 +71,15 @@ class DockerRuntime:
         while True:
             await asyncio.sleep(pause)
             began, sandboxes = time.monotonic(), list(self._running.values())
-            if not (names := [name for started in sandboxes for name in started.everyone]):
+            if not (names := [name for started in sandboxes for name in started.containers]):
                 continue
             with suppress(Fault):
                 sizes = await docker("inspect", "--size", "--format={{.Name}} {{json .SizeRw}}", *names, check=False)
                 written = {name[1:]: json.loads(size) for name, size in map(str.split, sizes.strip().splitlines())}
                 for started in sandboxes:
-                    if sum(written.get(name) or 0 for name in started.everyone) > self._config.disk:
+                    if sum(written.get(name) or 0 for name in started.containers) > self._config.disk:
                         started.control.cause = f"it wrote more than {self._config.disk >> 20} MiB (sandbox.disk)"
-                        await docker("kill", *started.everyone, check=False)
+                        await docker("kill", *started.containers, check=False)
             pause = max(2.0, 5 * (time.monotonic() - began))
 
     async def _project(self, blueprint: Blueprint) -> compose.Project | None:
@@ -93,7 +93,7 @@ class DockerRuntime:
     async def _start(
         self, stack: AsyncExitStack, blueprint: Blueprint, image: Image, project: compose.Project | None
     ) -> Container:
-        await self._job.light_beacon(image.name)
+        await self._job.keep_alive(image.name)
         if project and blueprint.compose:
             started = await self._start_services(stack, project, blueprint.compose.service)
         else:
@@ -130,7 +130,9 @@ class DockerRuntime:
             "--hostname=sandbox",
             "--add-host=sandbox:127.0.0.1",
         ]
-        control = Control(await stack.enter_async_context(hold(name, *flags, "--entrypoint=", image.name, *SHELL)))
+        control = Control(
+            await stack.enter_async_context(temporary_container(name, *flags, "--entrypoint=", image.name, *SHELL))
+        )
         await control.ready()
         return Started(name, control, [name], [name])
 
@@ -176,7 +178,7 @@ async def _check_engine() -> None:
         install = "run `sudo apt-get install docker.io`" if linux else "install Docker Desktop"
         raise JobError(f"Docker is not installed: {install}")
     try:
-        system = await asyncio.wait_for(docker("version", "--format={{.Server.Os}}"), PATIENCE / 4)
+        system = await asyncio.wait_for(docker("version", "--format={{.Server.Os}}"), REQUEST_TIMEOUT / 4)
     except (Fault, TimeoutError) as error:
         said = str(error).removeprefix("docker version failed: ") or "it takes too long"
         if "permission denied" in said:

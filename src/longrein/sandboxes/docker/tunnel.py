@@ -10,27 +10,27 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 
 from longrein.core.errors import Fault
-from longrein.sandboxes.docker import tunnel_mouth
-from longrein.sandboxes.docker.client import Client, hold
-from longrein.sandboxes.docker.tunnel_mouth import HEADER
+from longrein.sandboxes.docker import tunnel_endpoint
+from longrein.sandboxes.docker.client import Client, temporary_container
+from longrein.sandboxes.docker.tunnel_endpoint import HEADER
 
 
 @asynccontextmanager
 async def open_tunnel(name: str, flags: Sequence[str], image: str, host: str, port: int) -> AsyncIterator[int]:
     """Gives the port inside. `flags` are for `docker run`, and `image` has Python."""
-    program = ["--entrypoint=python3", image, "-c", inspect.getsource(tunnel_mouth)]
-    async with hold(name, *flags, *program) as client:
+    program = ["--entrypoint=python3", image, "-c", inspect.getsource(tunnel_endpoint)]
+    async with temporary_container(name, *flags, *program) as client:
         if not (line := await client.stdout.readline()).strip().isdigit():
-            raise Fault(f"the tunnel did not start; the image for `host` needs python3: {await client.complaint()}")
-        carrying = asyncio.create_task(_carry(client, host, port))
+            raise Fault(f"the tunnel did not start; the image for `host` needs python3: {await client.error_output()}")
+        forwarding = asyncio.create_task(_forward(client, host, port))
         try:
             yield int(line)
         finally:
-            carrying.cancel()
-            await asyncio.wait([carrying])
+            forwarding.cancel()
+            await asyncio.wait([forwarding])
 
 
-async def _carry(client: Client, host: str, port: int) -> None:
+async def _forward(client: Client, host: str, port: int) -> None:
     outside: dict[int, asyncio.StreamWriter] = {}
 
     async def answer(number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

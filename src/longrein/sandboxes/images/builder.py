@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TypedDict
 
 
-class Order(TypedDict):
+class BuildRequest(TypedDict):
     store: str
     tag: str
     options: list[str]
@@ -33,10 +33,10 @@ class Order(TypedDict):
 _LINKED = ("usr/", "opt/", "lib", "bin/", "sbin/")
 
 
-def build(order: Order) -> None:
+def build(request: BuildRequest) -> None:
     import fcntl  # Windows has none, and imports this package for Docker's sake.
 
-    store, tag = Path(order["store"]), order["tag"]
+    store, tag = Path(request["store"]), request["tag"]
     buildah = ["buildah", "--root", str(store), "--runroot", f"{store}-run"]
 
     def ask(*arguments: str) -> str:
@@ -51,13 +51,13 @@ def build(order: Order) -> None:
         ask("rm", "--all")
     fcntl.flock(in_use, fcntl.LOCK_SH)
 
-    if not order["output"] and not subprocess.run([*buildah, "images", tag], capture_output=True).returncode:
+    if not request["output"] and not subprocess.run([*buildah, "images", tag], capture_output=True).returncode:
         return
-    if order["pack"]:
-        subprocess.check_call(order["pack"])
-    subprocess.check_call([*buildah, "build", "--tag", tag, *order["options"]], stdin=subprocess.DEVNULL)
-    if order["output"]:
-        output = Path(order["output"])
+    if request["pack"]:
+        subprocess.check_call(request["pack"])
+    subprocess.check_call([*buildah, "build", "--tag", tag, *request["options"]], stdin=subprocess.DEVNULL)
+    if request["output"]:
+        output = Path(request["output"])
         config = json.loads(ask("inspect", "--type", "image", tag))["Docker"].get("config") or {}
         container = ask("from", "--pull-never", tag)
         try:

@@ -17,11 +17,11 @@ class Lookups(Generic[T]):
     def __init__(self, find: Callable[[Blueprint], Awaitable[T]]) -> None:
         self._find = find
         self._known: dict[str, T | Fault] = {}
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def get(self, blueprint: Blueprint) -> T:
         name = repr(blueprint.image)
-        async with self._turns[name]:
+        async with self._locks[name]:
             if name not in self._known:
                 try:
                     self._known[name] = await self._find(blueprint)

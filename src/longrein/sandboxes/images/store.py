@@ -65,16 +65,16 @@ class Store:
         work = Path(tempfile.mkdtemp(prefix="build-", dir=self._scratch))
         try:
             async with asyncio.timeout(timeout):
-                status = await self._run_builder(self._order(recipe, work, output), work, log)
+                status = await self._run_builder(self._request(recipe, work, output), work, log)
         except TimeoutError:
             limit = f"{timeout:g} s (sandbox.build_timeout)"
             raise Fault(f"{recipe.name} did not build within {limit}; its log is {log}") from None
         finally:
             await remove(work)
         if status:
-            raise Fault(f"{recipe.name} did not build: {_last_words(log)}; its log is {log}")
+            raise Fault(f"{recipe.name} did not build: {_last_lines(log)}; its log is {log}")
 
-    def _order(self, recipe: Recipe, work: Path, output: Path | None) -> builder.Order:
+    def _request(self, recipe: Recipe, work: Path, output: Path | None) -> builder.BuildRequest:
         (work / "Dockerfile").write_text(recipe.text, encoding="utf-8", errors="surrogateescape")
         for name in ("context", "heredocs", "empty", "tmp"):
             (work / name).mkdir()
@@ -100,9 +100,11 @@ class Store:
         # A stand-in that is also run as it is must keep its tag.
         tag = f"{recipe.tag}-output" if output else recipe.tag
         store = str(self._folder / "store")
-        return builder.Order(store=store, tag=tag, options=options, pack=pack, output=str(output) if output else None)
+        return builder.BuildRequest(
+            store=store, tag=tag, options=options, pack=pack, output=str(output) if output else None
+        )
 
-    async def _run_builder(self, order: builder.Order, work: Path, log: Path) -> int:
+    async def _run_builder(self, request: builder.BuildRequest, work: Path, log: Path) -> int:
         argv = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", sys.executable, "-I", builder.__file__]
         argv = argv if os.geteuid() == 0 else ["buildah", "unshare", *argv]
         variables = {**os.environ, "TMPDIR": str(work / "tmp")}
@@ -120,7 +122,7 @@ class Store:
             )
         assert process.stdin
         try:
-            process.stdin.write(json.dumps(order).encode() + b"\n")
+            process.stdin.write(json.dumps(request).encode() + b"\n")
             return await process.wait()
         finally:
             process.stdin.close()
@@ -131,7 +133,7 @@ def _lock(path: Path) -> AsyncFileLock:
     return AsyncFileLock(path, run_in_executor=False)
 
 
-def _last_words(log: Path) -> str:
+def _last_lines(log: Path) -> str:
     """buildah's last line names the step, and those before it are usually the step's own complaint."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2**16))

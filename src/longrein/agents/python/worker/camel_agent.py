@@ -14,18 +14,18 @@ from .session import Session
 _TOOLKIT = {
     tool.get_function_name(): tool.get_openai_tool_schema() for tool in object.__new__(TerminalToolkit).get_tools()
 }
-_CHARACTERS_A_TOKEN = 4
-_A_DAY = 86_400
+_CHARS_PER_TOKEN = 4
+_TIMEOUT = 86_400
 
 
-class _Estimate(BaseTokenCounter):  # type: ignore[misc]
+class _TokenEstimator(BaseTokenCounter):  # type: ignore[misc]
     """CAMEL's own counter downloads a tokenizer, and another model's at that."""
 
     def count_tokens_from_messages(self, messages: list[Any]) -> int:
-        return len(json.dumps(messages, ensure_ascii=False, default=str)) // _CHARACTERS_A_TOKEN
+        return len(json.dumps(messages, ensure_ascii=False, default=str)) // _CHARS_PER_TOKEN
 
     def encode(self, text: str) -> list[str]:
-        return [text[start : start + _CHARACTERS_A_TOKEN] for start in range(0, len(text), _CHARACTERS_A_TOKEN)]
+        return [text[start : start + _CHARS_PER_TOKEN] for start in range(0, len(text), _CHARS_PER_TOKEN)]
 
     def decode(self, token_ids: list[str]) -> str:
         return "".join(token_ids)
@@ -35,7 +35,11 @@ def run(message: str, session: Session) -> str:
     if "agent" not in session.state:
         # The episode has its own clock, which does not count the wait for the engine.
         model = OpenAICompatibleModel(
-            session.model, api_key=session.api_key, url=session.base_url, token_counter=_Estimate(), timeout=_A_DAY
+            session.model,
+            api_key=session.api_key,
+            url=session.base_url,
+            token_counter=_TokenEstimator(),
+            timeout=_TIMEOUT,
         )
         tools = [
             FunctionTool(function, openai_tool_schema=_TOOLKIT.get(function.__name__, schema))

@@ -1,7 +1,7 @@
 """Imports the agent once, and forks a process for each episode.
 
-The trainer asks for one by sending three sockets: a channel for lines of JSON, a leash, and one for its output. When
-the leash closes, however the trainer ends, the process's group is killed, and its status is written to the leash.
+The trainer asks for one by sending three sockets: a channel for lines of JSON, a liveness socket, and one for its output. When
+the liveness socket closes, however the trainer ends, the process's group is killed, and its status is written there.
 The first line on the channel is the process's id.
 """
 
@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .session import converse
+from .session import serve_episode
 
 
 def serve(descriptor: int, name: str) -> None:
@@ -74,17 +74,19 @@ def _import_file(path: Path) -> Any:
     return sys.modules[spec.name]
 
 
-def _fork(function: Callable[..., Any], watched: selectors.BaseSelector, channel: int, leash: int, output: int) -> None:
+def _fork(
+    function: Callable[..., Any], watched: selectors.BaseSelector, channel: int, liveness: int, output: int
+) -> None:
     if not (pid := os.fork()):
-        _live(function, channel, output, [leash, *(key.fd for key in watched.get_map().values())])
+        _run_child(function, channel, output, [liveness, *(key.fd for key in watched.get_map().values())])
     with suppress(OSError):
         os.setpgid(pid, pid)
     os.close(channel)
     os.close(output)
-    watched.register(leash, selectors.EVENT_READ, pid)
+    watched.register(liveness, selectors.EVENT_READ, pid)
 
 
-def _live(function: Callable[..., Any], channel: int, output: int, others: list[int]) -> NoReturn:
+def _run_child(function: Callable[..., Any], channel: int, output: int, others: list[int]) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.dup2(output, 1)
@@ -93,17 +95,17 @@ def _live(function: Callable[..., Any], channel: int, output: int, others: list[
             os.close(descriptor)
         os.set_inheritable(channel, False)
         os.write(channel, b'{"pid": %d}\n' % os.getpid())
-        converse(function, socket.socket(fileno=channel))
+        serve_episode(function, socket.socket(fileno=channel))
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _end(leash: selectors.SelectorKey) -> None:
+def _end(liveness: selectors.SelectorKey) -> None:
     for kill in (os.killpg, os.kill):  # it may have left its group
         with suppress(OSError):
-            kill(leash.data, signal.SIGKILL)
+            kill(liveness.data, signal.SIGKILL)
     with suppress(OSError):
-        os.write(leash.fd, b"%d" % os.waitstatus_to_exitcode(os.waitpid(leash.data, 0)[1]))
-    os.close(leash.fd)
+        os.write(liveness.fd, b"%d" % os.waitstatus_to_exitcode(os.waitpid(liveness.data, 0)[1]))
+    os.close(liveness.fd)

@@ -117,7 +117,7 @@ class _Channel:
             os._exit(1)
 
 
-def converse(function: Callable[..., Any], connection: socket.socket) -> None:
+def serve_episode(function: Callable[..., Any], connection: socket.socket) -> None:
     """Answer user messages until the process is killed."""
     channel = _Channel(connection)
     settings = channel.inbox.get()

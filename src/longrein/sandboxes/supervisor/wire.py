@@ -1,4 +1,4 @@
-"""What the trainer and a keeper say to each other: lines of JSON, and file descriptors, over Unix sockets.
+"""What the trainer and a supervisor say to each other: lines of JSON, and file descriptors, over Unix sockets.
 
 Each request has a socket of its own, so replies need no ids, and closing the socket withdraws the request.
 """

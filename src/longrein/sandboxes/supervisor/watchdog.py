@@ -5,15 +5,15 @@ import signal
 import time
 from contextlib import suppress
 
-from longrein.sandboxes.keeper import linux, processes
-from longrein.sandboxes.keeper.wire import Launch
+from longrein.sandboxes.supervisor import linux, processes
+from longrein.sandboxes.supervisor.wire import Launch
 
 INTERVAL = 0.2
-_FULL, _LEAST_HOG = 2**20, 16 * 2**20
+_FULL, _MIN_FILLER = 2**20, 16 * 2**20
 """A disk with less room than the first is full, and a sandbox that wrote less than the second has not filled it."""
 
 
-class Exceeded(Exception):
+class LimitExceeded(Exception):
     """The sandbox has passed a limit, and must end."""
 
 
@@ -25,11 +25,11 @@ class Watchdog:
         self._writes = os.open(writes, os.O_RDONLY) if writes else None
         self._image_size = self._in_folders()
         self._room = self._free()
-        self.starved = False
+        self.disk_was_full = False
         """Whether the disk has been full through no doing of this sandbox."""
-        self.next_look = self._next_walk = time.monotonic() + INTERVAL
+        self.next_poll = self._next_walk = time.monotonic() + INTERVAL
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         """Enforce the limits, and say whether a process was killed for memory."""
         table = []
         threads = 0
@@ -37,23 +37,23 @@ class Watchdog:
             table.append(process)
             threads += process.threads
             if threads > self._launch["processes"]:
-                raise Exceeded(f"it ran more than {self._launch['processes']} processes (sandbox.processes)")
+                raise LimitExceeded(f"it ran more than {self._launch['processes']} processes (sandbox.processes)")
         self._check_files(table)
         killed = self._check_memory(table)
-        self.next_look = time.monotonic() + INTERVAL
+        self.next_poll = time.monotonic() + INTERVAL
         return killed
 
     def check_room(self) -> None:
         """All sandboxes share the disk, which may be smaller than what each is allowed."""
         if self._writes is None or (free := self._free()) > max(_FULL, self._room // 8):
             return
-        self.starved |= free <= _FULL
-        if (free <= _FULL or time.monotonic() >= self.next_look) and self._is_the_hog():
-            self.starved = False
-            raise Exceeded("it filled the disk of sandbox.scratch")
+        self.disk_was_full |= free <= _FULL
+        if (free <= _FULL or time.monotonic() >= self.next_poll) and self._filled_disk():
+            self.disk_was_full = False
+            raise LimitExceeded("it filled the disk of sandbox.scratch")
 
-    def _is_the_hog(self) -> bool:
-        return self._written(processes.nameless(processes.table())) > max(_LEAST_HOG, self._room // 2)
+    def _filled_disk(self) -> bool:
+        return self._written(processes.unlinked(processes.table())) > max(_MIN_FILLER, self._room // 2)
 
     def _free(self) -> int:
         if self._writes is None:
@@ -77,16 +77,18 @@ class Watchdog:
         began = time.monotonic()
         if began < self._next_walk:
             return
-        nameless = processes.nameless(table)
-        if self._written(nameless) > self._launch["disk"]:
-            raise Exceeded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
-        if nameless.memory > self._launch["memory"]:
-            raise Exceeded(f"it held more than {self._launch['memory'] >> 20} MiB of shared memory (sandbox.memory)")
+        unlinked = processes.unlinked(table)
+        if self._written(unlinked) > self._launch["disk"]:
+            raise LimitExceeded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
+        if unlinked.memory > self._launch["memory"]:
+            raise LimitExceeded(
+                f"it held more than {self._launch['memory'] >> 20} MiB of shared memory (sandbox.memory)"
+            )
         # However many files there are, counting them takes at most a fiftieth of the time.
         self._next_walk = began + 50 * (time.monotonic() - began)
 
-    def _written(self, nameless: processes.Nameless) -> int:
-        return 0 if self._writes is None else self._in_folders() - self._image_size + nameless.disk
+    def _written(self, unlinked: processes.UnlinkedBytes) -> int:
+        return 0 if self._writes is None else self._in_folders() - self._image_size + unlinked.disk
 
     def _in_folders(self) -> int:
         if self._writes is None:

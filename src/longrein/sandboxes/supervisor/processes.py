@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from longrein.sandboxes.keeper import linux
-from longrein.sandboxes.keeper.pace import read, stat
+from longrein.sandboxes.supervisor import linux
+from longrein.sandboxes.supervisor.pace import read, stat
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     """Bytes in memory, with shared pages counted in full."""
 
 
-class Nameless(NamedTuple):
+class UnlinkedBytes(NamedTuple):
     """Bytes that need be in no process's memory, and in no folder."""
 
     memory: int
@@ -48,7 +48,7 @@ def own_memory(process: Entry) -> int:
     return sum(shares) if shares else process.resident
 
 
-def nameless(processes: Iterable[Entry]) -> Nameless:
+def unlinked(processes: Iterable[Entry]) -> UnlinkedBytes:
     memory, disk, segments = dict[int, int](), dict[int, int](), 0
     for folder in (f"/proc/{process.pid}/fd" for process in processes):
         with suppress(OSError):
@@ -58,7 +58,7 @@ def nameless(processes: Iterable[Entry]) -> Nameless:
                     files[status.st_ino] = 512 * status.st_blocks
     with suppress(OSError), open("/proc/sysvipc/shm", "rb") as listing:
         segments = sum(int(line.split()[-2]) for line in listing.readlines()[1:])
-    return Nameless(sum(memory.values()) + segments, sum(disk.values()))
+    return UnlinkedBytes(sum(memory.values()) + segments, sum(disk.values()))
 
 
 def kill_tree(root: int) -> None:

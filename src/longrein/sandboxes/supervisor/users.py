@@ -1,9 +1,9 @@
-"""The sandbox's users. The `pwd` module would load the sandbox's libraries into the keeper."""
+"""The sandbox's users. The `pwd` module would load the sandbox's libraries into the supervisor."""
 
 import os
 from typing import NamedTuple
 
-from longrein.sandboxes.keeper import files
+from longrein.sandboxes.supervisor import files
 
 
 class User(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from longrein.core.output import Output
-from longrein.sandboxes.keeper import wire
+from longrein.sandboxes.supervisor import wire
 
 
 class Pipe:
@@ -32,7 +32,7 @@ class Pipe:
             await self._wait(writing=False)
         return data
 
-    async def pour(self, outputs: Sequence[Output]) -> None:
+    async def copy_stream(self, outputs: Sequence[Output]) -> None:
         while data := await self.read():
             for output in outputs:
                 output.add(data)
@@ -74,7 +74,7 @@ class Pipe:
                 ready.set_result(None)
 
 
-async def hand_over(control: socket.socket, action: str, descriptors: Sequence[int] = ()) -> socket.socket:
+async def open_channel(control: socket.socket, action: str, descriptors: Sequence[int] = ()) -> socket.socket:
     """Open a new channel to the process at the other end of `control`."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -93,7 +93,7 @@ async def hand_over(control: socket.socket, action: str, descriptors: Sequence[i
 
 
 async def reply(channel: socket.socket) -> tuple[Any, list[int]]:
-    """The keeper's next message, or None if it has ended."""
+    """The supervisor's next message, or None if it has ended."""
     loop = asyncio.get_running_loop()
     readable = asyncio.Event()
     loop.add_reader(channel, readable.set)

@@ -13,25 +13,25 @@ from contextlib import suppress
 
 HEADER = struct.Struct("!II")
 _connections: dict[int, socket.socket] = {}
-_turn = threading.Lock()
-_places = threading.Semaphore(64)  # Each connection costs the trainer a descriptor.
+_lock = threading.Lock()
+_slots = threading.Semaphore(64)  # Each connection costs the trainer a descriptor.
 
 
 def _send(number: int, data: bytes) -> None:
-    with _turn:
+    with _lock:
         sys.stdout.buffer.write(HEADER.pack(number, len(data)) + data)
         sys.stdout.buffer.flush()
 
 
 def _accept(listener: socket.socket) -> None:
     for number in itertools.count(1):
-        _places.acquire()
+        _slots.acquire()
         _connections[number] = listener.accept()[0]
         _send(number, b"")
-        threading.Thread(target=_pour, args=(number, _connections[number]), daemon=True).start()
+        threading.Thread(target=_copy_stream, args=(number, _connections[number]), daemon=True).start()
 
 
-def _pour(number: int, connection: socket.socket) -> None:
+def _copy_stream(number: int, connection: socket.socket) -> None:
     with suppress(OSError):
         while data := connection.recv(2**16):
             _send(number, data)
@@ -49,7 +49,7 @@ def _main() -> None:
             if size:
                 _connections[number].sendall(sys.stdin.buffer.read(size))
             else:
-                _places.release()
+                _slots.release()
                 with _connections.pop(number) as connection:
                     connection.shutdown(socket.SHUT_RDWR)
 

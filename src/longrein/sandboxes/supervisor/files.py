@@ -1,4 +1,4 @@
-"""Files going in and out. The keeper sees the sandbox's root as its own, so no link can lead out of it."""
+"""Files going in and out. The supervisor sees the sandbox's root as its own, so no link can lead out of it."""
 
 import os
 import shutil

@@ -13,19 +13,19 @@ from longrein.core.world import Action
 from longrein.envs.tau2.auxiliary import AuxiliaryClient
 from longrein.envs.tau2.scenarios import Scenario
 
-FAREWELL = re.compile("###(STOP|TRANSFER|OUT-OF-SCOPE)###")
-_MOST_CALLS = 20
+STOP_TOKENS = re.compile("###(STOP|TRANSFER|OUT-OF-SCOPE)###")
+_MAX_CALLS = 20
 """Of the customer's model, before it must say something."""
 
-Use = Callable[[str, Mapping[str, Any]], Awaitable[str]]
+CallTool = Callable[[str, Mapping[str, Any]], Awaitable[str]]
 """Calls one of the customer's own tools."""
 
 
 class Customer(Protocol):
-    async def answer(self, text: str, use: Use) -> str: ...
+    async def answer(self, text: str, call_tool: CallTool) -> str: ...
 
 
-class Simulated:
+class UserSimulator:
     """To its model, the agent is the user. It hears only what the agent says to it."""
 
     def __init__(
@@ -34,9 +34,9 @@ class Simulated:
         self._client, self._tools, self._seed, self._usage = client, tools, seed, usage
         self._messages: list[Message] = [{"role": "system", "content": prompt}]
 
-    async def answer(self, text: str, use: Use) -> str:
+    async def answer(self, text: str, call_tool: CallTool) -> str:
         self._messages.append({"role": "user", "content": text})
-        for _ in range(_MOST_CALLS):
+        for _ in range(_MAX_CALLS):
             reply = await self._client.ask(self._messages, self._tools, self._seed, self._usage)
             said = str(reply["content"] or "").strip()
             if not (calls := reply.get("tool_calls")):
@@ -45,17 +45,21 @@ class Simulated:
             calls = [{**call, "id": f"c{len(self._messages):04}{number:04}"} for number, call in enumerate(calls)]
             self._messages.append({"role": "assistant", "content": said, "tool_calls": calls})
             for call in calls:
-                result = await use(call["function"]["name"], call["function"]["arguments"])
+                result = await call_tool(call["function"]["name"], call["function"]["arguments"])
                 self._messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-        raise Fault(f"env.user called tools {_MOST_CALLS} times in a row, and said nothing")
+        raise Fault(f"env.user called tools {_MAX_CALLS} times in a row, and said nothing")
 
 
-class Scripted:
+class ScriptedUser:
     """States its case, takes its own part of the task's actions when it is asked to, and leaves."""
 
     def __init__(self, scenario: Scenario) -> None:
-        wish, criteria = scenario.spec.user_scenario.instructions, scenario.spec.evaluation_criteria
-        case = wish if isinstance(wish, str) else "\n".join(filter(None, [wish.reason_for_call, wish.known_info]))
+        instructions, criteria = scenario.spec.user_scenario.instructions, scenario.spec.evaluation_criteria
+        case = (
+            instructions
+            if isinstance(instructions, str)
+            else "\n".join(filter(None, [instructions.reason_for_call, instructions.known_info]))
+        )
         self._turns: list[tuple[Sequence[Any], str]] = [([], case)]
         self.reference: list[Action] = []
         for side, actions in ((side, list(run)) for side, run in groupby(scenario.actions, lambda a: a.requestor)):
@@ -69,8 +73,8 @@ class Scripted:
         facts = (criteria and criteria.communicate_info) or ()
         self.reference.append(Action.reply(" ".join([*(f"{fact}." for fact in facts), "Goodbye."])))
 
-    async def answer(self, text: str, use: Use) -> str:
+    async def answer(self, text: str, call_tool: CallTool) -> str:
         actions, said = self._turns.pop(0) if self._turns else ([], "###STOP###")
         for action in actions:
-            await use(action.name, action.arguments)
+            await call_tool(action.name, action.arguments)
         return said

@@ -1,12 +1,12 @@
-"""A program that the keeper starts in its sandbox."""
+"""A program that the supervisor starts in its sandbox."""
 
 import fcntl
 import os
 import subprocess
 import termios
 
-from longrein.sandboxes.keeper import processes, users
-from longrein.sandboxes.keeper.wire import Spawn
+from longrein.sandboxes.supervisor import processes, users
+from longrein.sandboxes.supervisor.wire import Spawn
 
 TERMINAL_SIZE = (40, 160)
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-MOST_CORES = 4
+MAX_CORES = 4
 """What one sandbox or agent is owed at most. It bounds what a flood of threads can gain on a busy machine."""
-_TICKS_A_SECOND = 100
+_TICKS_PER_SECOND = 100
 """The unit of /proc's CPU times, on every architecture."""
 
 
@@ -36,12 +36,12 @@ class Sample(NamedTuple):
 
 class Meter:
     def __init__(self, cores: int) -> None:
-        self._cores = min(cores, MOST_CORES)
+        self._cores = min(cores, MAX_CORES)
         self._last, self._time = Sample(0, {}), time.monotonic()
         self._load: set[int] = set()
         self._pace = 1.0
 
-    def disregard(self, sample: Sample) -> None:
+    def ignore_load(self, sample: Sample) -> None:
         """What is busy now is load that the agent left behind. Its waiting counts, until it is seen asleep."""
         self._load = set(sample.runnable)
 
@@ -53,7 +53,7 @@ class Meter:
         return self._pace
 
     def _measure(self, sample: Sample, now: float) -> float:
-        used = max(sample.ticks - self._last.ticks, 0) / _TICKS_A_SECOND / max(now - self._time, 1e-3)
+        used = max(sample.ticks - self._last.ticks, 0) / _TICKS_PER_SECOND / max(now - self._time, 1e-3)
         waiting, running, cpus = 0.0, 0.0, 0
         self._load &= sample.runnable.keys()
         for id, thread in sample.runnable.items():

@@ -15,11 +15,11 @@ from pathlib import Path
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
 from longrein.sandboxes.images import Image, Images, host
-from longrein.sandboxes.keeper.wire import Launch, Launcher
-from longrein.sandboxes.kept.pipes import hand_over
-from longrein.sandboxes.kept.sandbox import Defaults, KeptSandbox
 from longrein.sandboxes.outbound import RESOLV_CONF, require_outbound
 from longrein.sandboxes.scratch import remove
+from longrein.sandboxes.supervised.pipes import open_channel
+from longrein.sandboxes.supervised.sandbox import Defaults, SupervisedSandbox
+from longrein.sandboxes.supervisor.wire import Launch, Launcher
 
 _NETWORK_FILES = {
     "/etc/hostname": "sandbox\n",
@@ -28,12 +28,12 @@ _NETWORK_FILES = {
 }
 
 
-class KeptRuntime(ABC):
+class SupervisedRuntime(ABC):
     mounted_files: tuple[str, ...] = ()
     """The network's files that the launcher itself mounts."""
 
-    def __init__(self, config: SandboxConfig, scratch: Path, keepers: socket.socket, images: Images) -> None:
-        self._config, self._scratch, self._keepers, self._images = config, scratch, keepers, images
+    def __init__(self, config: SandboxConfig, scratch: Path, supervisors: socket.socket, images: Images) -> None:
+        self._config, self._scratch, self._supervisors, self._images = config, scratch, supervisors, images
         self._passed = config.passed()
         self._numbers = itertools.count()
         self.host_root = scratch / "host"
@@ -49,12 +49,12 @@ class KeptRuntime(ABC):
         await self._image(blueprint)
 
     @asynccontextmanager
-    async def start(self, blueprint: Blueprint) -> AsyncIterator[KeptSandbox]:
+    async def start(self, blueprint: Blueprint) -> AsyncIterator[SupervisedSandbox]:
         async with self._started(await self._image(blueprint), self._config.network) as sandbox:
             sandbox.test_network = self._config.network_for_tests(blueprint)
             yield sandbox
 
-    async def try_out(self) -> None:
+    async def probe(self) -> None:
         """Raises Fault if no sandbox starts on this machine."""
         async with self._started(await self._images.find(Blueprint(HOST)), "none"):
             pass
@@ -76,7 +76,7 @@ class KeptRuntime(ABC):
         return image
 
     @asynccontextmanager
-    async def _started(self, image: Image, network: Network) -> AsyncIterator[KeptSandbox]:
+    async def _started(self, image: Image, network: Network) -> AsyncIterator[SupervisedSandbox]:
         limit = self._config.start_timeout
         async with AsyncExitStack() as stack:
             try:
@@ -89,13 +89,13 @@ class KeptRuntime(ABC):
             try:
                 yield sandbox
             except SandboxLost:
-                await stack.aclose()  # The keeper's last message says whose doing it was.
+                await stack.aclose()  # The supervisor's last message says whose doing it was.
                 if not sandbox.fault:
                     raise
         if sandbox.fault:
             raise Fault(sandbox.fault)
 
-    async def _start(self, stack: AsyncExitStack, image: Image, network: Network) -> KeptSandbox:
+    async def _start(self, stack: AsyncExitStack, image: Image, network: Network) -> SupervisedSandbox:
         folder = self._scratch / str(next(self._numbers))
         stack.push_async_callback(remove, folder)
         launch = Launch(
@@ -108,8 +108,8 @@ class KeptRuntime(ABC):
             processes=self._config.processes,
             disk=self._config.disk,
         )
-        control = stack.enter_context(await hand_over(self._keepers, "keep"))
-        sandbox = KeptSandbox(control, Defaults(image.workdir, image.user, {**image.env, **self._passed.env}))
+        control = stack.enter_context(await open_channel(self._supervisors, "supervise"))
+        sandbox = SupervisedSandbox(control, Defaults(image.workdir, image.user, {**image.env, **self._passed.env}))
         stack.push_async_callback(sandbox.close)
         await sandbox.start(launch, network)
         for target, source in self._passed.files.items() if image.root else ():
@@ -126,12 +126,14 @@ def first_program(image: Image) -> list[str]:
 
 
 @asynccontextmanager
-async def open_keepers() -> AsyncIterator[socket.socket]:
-    """Start the server that forks keepers."""
+async def open_supervisors() -> AsyncIterator[socket.socket]:
+    """Start the server that forks supervisors."""
     # A sandbox takes about five of our descriptors, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
-    program = "import sys; sys.path.append(sys.argv[1]); from longrein.sandboxes.keeper.server import serve; serve()"
+    program = (
+        "import sys; sys.path.append(sys.argv[1]); from longrein.sandboxes.supervisor.server import serve; serve()"
+    )
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, str(Path(__file__).parents[3])]
     env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
     ours, theirs = socket.socketpair()

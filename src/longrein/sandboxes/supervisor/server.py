@@ -1,4 +1,4 @@
-"""The server that forks keepers, and a keeper's life."""
+"""The server that forks supervisors, and a supervisor's life."""
 
 import gc
 import os
@@ -15,13 +15,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from longrein.sandboxes.keeper import files, linux, pace, processes, wire
-from longrein.sandboxes.keeper.program import Program
-from longrein.sandboxes.keeper.watchdog import Exceeded, Watchdog
+from longrein.sandboxes.supervisor import files, linux, pace, processes, wire
+from longrein.sandboxes.supervisor.program import Program
+from longrein.sandboxes.supervisor.watchdog import LimitExceeded, Watchdog
 
 
 def serve() -> None:
-    """Each socket that arrives on standard input, until that closes, is taken by a keeper that was forked before."""
+    """Each socket that arrives on standard input, until that closes, is taken by a supervisor that was forked before."""
     trainer = socket.socket(fileno=0)
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -33,38 +33,38 @@ def serve() -> None:
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()  # Or each keeper's first collection would copy all our pages.
-    while _fork_keeper(trainer):
+    gc.freeze()  # Or each supervisor's first collection would copy all our pages.
+    while _fork_supervisor(trainer):
         pass
     with suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
 
 
-def _fork_keeper(trainer: socket.socket) -> bool:
+def _fork_supervisor(trainer: socket.socket) -> bool:
     """Returns once it has taken a socket. False if there will be no more."""
-    hear, say = os.pipe()
+    read_end, write_end = os.pipe()
     try:
         if os.fork() == 0:
             try:
-                keeper, descriptors = Keeper(), wire.receive(trainer)[1]
-                os.write(say, b"" if descriptors else b"closed")
+                supervisor, descriptors = Supervisor(), wire.receive(trainer)[1]
+                os.write(write_end, b"" if descriptors else b"closed")
                 trainer.close()
-                os.close(say)
+                os.close(write_end)
                 for descriptor in descriptors:
-                    keeper.keep(socket.socket(fileno=descriptor))
+                    supervisor.supervise(socket.socket(fileno=descriptor))
             finally:
                 os._exit(0)
     except OSError:  # The machine has no process to spare, so the next sandbox does not start.
         descriptors = wire.receive(trainer)[1]
-        os.write(say, b"" if descriptors else b"closed")
+        os.write(write_end, b"" if descriptors else b"closed")
         for descriptor in descriptors:
             os.close(descriptor)
-    os.close(say)
-    with open(hear, "rb") as news:
-        return not news.read()
+    os.close(write_end)
+    with open(read_end, "rb") as updates:
+        return not updates.read()
 
 
-class Keeper:
+class Supervisor:
     def __init__(self) -> None:
         self._events = selectors.PollSelector()
         self._running: dict[socket.socket, Program] = {}
@@ -73,7 +73,7 @@ class Keeper:
         self._launcher: subprocess.Popen[bytes] | None = None
         self._joined = False
         self._meter, self._pace = pace.Meter(len(os.sched_getaffinity(0))), 1.0
-        os.setsid()  # The scheduler shares the CPUs out by session, and all keepers would else have one share.
+        os.setsid()  # The scheduler shares the CPUs out by session, and all supervisors would else have one share.
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -82,25 +82,27 @@ class Keeper:
         with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
             score.write(b"1000")
 
-    def keep(self, control: socket.socket) -> None:
+    def supervise(self, control: socket.socket) -> None:
         """Start the sandbox and serve it. The last message says why it ended, once nothing of it runs."""
         self._control = control
         try:
             self._start(wire.receive(self._control)[0])
             while True:
-                for key, _ in self._events.select(self._watchdog.next_look - time.monotonic()):
+                for key, _ in self._events.select(self._watchdog.next_poll - time.monotonic()):
                     key.data()
                 self._watchdog.check_room()
-                if time.monotonic() >= self._watchdog.next_look:
-                    self._look()
+                if time.monotonic() >= self._watchdog.next_poll:
+                    self._poll()
         except Exception as error:
-            cause = str(error) if isinstance(error, Exceeded | _Ended | OSError) else repr(error)
+            cause = str(error) if isinstance(error, LimitExceeded | _Ended | OSError) else repr(error)
         self._end()
-        starved = self._joined and self._watchdog.starved
-        wire.send(self._control, {"ended": cause, "fault": "the disk of sandbox.scratch is full" if starved else None})
+        disk_was_full = self._joined and self._watchdog.disk_was_full
+        wire.send(
+            self._control, {"ended": cause, "fault": "the disk of sandbox.scratch is full" if disk_was_full else None}
+        )
 
-    def _look(self) -> None:
-        if self._watchdog.look():
+    def _poll(self) -> None:
+        if self._watchdog.poll():
             wire.send(self._control, {"out_of_memory": True})
         before, self._pace = self._pace, self._meter.pace(pace.sample(processes.pids), time.monotonic())
         if self._pace != before:
@@ -175,7 +177,7 @@ class Keeper:
             self._spawn(channel, request)
             return
         if action == "begin_tests":
-            self._meter.disregard(pace.sample(processes.pids))
+            self._meter.ignore_load(pace.sample(processes.pids))
         opened: list[int] = []
         with channel, suppress(BrokenPipeError):
             try:

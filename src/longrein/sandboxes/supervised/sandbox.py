@@ -1,4 +1,4 @@
-"""A running sandbox, as the trainer sees it: requests to its keeper."""
+"""A running sandbox, as the trainer sees it: requests to its supervisor."""
 
 import asyncio
 import json
@@ -15,14 +15,14 @@ from typing import Any
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
-from longrein.sandboxes.keeper import wire
-from longrein.sandboxes.kept.pipes import Pipe, hand_over, reply
 from longrein.sandboxes.outbound import outbound
 from longrein.sandboxes.relay import relay
+from longrein.sandboxes.supervised.pipes import Pipe, open_channel, reply
+from longrein.sandboxes.supervisor import wire
 from longrein.system.clock import Clock
 
-PATIENCE = 60.0
-"""For a keeper's answer. It gets 15 times as long to copy or remove files."""
+REQUEST_TIMEOUT = 60.0
+"""For a supervisor's answer. It gets 15 times as long to copy or remove files."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Defaults:
     env: Mapping[str, str]
 
 
-class KeptSandbox:
+class SupervisedSandbox:
     def __init__(self, control: socket.socket, defaults: Defaults) -> None:
         self.workdir = defaults.workdir
         self.out_of_memory = False
@@ -46,10 +46,10 @@ class KeptSandbox:
         self._relays = AsyncExitStack()
         self._outbound: AsyncExitStack | None = None
         self._pid, self._killed = 0, False
-        self._news = b""
+        self._updates = b""
         self._started, self._ended = asyncio.Event(), asyncio.Event()
-        self._cause = "its keeper ended"
-        asyncio.get_running_loop().add_reader(control, self._hear)
+        self._cause = "its supervisor ended"
+        asyncio.get_running_loop().add_reader(control, self._read_events)
 
     async def start(self, launch: wire.Launch, network: Network) -> None:
         await asyncio.get_running_loop().sock_sendall(self._control, wire.encode(launch))
@@ -64,7 +64,7 @@ class KeptSandbox:
             await self._relays.aclose()
             await self._connect("none")
             try:
-                await asyncio.wait_for(self._ended.wait(), PATIENCE)
+                await asyncio.wait_for(self._ended.wait(), REQUEST_TIMEOUT)
             except TimeoutError:  # A process that is stuck in the kernel must not hold up the run.
                 self._kill()
         finally:
@@ -84,9 +84,9 @@ class KeptSandbox:
     ) -> Completed:
         both, stdout = Output(max_output), Output(max_output)
         status = None
-        async with self._spawn(self._plan(argv, env, user, "apart")) as process:
+        async with self._spawn(self._spec(argv, env, user, "apart")) as process:
             streams = list(zip(process.outputs, [(both, stdout), (both, stderr or Output(0))], strict=True))
-            tasks = [asyncio.create_task(pipe.pour(outputs)) for pipe, outputs in streams]
+            tasks = [asyncio.create_task(pipe.copy_stream(outputs)) for pipe, outputs in streams]
             tasks.append(asyncio.create_task(process.feed(stdin)))
             try:
                 with suppress(TimeoutError):
@@ -107,7 +107,7 @@ class KeptSandbox:
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
     ) -> AsyncIterator["_Process"]:
         env = {"TERM": "xterm", **(env or {})} if tty else env
-        async with self._spawn(self._plan(argv, env, user, "tty" if tty else "merged")) as process:
+        async with self._spawn(self._spec(argv, env, user, "tty" if tty else "merged")) as process:
             yield process
 
     async def put(self, source: Path, target: str) -> None:
@@ -154,34 +154,34 @@ class KeptSandbox:
             connection, self._outbound = self._outbound, None
             await connection.aclose()
 
-    def _hear(self) -> None:
-        """Take in what the keeper says unasked."""
+    def _read_events(self) -> None:
+        """Take in what the supervisor says unasked."""
         try:
             data = self._control.recv(4096)
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        *lines, self._news = (self._news + data).split(b"\n")
-        news = {key: value for line in lines for key, value in json.loads(line).items()}
-        self._pid = news.get("pid", self._pid)
-        self.pace = news.get("pace", self.pace)
-        self.out_of_memory |= "out_of_memory" in news
-        self.fault = self.fault or news.get("fault", None if data else "the sandbox's keeper was killed")
+        *lines, self._updates = (self._updates + data).split(b"\n")
+        updates = {key: value for line in lines for key, value in json.loads(line).items()}
+        self._pid = updates.get("pid", self._pid)
+        self.pace = updates.get("pace", self.pace)
+        self.out_of_memory |= "out_of_memory" in updates
+        self.fault = self.fault or updates.get("fault", None if data else "the sandbox's supervisor was killed")
         self._started.set()
-        if "ended" in news or not data:
-            self._cause = news.get("ended", self._cause)
+        if "ended" in updates or not data:
+            self._cause = updates.get("ended", self._cause)
             asyncio.get_running_loop().remove_reader(self._control)
             self._ended.set()
 
-    def _plan(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None, streams: Any) -> wire.Spawn:
+    def _spec(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None, streams: Any) -> wire.Spawn:
         env = {**self._defaults.env, **(env or {})}
         return wire.Spawn(argv=list(argv), env=env, user=user or self._defaults.user, streams=streams)
 
     @asynccontextmanager
     async def _request(self, action: str, request: object, *descriptors: int) -> AsyncIterator[socket.socket]:
         try:
-            channel = await hand_over(self._control, action, descriptors)
+            channel = await open_channel(self._control, action, descriptors)
         except ConnectionError:
             raise await self.lost() from None
         with channel:
@@ -190,7 +190,7 @@ class KeptSandbox:
             yield channel
 
     async def _reply(self, channel: socket.socket, seconds: float) -> tuple[Any, list[int]]:
-        """A keeper waits for each new program to start, so `kill -STOP -1` inside can hold it for ever."""
+        """A supervisor waits for each new program to start, so `kill -STOP -1` inside can hold it for ever."""
         try:
             async with Clock(self, seconds).timeout():
                 answer, descriptors = await reply(channel)
@@ -202,7 +202,7 @@ class KeptSandbox:
         return answer, descriptors
 
     def _kill(self) -> None:
-        """End its first process, and so all the others, without the keeper."""
+        """End its first process, and so all the others, without the supervisor."""
         if self._pid and not self._killed and not self._ended.is_set():
             self._killed = True
             with suppress(ProcessLookupError):
@@ -210,17 +210,17 @@ class KeptSandbox:
 
     async def _ask(self, action: str, request: object, *descriptors: int) -> list[int]:
         async with self._request(action, request, *descriptors) as channel:
-            answer, received = await self._reply(channel, PATIENCE * (15 if action in ("put", "clear") else 1))
+            answer, received = await self._reply(channel, REQUEST_TIMEOUT * (15 if action in ("put", "clear") else 1))
         if "error" in answer:
             # What ran inside has filled the disk or blocked the path. That must not earn a void episode.
             raise SandboxLost(f"the sandbox refused to {action} {request}: {answer['error']}")
         return received
 
     @asynccontextmanager
-    async def _spawn(self, plan: wire.Spawn) -> AsyncIterator["_Process"]:
-        async with self._request("spawn", plan) as channel:
-            _, descriptors = await self._reply(channel, PATIENCE)
-            process = _Process(self, channel, descriptors, tty=plan["streams"] == "tty")
+    async def _spawn(self, spec: wire.Spawn) -> AsyncIterator["_Process"]:
+        async with self._request("spawn", spec) as channel:
+            _, descriptors = await self._reply(channel, REQUEST_TIMEOUT)
+            process = _Process(self, channel, descriptors, tty=spec["streams"] == "tty")
             try:
                 yield process
             finally:
@@ -228,7 +228,7 @@ class KeptSandbox:
 
 
 class _Process:
-    def __init__(self, sandbox: KeptSandbox, channel: socket.socket, pipes: list[int], *, tty: bool) -> None:
+    def __init__(self, sandbox: SupervisedSandbox, channel: socket.socket, pipes: list[int], *, tty: bool) -> None:
         self._sandbox, self._channel, self._tty = sandbox, channel, tty
         self._input, *self.outputs = map(Pipe, pipes)
         self._end = asyncio.create_task(reply(channel))

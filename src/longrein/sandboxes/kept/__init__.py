@@ -1,1 +1,0 @@
-"""The trainer's side of sandboxes that a keeper holds (see `keeper`): those of bubblewrap and of Apptainer."""
