@@ -194,7 +194,7 @@ async def test_where_apparmor_blocks_it_the_error_gives_the_profile(tmp_path, mo
     write(tmp_path, {"bwrap": "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2", "restricted": "1"})
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("longrein.sandboxes.bubblewrap.runtime._APPARMOR", tmp_path / "restricted")
+    monkeypatch.setattr("longrein.sandboxes.bubblewrap._APPARMOR", tmp_path / "restricted")
     with pytest.raises(JobError, match=r"(?s)uid map.*userns.*apparmor_parser"):
         async with Bubblewrap().open():
             pass

@@ -15,7 +15,7 @@ from longrein.core.sandbox import HOST, Blueprint, Dockerfile
 from longrein.envs.terminal import Terminal
 from longrein.sandboxes.docker import Docker
 from longrein.sandboxes.docker.client import temporary_container
-from longrein.sandboxes.docker.images import Images
+from longrein.sandboxes.docker.images import DockerImages
 from tests.cli.commands import result_of
 from tests.envs.folders import CLIENT, tbench, write
 from tests.sandboxes.contract import Contract, bash, reaches
@@ -64,7 +64,7 @@ class TestDocker(Contract):
     @pytest.fixture
     async def outside(self, configure):
         """The engine's machine, at its address on the default bridge."""
-        image = (await Images(configure()).get(Blueprint(HOST))).name
+        image = (await DockerImages(configure()).get(Blueprint(HOST))).name
         server = f"nc -ll -p 7777 -e sh -c '{ECHO}' & echo ready; read _"
         async with temporary_container("longrein-test-outside", "--network=host", image, "sh", "-c", server) as client:
             assert await client.stdout.readline() == b"ready\n"

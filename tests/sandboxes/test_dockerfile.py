@@ -3,7 +3,10 @@ import json
 import pytest
 
 from longrein.core.errors import Fault
-from longrein.sandboxes.images.dockerfile import Rewritten, read
+from longrein.core.sandbox import Dockerfile
+from longrein.sandboxes.bubblewrap import Bubblewrap
+from longrein.sandboxes.images.dockerfile import Rewritten
+from longrein.sandboxes.images.recipe import Recipes
 
 
 def lines(source, **args):
@@ -58,7 +61,8 @@ def test_what_only_looks_like_a_heredoc_is_left_alone(command):
 def test_it_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     source = "FROM a\nRUN <<E\necho é\nE\n"
     (tmp_path / "Dockerfile").write_text(source, encoding=encoding, newline=newline)
-    assert read(tmp_path / "Dockerfile") == source
+    recipe = Recipes(Bubblewrap(), tmp_path).of(Dockerfile(tmp_path / "Dockerfile", tmp_path))
+    assert recipe.text == Rewritten(source, "Dockerfile", {}).text(["docker.io/a"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What the agents that run inside a sandbox share."""
 
-import importlib
 from abc import ABC
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -47,9 +46,11 @@ class Inside(Agent, ABC):
                 sandbox = await stack.enter_async_context(self._runtime.start(Blueprint(HOST)))
                 endpoint.hosts.append(sandbox)
             if tools:
-                _require_mcp()
-                from longrein.agents.mcp_server import serve_tools
-
+                try:
+                    from longrein.agents.mcp_server import serve_tools
+                except ImportError:
+                    fix = install_command("mcp")
+                    raise Fault(f"the task's tools reach this agent over MCP. Install it with `{fix}`") from None
                 outside = await stack.enter_async_context(serve_tools(tools, self.command_timeout))
                 mcp_url = await _expose(sandbox, outside)
             yield Placement(sandbox, replace(endpoint, base_url=await _expose(sandbox, endpoint.base_url)), mcp_url)
@@ -64,10 +65,3 @@ async def _expose(sandbox: Sandbox, outside: str) -> str:
     if url.scheme != "http" or not url.hostname:
         raise Fault("an agent in a sandbox reaches the gateway over plain HTTP; leave gateway.public_url unset")
     return url._replace(netloc=f"127.0.0.1:{await sandbox.expose(url.hostname, url.port or 80)}").geturl()
-
-
-def _require_mcp() -> None:
-    try:
-        importlib.import_module("longrein.agents.mcp_server")
-    except ImportError:
-        raise Fault(f"the task's tools reach this agent over MCP. Install it with `{install_command('mcp')}`") from None

@@ -13,6 +13,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from longrein.core.world import Tool
+from longrein.system.background import in_background
 
 _MAX_REQUEST = 4 * 1024**2
 
@@ -20,26 +21,38 @@ _MAX_REQUEST = 4 * 1024**2
 @asynccontextmanager
 async def serve_tools(tools: Sequence[Tool], timeout: float) -> AsyncIterator[str]:
     """Gives the URL. The SDK would hand a tool's own failure to the agent, so the first is raised on leaving."""
-    handlers = _Handlers(tools, timeout)
-    server = Server("world", on_list_tools=handlers.list_tools, on_call_tool=handlers.call_tool)
+    by_name, failures = {tool.name: tool for tool in tools}, list[Exception]()
+
+    async def list_tools(context: object, request: object) -> types.ListToolsResult:
+        listed = [types.Tool(name=t.name, description=t.description, input_schema=dict(t.parameters)) for t in tools]
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(context: object, request: types.CallToolRequestParams) -> types.CallToolResult:
+        if request.name not in by_name:
+            return _result(f"There is no tool {request.name!r}.", failed=True)
+        try:
+            return _result(await by_name[request.name].call(request.arguments or {}, timeout))
+        except Exception as error:
+            failures.append(error)
+            return _result("The tool is out of order.", failed=True)
+
+    server = Server("world", on_list_tools=list_tools, on_call_tool=call_tool)
     manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
     path = f"/{secrets.token_hex(16)}/mcp"
     app = web.Application(client_max_size=_MAX_REQUEST)
     app.router.add_post(path, partial(_as_asgi, manager))
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
     started = asyncio.Event()
-    running = asyncio.create_task(_run(manager, started))
     try:
-        await started.wait()
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}{path}"
+        async with in_background(_run(manager, started)):
+            await started.wait()
+            await runner.setup()
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}{path}"
     finally:
-        running.cancel()
-        await asyncio.wait([running])
         await runner.cleanup()
-        if handlers.failure:
-            raise handlers.failure
+        if failures:
+            raise failures[0]
 
 
 async def _run(manager: StreamableHTTPSessionManager, started: asyncio.Event) -> None:
@@ -47,28 +60,6 @@ async def _run(manager: StreamableHTTPSessionManager, started: asyncio.Event) ->
     async with manager.run():
         started.set()
         await asyncio.Future()
-
-
-class _Handlers:
-    def __init__(self, tools: Sequence[Tool], timeout: float) -> None:
-        self._tools, self._timeout = {tool.name: tool for tool in tools}, timeout
-        self.failure: Exception | None = None
-
-    async def list_tools(self, context: object, request: object) -> types.ListToolsResult:
-        tools = [
-            types.Tool(name=tool.name, description=tool.description, input_schema=dict(tool.parameters))
-            for tool in self._tools.values()
-        ]
-        return types.ListToolsResult(tools=tools)
-
-    async def call_tool(self, context: object, request: types.CallToolRequestParams) -> types.CallToolResult:
-        if request.name not in self._tools:
-            return _result(f"There is no tool {request.name!r}.", failed=True)
-        try:
-            return _result(await self._tools[request.name].call(request.arguments or {}, self._timeout))
-        except Exception as error:
-            self.failure = self.failure or error
-            return _result("The tool is out of order.", failed=True)
 
 
 def _result(text: str, *, failed: bool = False) -> types.CallToolResult:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from longrein.core.errors import InputError, describe_invalid
 from longrein.system.text_files import read_text
@@ -50,3 +50,14 @@ def validate(model: type[ModelT], data: Any, place: Path | str) -> ModelT:
         return model.model_validate(for_type(data, model))
     except ValidationError as error:
         raise InputError(f"{place}: {describe_invalid(error)}") from None
+
+
+def containing(field: str) -> AfterValidator:
+    """Validate that a prompt template has this field."""
+
+    def check(template: str) -> str:
+        if field not in template:
+            raise ValueError(f"must contain {field}")
+        return template
+
+    return AfterValidator(check)

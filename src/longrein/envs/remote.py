@@ -14,7 +14,6 @@ from longrein.core.sandbox import Runtime
 from longrein.core.settings import LocalPath, as_list
 from longrein.core.world import Broken, Environment, Split, Task, World
 from longrein.envs.rows import Row, read_rows
-from longrein.envs.selection import Selection
 
 _IDS = ("id", "task_id", "instance_id")
 _ELSEWHERE = "env.kind: only an app can play or check remote tasks, through rollout.runner.kind: agentcore"
@@ -25,7 +24,7 @@ class Payload(Task):
     fields: Mapping[str, Any]
 
 
-class Remote(Environment[Any], Selection):
+class Remote(Environment[Any]):
     kind: str = "remote"
     train: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
     """A Parquet, JSON(L) or CSV file, or several. Each row is sent as it is."""
@@ -40,9 +39,7 @@ class Remote(Environment[Any], Selection):
             raise InputError(f"env.{split}: {error}") from None
         own = [next((str(row.cells[key]) for key in _IDS if key in row.cells), None) for row, _ in rows]
         counts = Counter(own)
-        tasks = [_task(row, id if id and counts[id] == 1 else at) for id, (row, at) in zip(own, rows, strict=True)]
-        chosen = self.select({task.id for task in tasks}, split) if tasks else set()
-        return [task for task in tasks if task.id in chosen][: self.limit]
+        return [_task(row, id if id and counts[id] == 1 else at) for id, (row, at) in zip(own, rows, strict=True)]
 
     def payload(self, task: Payload) -> Mapping[str, Any]:
         return task.fields

@@ -2,11 +2,12 @@
 
 import inspect
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from longrein.core.checks import checked_tasks
+from longrein.core.errors import InputError
 from longrein.core.filters import Names, TaskFilters, matches
 from longrein.core.world import Broken, Environment, Split, Task
 
@@ -15,14 +16,20 @@ __all__ = ["Names", "Selection", "filters_of", "first_few", "load_selected"]
 log = logging.getLogger(__name__)
 
 _MAX_NAMES = 5
+TaskT = TypeVar("TaskT", bound=Task | Broken)
 
 
 class Selection(TaskFilters):
     """For an environment whose `load` applies the filters itself, so that it reads only the tasks that it takes."""
 
-    def select(self, ids: Collection[str], split: Split) -> set[str]:
-        """The ids that `only` and `exclude` leave."""
-        return _select(self, ids, split)
+    def select(self, tasks: Iterable[TaskT], split: Split) -> Iterator[TaskT]:
+        """Yield the tasks that `only` and `exclude` leave, each once. An error in reading them names the split."""
+        try:
+            found = list(tasks)
+            chosen = _select(self, {task.id for task in found}, split) if found else set()
+            yield from (task for task in _without_repeats(found) if task.id in chosen)
+        except InputError as error:
+            raise InputError(f"env.{split}: {error}") from None
 
 
 def load_selected(env: Environment[Any], split: Split) -> list[Task | Broken]:
@@ -54,3 +61,16 @@ def _select(filters: TaskFilters, ids: Collection[str], split: Split) -> set[str
             "env.only: %s %s no task of env.%s", first_few(unmatched), "match" if unmatched[1:] else "matches", split
         )
     return set(chain(*only.values()) if only else ids).difference(*matches(filters.exclude, ids).values())
+
+
+def _without_repeats(tasks: Sequence[TaskT]) -> Iterator[TaskT]:
+    """Records and reports know a task by its id alone, so two different tasks cannot share one."""
+    seen: dict[str, TaskT] = {}
+    for task in tasks:
+        if isinstance(task, Broken) or (first := seen.setdefault(task.id, task)) is task:
+            yield task
+        elif first == task:
+            log.warning("The task %s is listed more than once, and is taken once.", task.id)
+        else:
+            places = " and ".join(getattr(each, "place", "a list") for each in (first, task))
+            raise InputError(f"two different tasks have the id {task.id}: {places}; give each an id of its own")

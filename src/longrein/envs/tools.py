@@ -48,18 +48,11 @@ def shell_tools(shell: Shell, programs: Programs) -> tuple[Tool, ...]:
         ending = f"stopped after {timeout:g} seconds" if done.status is None else f"exit status {done.status}"
         return f"{done.output.rstrip()}\n({ending})".lstrip("\n")
 
-    async def start(call: Start, timeout: float) -> str:
-        return await programs.start(call.name, call.command)
-
-    async def view(call: View, timeout: float) -> str:
-        return await programs.view(call.name, wait=min(call.wait, timeout))
-
-    async def type_(call: Type, timeout: float) -> str:
-        return await programs.type(call.name, call.text)
-
     return (
         checked_tool("bash", Bash, bash, is_shell=True),
-        checked_tool("start", Start, start, is_shell=True),
-        checked_tool("view", View, view, is_shell=True),
-        checked_tool("type", Type, type_, is_shell=True),
+        checked_tool("start", Start, lambda call, _: programs.start(call.name, call.command), is_shell=True),
+        checked_tool(
+            "view", View, lambda call, limit: programs.view(call.name, wait=min(call.wait, limit)), is_shell=True
+        ),
+        checked_tool("type", Type, lambda call, _: programs.type(call.name, call.text), is_shell=True),
     )

@@ -4,19 +4,14 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from pkgutil import resolve_name
 
 from longrein.core.errors import JobError
 from longrein.core.sandbox import Runtime, SandboxConfig
+from longrein.sandboxes.apptainer import Apptainer
+from longrein.sandboxes.bubblewrap import Bubblewrap
+from longrein.sandboxes.docker import Docker
 
 log = logging.getLogger(__name__)
-
-KINDS = {
-    "bubblewrap": "longrein.sandboxes.bubblewrap:Bubblewrap",
-    "docker": "longrein.sandboxes.docker:Docker",
-    "apptainer": "longrein.sandboxes.apptainer:Apptainer",
-}
-"""In order of choice. Each is imported when its turn comes, since only Docker's code loads outside Linux."""
 
 
 class Auto(SandboxConfig):
@@ -27,8 +22,8 @@ class Auto(SandboxConfig):
     def candidates(self) -> Iterator[SandboxConfig]:
         """These settings, as each kind that this operating system can have."""
         shared = {key: getattr(self, key) for key in self.model_fields_set - {"kind"}}
-        for kind in KINDS if sys.platform == "linux" else ["docker"]:
-            yield resolve_name(KINDS[kind])(kind=kind, **shared)
+        kinds = (Bubblewrap, Docker, Apptainer) if sys.platform == "linux" else (Docker,)
+        return (kind(**shared) for kind in kinds)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Runtime]:

@@ -1,8 +1,7 @@
 """Programs that run on a terminal of their own while the agent does other things: servers, editors, prompts."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import pyte
@@ -29,13 +28,12 @@ class Programs:
         """Run a shell command in the working folder, and show its screen once that has settled."""
         if name in self._programs and self._programs[name].status is None:
             return f"A program named {name!r} is still running. Choose another name, or end that one."
-        if name not in self._programs and len(self._programs) >= MAX_PROGRAMS:
-            ended = [known for known, program in self._programs.items() if program.status is not None]
-            if not ended:
-                return f"{MAX_PROGRAMS} programs are running, which is the most. End one first."
-            await self._programs.pop(ended[0]).close()
         if name in self._programs:
             await self._programs.pop(name).close()
+        elif len(self._programs) >= MAX_PROGRAMS:
+            if not (ended := [known for known, program in self._programs.items() if program.status is not None]):
+                return f"{MAX_PROGRAMS} programs are running, which is the most. End one first."
+            await self._programs.pop(ended[0]).close()
         self._programs[name] = _Program(self._sandbox, command)
         return await self._programs[name].show(wait)
 
@@ -52,15 +50,8 @@ class Programs:
             return self._unknown(name)
         return await self._programs[name].show(wait, until_settled=False)
 
-    def status(self, name: str) -> int | None:
-        """A started program's exit status, or None while it runs."""
-        return self._programs[name].status
-
-    async def stop(self, name: str) -> str:
-        if name not in self._programs:
-            return self._unknown(name)
-        await self._programs.pop(name).close()
-        return f"Stopped {name!r}."
+    async def aclose(self) -> None:
+        await asyncio.gather(*(program.close() for program in self._programs.values()))
 
     def _unknown(self, name: str) -> str:
         return f"No program is named {name!r}. Started so far: {', '.join(map(repr, self._programs)) or 'none'}."
@@ -141,11 +132,6 @@ class _Screen(pyte.Screen):
         """Nobody answers a program's questions to the terminal."""
 
 
-@asynccontextmanager
-async def open_programs(sandbox: Sandbox) -> AsyncIterator[Programs]:
+def open_programs(sandbox: Sandbox) -> aclosing[Programs]:
     """Leaving the context stops the programs, so grade before that."""
-    programs = Programs(sandbox)
-    try:
-        yield programs
-    finally:
-        await asyncio.gather(*(program.close() for program in programs._programs.values()))
+    return aclosing(Programs(sandbox))

@@ -12,7 +12,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -22,13 +22,10 @@ from longrein.core.errors import JobError
 
 log = logging.getLogger(__name__)
 
-Release = Callable[[Path], Awaitable[None]]
-"""Frees what a job holds outside its scratch folder, such as the containers that carry the folder's name."""
-
 
 @asynccontextmanager
-async def open_scratch(parent: Path | None, kind: str, release: Release | None = None) -> AsyncIterator[Path]:
-    """A private folder with a unique name. `release` is called before it, or a dead job's of this kind, is removed."""
+async def open_scratch(parent: Path | None, kind: str) -> AsyncIterator[Path]:
+    """A private folder with a unique name. The folders that dead jobs of this kind left are removed first."""
     parent = parent or Path(tempfile.gettempdir())
     prefix = f"longrein-{kind}-"
     try:
@@ -42,10 +39,10 @@ async def open_scratch(parent: Path | None, kind: str, release: Release | None =
         for other in parent.glob(f"{prefix}*-run"):
             if abandoned := _abandoned(other):
                 log.info("Removing what a dead job left: %s", other)
-                await _clear(other, abandoned, release)
+                await _clear(other, abandoned)
         yield folder
     finally:
-        await _clear(folder, lock, release)
+        await _clear(folder, lock)
 
 
 async def remove(folder: Path) -> None:
@@ -57,7 +54,7 @@ async def remove(folder: Path) -> None:
 def _remove(folder: Path) -> None:
     with suppress(RecursionError):
         shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists() and os.name == "posix":
+    if folder.exists():
         script = 'chmod -R u+rwX -- "$0"; rm -rf -- "$0"'
         subprocess.run(["/bin/sh", "-c", script, folder], capture_output=True, start_new_session=True)
     if folder.exists():
@@ -74,19 +71,15 @@ def _abandoned(folder: Path) -> BaseFileLock | None:
     """The lock of a dead job's folder, held. None if the folder is gone, in use or another user's."""
     with suppress(OSError):
         status = folder.lstat()
-        ours = stat.S_ISDIR(status.st_mode) and (os.name != "posix" or status.st_uid == os.geteuid())
+        ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
         just_made = not (folder / "taken").exists() and time.time() - status.st_mtime < 60
         if ours and not just_made:
             return _lock(folder)
     return None
 
 
-async def _clear(folder: Path, lock: BaseFileLock, release: Release | None) -> None:
+async def _clear(folder: Path, lock: BaseFileLock) -> None:
     try:
-        if release:
-            await release(folder)
-        if os.name != "posix":
-            lock.release()  # Windows removes no open file.
         await remove(folder)
     finally:
         lock.release()

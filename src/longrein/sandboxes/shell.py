@@ -3,8 +3,7 @@
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Process, Sandbox
@@ -56,8 +55,8 @@ _INTERRUPT_TIMEOUT = 3.0
 class Shell:
     """Runs one command at a time. Commands read nothing on standard input."""
 
-    def __init__(self, sandbox: Sandbox, env: Mapping[str, str] | None, user: str | None) -> None:
-        self._sandbox, self._env, self._user = sandbox, env, user
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
         self._mark = secrets.token_hex(8)
         self._lock = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
@@ -70,7 +69,7 @@ class Shell:
         async with self._lock:
             if self._bash is None or self._bash.gone:
                 self._bash = _Bash(self._mark)
-                self._tasks.append(asyncio.create_task(self._bash.run(self._sandbox, self._env, self._user)))
+                self._tasks.append(asyncio.create_task(self._bash.run(self._sandbox)))
             bash = self._bash
             output = bash.submit(command, max_output)
             try:
@@ -94,7 +93,7 @@ class Shell:
             self._tasks[-1].cancel()
             await asyncio.wait([self._tasks[-1]])
 
-    async def _close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -118,10 +117,10 @@ class _Bash:
         self._commands.put_nowait(command.encode(errors="replace") + b"\0")
         return self._output
 
-    async def run(self, sandbox: Sandbox, env: Mapping[str, str] | None, user: str | None) -> None:
+    async def run(self, sandbox: Sandbox) -> None:
         """Lasts until the Shell closes, even if bash ends, since its jobs still write to its output."""
         try:
-            async with sandbox.spawn(["bash"], env=env, user=user) as process, asyncio.TaskGroup() as tasks:
+            async with sandbox.spawn(["bash"]) as process, asyncio.TaskGroup() as tasks:
                 feeding = tasks.create_task(self._feed(process))
                 listening = tasks.create_task(self._listen(process))
                 status = await process.wait()
@@ -166,13 +165,6 @@ class _Bash:
             self._output = Output(0)
 
 
-@asynccontextmanager
-async def open_shell(
-    sandbox: Sandbox, *, env: Mapping[str, str] | None = None, user: str | None = None
-) -> AsyncIterator[Shell]:
+def open_shell(sandbox: Sandbox) -> aclosing[Shell]:
     """Bash starts with the first command. Leaving the context stops it and its jobs, so grade before that."""
-    shell = Shell(sandbox, env, user)
-    try:
-        yield shell
-    finally:
-        await shell._close()
+    return aclosing(Shell(sandbox))

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import ClassVar
 
 from longrein.agents.camel.terminal import terminal_tools
 from longrein.agents.python import InWorker
@@ -12,6 +13,7 @@ from longrein.core.world import Action, Tool, World
 
 class Camel(Reprompting, InWorker):
     kind: str = "camel"
+    pip_packages: ClassVar[str] = "camel-ai==0.2.90 'mcp<2'"
 
     @asynccontextmanager
     async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
@@ -20,9 +22,6 @@ class Camel(Reprompting, InWorker):
 
     def _function(self) -> str:
         return "longrein_worker.camel_agent:run"
-
-    def _packages(self) -> str:
-        return "camel-ai==0.2.90 'mcp<2'"
 
     def _tools(self, world: World) -> Sequence[Tool]:
         toolkit = terminal_tools(world.sandbox) if world.sandbox else ()

@@ -88,8 +88,8 @@ class Opencode(Inside):
         """By their paths inside."""
         if self.binary:
             return {_PROGRAM: self.binary}
-        ripgrep = f"{_HOME}/cache/opencode/bin/rg"
-        return {_PROGRAM: release.opencode(self.version, machine), ripgrep: release.ripgrep(machine)}
+        opencode, ripgrep = release.fetch(self.version, machine)
+        return {_PROGRAM: opencode, f"{_HOME}/cache/opencode/bin/rg": ripgrep}
 
     async def _install(self, sandbox: Sandbox, rules: str) -> None:
         done = await sandbox.run(["sh", "-c", _SET_UP], stdin=rules.encode())

@@ -25,21 +25,13 @@ _ARCHITECTURES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64", "arm64": 
 _TIMEOUT = 60
 
 
-def opencode(version: str, machine: str) -> Path:
-    """`machine` is as `uname -m` gives it. The baseline build also runs on an x86 without AVX2."""
-    architecture = _architecture(machine).replace("x64", "x64-baseline")
-    return _program(f"opencode-linux-{architecture}", version, "opencode")
-
-
-def ripgrep(machine: str) -> Path:
-    """opencode's search tools run it, and would try to download it."""
-    return _program(f"@vscode/ripgrep-linux-{_architecture(machine)}", _RIPGREP_VERSION, "rg")
-
-
-def _architecture(machine: str) -> str:
-    if machine.lower() not in _ARCHITECTURES:
+def fetch(version: str, machine: str) -> tuple[Path, Path]:
+    """Return opencode and ripgrep, which its search tools would try to download. `machine` is from `uname -m`."""
+    if not (architecture := _ARCHITECTURES.get(machine.lower())):
         raise Fault(f"opencode has no release for {machine!r}")
-    return _ARCHITECTURES[machine.lower()]
+    build = architecture.replace("x64", "x64-baseline")  # The baseline build also runs on an x86 without AVX2.
+    opencode = _program(f"opencode-linux-{build}", version, "opencode")
+    return opencode, _program(f"@vscode/ripgrep-linux-{architecture}", _RIPGREP_VERSION, "rg")
 
 
 def _program(package: str, version: str, name: str) -> Path:

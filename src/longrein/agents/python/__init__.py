@@ -24,15 +24,13 @@ class InWorker(Agent, ABC):
     """Handed to the agent."""
 
     needs_sandbox: ClassVar[bool] = False
+    pip_packages: ClassVar[str] = ""
+    """What pip must install for the agent, if that is known."""
     _workers: Workers | None = PrivateAttr(default=None)
 
     @abstractmethod
     def _function(self) -> str:
         """As `file.py:name` or `module:name`."""
-
-    def _packages(self) -> str:
-        """What pip must install for it, if that is known."""
-        return ""
 
     def _tools(self, world: World) -> Sequence[Tool]:
         return pick_tools(world.tools, self.tools)
@@ -41,7 +39,7 @@ class InWorker(Agent, ABC):
     async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:
         if not (python := shutil.which(self.python or sys.executable)):
             raise InputError(f"agent.python: there is no program {self.python}")
-        async with open_workers(python, self._function(), self._packages()) as workers:
+        async with open_workers(python, self._function(), self.pip_packages) as workers:
             agent = self.model_copy()
             agent._workers = workers
             yield agent
@@ -50,6 +48,7 @@ class InWorker(Agent, ABC):
     async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
         assert self._workers, "the agent was not made ready"
         settings = {"system": self.system_prompt(world), "options": self.options}
+        settings |= {name: getattr(endpoint, name) for name in ("base_url", "api_key", "model", "context")}
         async with self._workers.start(endpoint, self._tools(world), self.command_timeout, settings) as answer:
             yield answer
 

@@ -16,8 +16,8 @@ from typing import Any
 
 from longrein.core.agent import AgentError, Conversation, Endpoint
 from longrein.core.errors import Fault, InputError, JobError
-from longrein.core.output import Output
 from longrein.core.world import Tool
+from longrein.sandboxes.commands import copy_output
 from longrein.sandboxes.supervisor.pace import Meter, descendants, sample
 
 # The folder is loaded as a package of its own, so that nothing else of our environment enters the agent's.
@@ -94,10 +94,10 @@ class Workers:
             ends = [stack.enter_context(end) for end in self._fork()]
             channel, liveness, (output, _) = [await _connect(end, stack) for end in ends]
             worker = _Worker(channel, liveness, tools, timeout)
-            copying = asyncio.create_task(_copy(output, endpoint.stderr))
+            copying = asyncio.create_task(copy_output(partial(output.read, 2**16), endpoint.stderr))
             stack.callback(copying.cancel)
             try:
-                worker.send({**settings, **_described(endpoint), "schemas": [tool.schema for tool in tools]})
+                worker.send({**settings, "variables": endpoint.variables(), "schemas": [tool.schema for tool in tools]})
                 endpoint.hosts.append(await worker.process())
                 yield worker.answer
             finally:
@@ -122,17 +122,6 @@ async def _connect(end: socket.socket, stack: ExitStack) -> _Stream:
     reader, writer = await asyncio.open_connection(sock=end, limit=_MAX_LINE)
     stack.callback(writer.transport.abort)
     return reader, writer
-
-
-def _described(endpoint: Endpoint) -> dict[str, Any]:
-    fields = {name: getattr(endpoint, name) for name in ("base_url", "api_key", "model", "context")}
-    return {**fields, "variables": endpoint.variables()}
-
-
-async def _copy(source: asyncio.StreamReader, output: Output) -> None:
-    while data := await source.read(2**16):
-        output.add(data)
-        await output.pace()
 
 
 class _Process:

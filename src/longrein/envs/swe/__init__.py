@@ -1,5 +1,79 @@
 """SWE-bench and SWE-Gym: fix an issue in a repository, and pass the tests that came with the real fix."""
 
-from longrein.envs.swe.environment import Swe
+import asyncio
+import importlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any
 
-__all__ = ["Swe"]
+from pydantic import BeforeValidator, Field
+
+from longrein.core.sandbox import Runtime
+from longrein.core.settings import Seconds, as_list, locate
+from longrein.core.world import Broken, Environment, Split, World
+from longrein.envs.files import containing
+from longrein.envs.selection import Selection
+from longrein.envs.swe.images import Template, find_image
+from longrein.envs.swe.instances import HUB, Instance, read_instances
+from longrein.envs.swe.world import open_world
+from longrein.system.extras import require_extra
+
+_PROMPT = """\
+The repository in {workspace_path} has this issue:
+
+<issue>
+{problem_statement}
+</issue>
+
+Change its code so that the issue is resolved. Its environment is set up. Changes to tests do not count."""
+
+
+def _source(value: object) -> object:
+    if not isinstance(value, str | Path):
+        return value
+    if str(value).startswith(HUB):
+        if not all(str(value).removeprefix(HUB).rpartition(":")):
+            raise ValueError("expected hf:NAME:SPLIT")
+        return value
+    return str(locate(value))
+
+
+Sources = Annotated[tuple[Annotated[str, BeforeValidator(_source)], ...], BeforeValidator(as_list)]
+
+
+class Swe(Environment[Any], Selection):
+    kind: str = "swe"
+    train: Sources = ()
+    """The instances to train on: a JSON(L) or Parquet file, hf:NAME:SPLIT, or several of these."""
+    val: Sources = ()
+    """The held-out instances, in the same forms."""
+    image: Annotated[tuple[Template, ...], BeforeValidator(as_list)] = ()
+    """Where images are: templates over {instance_id}, or folders. By default a row's own, or else the published one."""
+    workspace: Annotated[str, Field(pattern="^/.")] = "/testbed"
+    """Where an image has its repository."""
+    prompt: Annotated[str, containing("{problem_statement}")] = _PROMPT
+    """The task's text, over {workspace_path} and {problem_statement}. `agent.prompts` may use both too."""
+    test_timeout: Seconds = 1800
+    """The time for the tests."""
+    grade: bool = True
+    """With false, patches are stored and no test runs. The verdict is `skipped`, and the reward null."""
+
+    def load(self, split: Split) -> Sequence[Instance | Broken]:
+        sources = self.train if split == "train" else self.val
+        if sources:
+            require_extra("swe", "swebench", "env.kind: swe")
+        return list(self.select((row for source in sources for row in read_instances(source)), split))[: self.limit]
+
+    async def prepare(self, task: Instance, runtime: Runtime) -> None:
+        # swebench takes seconds to import, which must not stall the gateway later.
+        grading = await asyncio.to_thread(importlib.import_module, "longrein.envs.swe.grading")
+        grading.check_parser(task)
+        await find_image(task, self.image, self.workspace, runtime)
+
+    @asynccontextmanager
+    async def open(self, task: Instance, runtime: Runtime) -> AsyncIterator[World]:
+        blueprint = await find_image(task, self.image, self.workspace, runtime)
+        test_timeout = self.test_timeout if self.grade else None
+        async with open_world(task, runtime, blueprint, self.prompt, test_timeout) as world:
+            yield world

@@ -13,7 +13,7 @@ from swebench.harness.utils import make_test_spec
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import SandboxLost
-from longrein.core.world import Grade, Verdict
+from longrein.core.world import Grade
 from longrein.envs.swe.instances import Instance
 from longrein.envs.swe.patches import changed_files, is_for_tests
 from longrein.envs.swe.workspace import BadPatch, Workspace
@@ -33,19 +33,25 @@ def check_parser(instance: Instance) -> None:
 async def grade(instance: Instance, workspace: Workspace, patch: str, timeout: float) -> Grade:
     """With no patch, the tests run on the repository as it is."""
     try:
-        changed = await workspace.stage(patch) if patch else []
+        # Staging lists the paths that the patch changes. No file changes before `apply`, which takes those to skip.
+        changed = (await workspace.run_script("stage", stdin=patch)).stdout.split("\0")[:-1] if patch else []
         fixed, tests = changed_files(instance.row.patch), changed_files(instance.row.test_patch)
         for_tests = [path for path in changed if path in tests or is_for_tests(path, fixed)]
         if changed and changed == for_tests:
-            return _zero("empty_patch", "The patch changes only tests, their hooks or their runner's config.")
-        await workspace.apply(excluding=[path for path in for_tests if path in tests or path not in fixed])
+            return Grade(
+                0.0, False, "empty_patch", log="The patch changes only tests, their hooks or their runner's config."
+            )
+        skipped = "".join(f"{path}\0" for path in for_tests if path in tests or path not in fixed)
+        await workspace.run_script("apply", stdin=skipped)
         if not instance.row.eval_script:
             await workspace.run_script("add-tests", stdin=instance.row.test_patch.removesuffix("\n") + "\n")
         return await _test(instance, workspace, changed, timeout)
     except BadPatch as error:
-        return _zero("bad_patch", f"The patch, or the test patch after it, does not apply: {error}")
+        return Grade(0.0, False, "bad_patch", log=f"The patch, or the test patch after it, does not apply: {error}")
     except SandboxLost as error:
-        return _zero("test_out_of_memory" if workspace.sandbox.out_of_memory else "no_result", str(error))
+        return Grade(
+            0.0, False, "test_out_of_memory" if workspace.sandbox.out_of_memory else "no_result", log=str(error)
+        )
 
 
 async def _test(instance: Instance, workspace: Workspace, changed: Sequence[str], timeout: float) -> Grade:
@@ -56,10 +62,10 @@ async def _test(instance: Instance, workspace: Workspace, changed: Sequence[str]
     log = Output(_MAX_LOG)
     log.add(done.output.encode())
     if done.status is None:
-        return _zero("test_timeout", f"{log.text()}\nThe tests were stopped after {timeout:g} seconds.")
+        return Grade(0.0, False, "test_timeout", log=f"{log.text()}\nThe tests were stopped after {timeout:g} seconds.")
     resolved, tests = await asyncio.to_thread(_read, spec, done.output)
     if not resolved and sandbox.out_of_memory:
-        return _zero("test_out_of_memory", log.text())
+        return Grade(0.0, False, "test_out_of_memory", log=log.text())
     return Grade(float(resolved), resolved, "graded" if tests else "no_result", tests, log.text())
 
 
@@ -96,7 +102,3 @@ def _read(spec: Any, output: str) -> tuple[bool, dict[str, str]]:
     words = {"success": "passed", "failure": "failed"}
     tests = {name: word for kind in wanted for key, word in words.items() for name in report[kind][key]}
     return get_resolution_status(report) == ResolvedStatus.FULL.value, tests
-
-
-def _zero(verdict: Verdict, log: str) -> Grade:
-    return Grade(0.0, False, verdict, log=log)

@@ -1,6 +1,6 @@
 """A sandbox with an instance's repository at its base commit, and its environment active."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -41,13 +41,6 @@ class Workspace:
             if (text := data.decode(errors="replace")).encode() == data:
                 return text
         raise BadPatch("it is not UTF-8")
-
-    async def stage(self, patch: str) -> list[str]:
-        """The paths that it changes. No file changes before `apply`."""
-        return (await self.run_script("stage", stdin=patch)).stdout.split("\0")[:-1]
-
-    async def apply(self, excluding: Sequence[str]) -> None:
-        await self.run_script("apply", stdin="".join(f"{path}\0" for path in excluding))
 
     async def run_script(self, verb: str, argument: str = "", stdin: str = "") -> Completed:
         argv = ["bash", "-c", _SCRIPT, verb, argument]

@@ -63,15 +63,12 @@ class SweWorld(World):
 async def open_world(
     instance: Instance, runtime: Runtime, blueprint: Blueprint, prompt: str, test_timeout: float | None
 ) -> AsyncIterator[World]:
-    async with AsyncExitStack() as held:
-        workspace = await held.enter_async_context(open_workspace(instance, runtime, blueprint, for_agent=True))
-        world = SweWorld(instance, runtime, blueprint, test_timeout, workspace, held)
+    async with AsyncExitStack() as stack:
+        workspace = await stack.enter_async_context(open_workspace(instance, runtime, blueprint, for_agent=True))
+        world = SweWorld(instance, runtime, blueprint, test_timeout, workspace, stack)
         world.sandbox = sandbox = workspace.sandbox
-        shell, programs = (
-            await held.enter_async_context(open_shell(sandbox)),
-            await held.enter_async_context(open_programs(sandbox)),
-        )
-        world.tools = shell_tools(shell, programs)
+        shell = await stack.enter_async_context(open_shell(sandbox))
+        world.tools = shell_tools(shell, await stack.enter_async_context(open_programs(sandbox)))
         world.fields = {"workspace_path": sandbox.workdir, "problem_statement": instance.row.problem_statement}
         world.opening = fill(prompt, world.fields)
         yield world

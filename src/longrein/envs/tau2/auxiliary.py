@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from longrein.core.auxiliary import AuxiliaryModel
 from longrein.core.chat import Request, Responder, Rules, Tool
@@ -16,15 +16,18 @@ class AuxiliaryClient:
     role: str
     model: AuxiliaryModel
     responder: Responder
+    seed: int = 0
+    usage: Counter[str] = field(default_factory=Counter)
+    """Each episode has a copy of the client, with its own seed and counts."""
 
-    async def ask(self, messages: Sequence[Message], tools: Sequence[Tool], seed: int, usage: Counter[str]) -> Message:
+    async def ask(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message:
         """Raises Refused if its context is full."""
-        rules = Rules(seed, self.model.temperature, self.model.max_tokens)
-        seed = derive_seed(seed, self.role, usage[f"{self.role}_calls"])
+        rules = Rules(self.seed, self.model.temperature, self.model.max_tokens)
+        seed = derive_seed(self.seed, self.role, self.usage[f"{self.role}_calls"])
         try:
             response = await self.responder.respond(Request(list(messages), tools), rules, seed)
         except Fault as fault:
             raise Fault(f"env.{self.role} failed: {fault}") from fault
         used = {"calls": 1, "prompt_tokens": response.prompt_tokens, "reply_tokens": response.reply_tokens}
-        usage.update({f"{self.role}_{name}": count for name, count in used.items()})
+        self.usage.update({f"{self.role}_{name}": count for name, count in used.items()})
         return response.message

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from longrein.core.episode import Message
@@ -51,16 +50,14 @@ def _holds(state: State, assertion: object) -> bool:
         return False
 
 
-async def judge(
-    client: AuxiliaryClient, claims: Sequence[str], conversation: Sequence[Message], seed: int, usage: Counter[str]
-) -> list[str]:
+async def judge(client: AuxiliaryClient, claims: Sequence[str], conversation: Sequence[Message]) -> list[str]:
     """The claims that the judge does not confirm."""
     unmet = []
     for claim in claims:
         case = json.dumps({"conversation": conversation, "claim": claim}, ensure_ascii=False)
         messages = [{"role": "system", "content": _JUDGE}, {"role": "user", "content": case}]
         try:
-            answer = (await client.ask(messages, (), seed, usage))["content"] or ""
+            answer = (await client.ask(messages, ()))["content"] or ""
         except Refused:  # an agent must not escape by talking too much
             answer = "FALSE"
         if not (words := re.findall(r"\b(?:TRUE|FALSE)\b", answer.upper())):

@@ -25,6 +25,10 @@ class Scenario(Task):
     """The release that it is from, or the name of its file."""
 
     @property
+    def installed_release(self) -> str:
+        return domain_named(self.domain).version
+
+    @property
     def is_outdated(self) -> bool:
         return has_outdated_answer(self.domain, self.spec)
 

@@ -2,42 +2,37 @@
 
 import json
 import pickle
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, TypeVar
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
 T = TypeVar("T")
 
 
-class Table(MutableMapping[str, Any]):
+class Table(UserDict[str, Any]):
     """A record is copied when it is first handed out, unless it is only read. The base never changes."""
 
     def __init__(self, base: Mapping[str, Any]) -> None:
-        self._base, self._records, self._own = base, dict(base), set[str]()
+        self._base, self.data, self._own = base, dict(base), set[str]()
         self.reading = False
 
     def __getitem__(self, key: str) -> Any:
         if not self.reading and key not in self._own:
-            self[key] = copied(self._records[key])
-        return self._records[key]
+            self[key] = copied(self.data[key])
+        return self.data[key]
 
     def __setitem__(self, key: str, record: Any) -> None:
-        self._records[key] = record
+        self.data[key] = record
         self._own.add(key)
 
     def __delitem__(self, key: str) -> None:
-        del self._records[key]
+        del self.data[key]
         self._own.add(key)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._records)
-
-    def __len__(self) -> int:
-        return len(self._records)
-
     def changes(self) -> dict[str, str]:
-        now = {key: _text(self._records.get(key)) for key in self._own}
+        now = {key: _text(self.data.get(key)) for key in self._own}
         return {key: text for key, text in now.items() if text != _text(self._base.get(key))}
 
 
@@ -57,8 +52,7 @@ def fingerprint(forked: BaseModel) -> dict[str, str]:
 
 def copied(value: T) -> T:
     """Several times as fast as deepcopy."""
-    copy: T = pickle.loads(pickle.dumps(value))
-    return copy
+    return cast(T, pickle.loads(pickle.dumps(value)))
 
 
 def _text(value: Any) -> str:

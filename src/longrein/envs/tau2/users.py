@@ -1,10 +1,9 @@
 """Who the agent talks to: a model, or the script that goes with the reference solution."""
 
 import re
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any
 
 from longrein.core.chat import Tool
 from longrein.core.episode import Message
@@ -21,23 +20,17 @@ CallTool = Callable[[str, Mapping[str, Any]], Awaitable[str]]
 """Calls one of the customer's own tools."""
 
 
-class Customer(Protocol):
-    async def answer(self, text: str, call_tool: CallTool) -> str: ...
-
-
 class UserSimulator:
     """To its model, the agent is the user. It hears only what the agent says to it."""
 
-    def __init__(
-        self, client: AuxiliaryClient, prompt: str, tools: Sequence[Tool], seed: int, usage: Counter[str]
-    ) -> None:
-        self._client, self._tools, self._seed, self._usage = client, tools, seed, usage
+    def __init__(self, client: AuxiliaryClient, prompt: str, tools: Sequence[Tool]) -> None:
+        self._client, self._tools = client, tools
         self._messages: list[Message] = [{"role": "system", "content": prompt}]
 
     async def answer(self, text: str, call_tool: CallTool) -> str:
         self._messages.append({"role": "user", "content": text})
         for _ in range(_MAX_CALLS):
-            reply = await self._client.ask(self._messages, self._tools, self._seed, self._usage)
+            reply = await self._client.ask(self._messages, self._tools)
             said = str(reply["content"] or "").strip()
             if not (calls := reply.get("tool_calls")):
                 self._messages.append({"role": "assistant", "content": (said := said or "(says nothing)")})

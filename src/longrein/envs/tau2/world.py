@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from longrein.envs.tau2 import rewards
 from longrein.envs.tau2.auxiliary import AuxiliaryClient
 from longrein.envs.tau2.domains import Side, State, domain_named
 from longrein.envs.tau2.scenarios import Scenario
-from longrein.envs.tau2.users import STOP_TOKENS, Customer, ScriptedUser, UserSimulator
+from longrein.envs.tau2.users import STOP_TOKENS, ScriptedUser, UserSimulator
 
 T = TypeVar("T")
 
@@ -42,11 +42,6 @@ def instructions(domain: str) -> str:
     return _RULES.format(policy=domain_named(domain).base.get_policy())
 
 
-def user_prompt(template: str, scenario: Scenario) -> str:
-    guidelines = domain_named(scenario.domain).guidelines
-    return fill(template, {"guidelines": guidelines, "scenario": str(scenario.spec.user_scenario)})
-
-
 @dataclass(frozen=True)
 class WorldSettings:
     max_turns: int
@@ -62,10 +57,10 @@ class Tau2World(World):
     def __init__(self, scenario: Scenario, settings: WorldSettings) -> None:
         self._scenario, self._settings, self._domain = scenario, settings, domain_named(scenario.domain)
         self._state = State(self._domain, scenario.spec)
-        self._user: Customer | None = None
+        self._user: UserSimulator | ScriptedUser | None = None
         self._conversation: list[Message] = []
         self._replies: list[str] = []
-        self._seed, self._user_ended = 0, False
+        self._clients, self._user_ended = settings.clients, False
         self.usage: Counter[str] = Counter()
         self.instructions = instructions(scenario.domain)
         self.tools = [self._tool(**schema["function"]) for schema in self._domain.tools["assistant"]]
@@ -78,8 +73,10 @@ class Tau2World(World):
     async def begin(self, seed: int) -> None:
         if self._user:
             return
-        self._seed, prompt = seed, user_prompt(self._settings.user_prompt, self._scenario)
-        self._user = UserSimulator(self._settings.clients["user"], prompt, self._scenario.user_tools, seed, self.usage)
+        self._clients = {role: replace(c, seed=seed, usage=self.usage) for role, c in self._settings.clients.items()}
+        fields = {"guidelines": self._domain.guidelines, "scenario": str(self._scenario.spec.user_scenario)}
+        prompt = fill(self._settings.user_prompt, fields)
+        self._user = UserSimulator(self._clients["user"], prompt, self._scenario.user_tools)
         try:
             self.opening = await self._ask_user(_GREETING)
         except Refused as refusal:
@@ -105,10 +102,7 @@ class Tau2World(World):
         if self._scenario.needs_judge and not isinstance(self._user, ScriptedUser):
             failures["NL_ASSERTION"] = claims = self._scenario.spec.evaluation_criteria.nl_assertions
             if self._user_ended and self._replies:
-                judge = self._settings.clients["judge"]
-                failures["NL_ASSERTION"] = await rewards.judge(
-                    judge, claims, self._conversation, self._seed, self.usage
-                )
+                failures["NL_ASSERTION"] = await rewards.judge(self._clients["judge"], claims, self._conversation)
         if not self._user_ended:
             failures["ENDING"] = [
                 f"the customer had not ended the conversation; {self._state.errors} tool calls failed"

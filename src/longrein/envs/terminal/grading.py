@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from longrein.core.output import Output
 from longrein.core.sandbox import Completed, Sandbox, SandboxLost
-from longrein.core.world import Grade, Verdict
+from longrein.core.world import Grade
 from longrein.envs.terminal.results import PARSERS, parse_pytest, parse_reward, share_passed
-from longrein.envs.terminal.scripts import START_UP, command_line, put_script
-from longrein.envs.terminal.task import TESTS, TerminalTask
+from longrein.envs.terminal.task import START_UP, TESTS, TerminalTask
 from longrein.sandboxes.shell import Shell
 
 Reward = Literal["task", "share", "all_or_nothing"]
@@ -35,17 +35,23 @@ async def grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Sco
         await sandbox.begin_tests()
         return await _grade(task, sandbox, shell, scoring)
     except SandboxLost as error:
-        return _zero("test_out_of_memory" if sandbox.out_of_memory else "no_result", str(error))
+        return Grade(0.0, False, "test_out_of_memory" if sandbox.out_of_memory else "no_result", log=str(error))
 
 
 async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Scoring) -> Grade:
     # Remove what the agent may have planted. Where it works in `/`, a hook may be what the task asks for.
     await sandbox.clear([TESTS, _VERIFIER, *(_HOOKS if sandbox.workdir != "/" else ())], make=[_VERIFIER])
-    await put_script(sandbox, task.tests.script)
+    await task.tests.script.put(sandbox)
     done = await _run(task, sandbox, shell, scoring.timeout)
-    log = _shorten(done.output)
+    (shortened := Output(_MAX_LOG)).add(done.output.encode())
+    log = shortened.text()
     if done.status is None:
-        return _zero("test_timeout", f"{log}\nThe tests were stopped after {scoring.timeout:g} seconds.")
+        return Grade(
+            0.0,
+            False,
+            "test_timeout",
+            log=f"{log}\nThe tests were stopped after {scoring.timeout:g} seconds.".lstrip("\n"),
+        )
 
     if task.tests.parser:
         tests = PARSERS[task.tests.parser](done.output)
@@ -56,9 +62,9 @@ async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Sc
         missing = f"The tests wrote no number to {' or '.join(_REWARD_FILES)}."
     passed = own is not None and own >= 1
     if not passed and sandbox.out_of_memory:
-        return _zero("test_out_of_memory", log)
+        return Grade(0.0, False, "test_out_of_memory", log=log)
     if own is None:
-        return _zero("no_result", f"{log}\n{missing}")
+        return Grade(0.0, False, "no_result", log=f"{log}\n{missing}".lstrip("\n"))
     # A script that writes 0 though all its pytest tests pass has checked something else as well.
     share = share_passed(tests) if tests and not passed and share_passed(tests) < 1 else own
     reward = {"task": own, "share": share, "all_or_nothing": float(passed)}[scoring.reward]
@@ -68,7 +74,7 @@ async def _grade(task: TerminalTask, sandbox: Sandbox, shell: Shell, scoring: Sc
 async def _run(task: TerminalTask, sandbox: Sandbox, shell: Shell, timeout: float) -> Completed:
     tests, script = task.tests, task.tests.script
     if tests.same_shell:
-        return await shell.run(command_line(script), timeout=timeout, max_output=_MAX_OUTPUT)
+        return await shell.run(script.command_line(), timeout=timeout, max_output=_MAX_OUTPUT)
     argv = [*script.interpreter, script.path]
     if task.interactive:
         argv = ["bash", "-c", f'{START_UP}; exec "$@"', "bash", *argv]
@@ -80,12 +86,3 @@ async def _read_reward(sandbox: Sandbox, key: str | None) -> float | None:
         if (data := await sandbox.get(path, max_bytes=_MAX_LOG)) is not None:
             return parse_reward(data, key)
     return None
-
-
-def _shorten(output: str) -> str:
-    half = _MAX_LOG // 2
-    return output if len(output) <= _MAX_LOG else f"{output[:half]}\n[... cut ...]\n{output[-half:]}"
-
-
-def _zero(verdict: Verdict, log: str) -> Grade:
-    return Grade(0.0, False, verdict, log=log.lstrip("\n"))

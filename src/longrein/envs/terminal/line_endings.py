@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from longrein.core.errors import InputError
 from longrein.system.text_files import read_bytes, read_text
 
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -49,8 +50,6 @@ def _files(sources: Iterable[Path]) -> Iterator[Path]:
 
 def _head(path: Path) -> bytes:
     """Empty for what cannot be read. Copying or building it says why."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(_HEAD)
+    with suppress(OSError, InputError):
+        return read_bytes(path, _HEAD) if path.is_file() else b""
     return b""

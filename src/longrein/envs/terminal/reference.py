@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from longrein.core.sandbox import Sandbox
 from longrein.core.world import Action
-from longrein.envs.terminal.scripts import command_line, put_script
 from longrein.envs.terminal.task import Keystrokes, Solution, TerminalTask
 
 _NO_COMMAND = re.compile(r"\s*(#.*|set( +-[euxo]+| +pipefail)+ *)?")
@@ -28,8 +27,8 @@ async def reference_actions(task: TerminalTask, sandbox: Sandbox) -> list[Action
         return _keystrokes(task.solution, same_shell=task.tests.same_shell)
     if task.solution.text is not None:
         return [_bash(command) for command in _inline(task.solution.text)]
-    await put_script(sandbox, task.solution.script)
-    return [_bash(command_line(task.solution.script))]
+    await task.solution.script.put(sandbox)
+    return [_bash(task.solution.script.command_line())]
 
 
 def _bash(command: str) -> Action:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.errors import InputError
-from longrein.core.world import Broken
+from longrein.core.world import Broken, Task
 from longrein.envs.rows import Row, read_rows
 
 _DESCRIPTIONS = ("task.toml", "task.yaml")
@@ -15,13 +15,16 @@ _MAX_DEPTH = 3
 
 
 @dataclass(frozen=True)
-class Listed:
+class Listed(Task):
     """A task that has been found but not read."""
 
-    id: str
     folder: Path
     instruction: str | None = None
     """A list's own wording, which replaces the folder's."""
+
+    @property
+    def place(self) -> str:
+        return str(self.folder)
 
 
 def find_tasks(source: Path, root: Path | None) -> list[Listed | Broken]:

@@ -1,6 +1,8 @@
 """A terminal task, whichever format it was written in."""
 
+import posixpath
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -8,7 +10,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from longrein.core.sandbox import Blueprint
+from longrein.core.sandbox import Blueprint, Sandbox
 from longrein.core.settings import as_list
 from longrein.core.world import Task
 from longrein.envs.files import ExternalSchema
@@ -20,6 +22,12 @@ TESTS = "/tests"
 
 IDLE = ("sh", "-c", "sleep infinity")
 """The main command that both formats give to a container that has nothing to run."""
+
+START_UP = (
+    """for _file in /etc/profile.d/*.sh; do . "$_file"; done >/dev/null 2>&1; """
+    """{ PS1='$ ' . <(sed 's/\\$-/i/g' ~/.bashrc); } >/dev/null 2>&1"""
+)
+"""Reads the start-up files of an interactive bash. A .bashrc tests `$PS1` or `$-` to learn whether it is in one."""
 
 _CANARY = re.compile(rb"canary[ -](GUID|string)|NEVER APPEAR IN TRAINING", re.IGNORECASE)
 
@@ -42,6 +50,9 @@ class Copy:
     target: str
     """Relative to the working folder, unless absolute."""
 
+    async def put(self, sandbox: Sandbox) -> None:
+        await sandbox.put(self.source, posixpath.normpath(posixpath.join(sandbox.workdir, self.target)))
+
 
 @dataclass(frozen=True)
 class Script:
@@ -54,6 +65,16 @@ class Script:
     env: Mapping[str, str] = field(default_factory=dict)
     repaired: Mapping[str, bytes] = field(default_factory=dict)
     """By their places in the sandbox, those scripts among the files that were saved in a way that no shell reads."""
+
+    async def put(self, sandbox: Sandbox) -> None:
+        for file in self.files:
+            await file.put(sandbox)
+        for path, text in self.repaired.items():
+            await sandbox.run(["sh", "-c", 'cat > "$0"', path], stdin=text, user="root")
+
+    def command_line(self) -> str:
+        variables = ["env", *(f"{name}={value}" for name, value in self.env.items())] if self.env else []
+        return shlex.join([*variables, *self.interpreter, self.path])
 
 
 @dataclass(frozen=True)

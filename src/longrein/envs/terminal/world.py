@@ -9,8 +9,7 @@ from longrein.core.sandbox import Runtime, Sandbox, SandboxLost
 from longrein.core.world import Action, Grade, World
 from longrein.envs.terminal.grading import Scoring, grade
 from longrein.envs.terminal.reference import reference_actions
-from longrein.envs.terminal.scripts import START_UP, put_files
-from longrein.envs.terminal.task import Healthcheck, TerminalTask
+from longrein.envs.terminal.task import START_UP, Healthcheck, TerminalTask
 from longrein.envs.tools import shell_tools
 from longrein.sandboxes.defaults import with_defaults
 from longrein.sandboxes.programs import Programs, open_programs
@@ -44,7 +43,7 @@ async def open_world(task: TerminalTask, runtime: Runtime, scoring: Scoring) -> 
     # All three last through grading: tests may call a service that the agent started, or run in its shell.
     async with (
         runtime.start(task.blueprint) as sandbox,
-        open_shell(sandbox, user=task.user) as shell,
+        open_shell(with_defaults(sandbox, user=task.user)) as shell,
         open_programs(with_defaults(sandbox, user=task.user)) as programs,
     ):
         try:
@@ -57,7 +56,8 @@ async def open_world(task: TerminalTask, runtime: Runtime, scoring: Scoring) -> 
 async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
     if task.folders:
         await sandbox.clear((), make=task.folders)
-    await put_files(sandbox, task.files)
+    for file in task.files:
+        await file.put(sandbox)
     if task.warm_up:
         await Clock(sandbox, task.warm_up).wait()
     if task.healthcheck:

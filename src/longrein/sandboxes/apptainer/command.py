@@ -1,15 +1,10 @@
 """The `apptainer` command."""
 
-import asyncio
 import os
-import signal
-from asyncio.subprocess import DEVNULL, PIPE
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from longrein.core.errors import Fault
+from longrein.core.sandbox import assigned
 
 # By default Apptainer shares nearly all of the host, and a site's settings may add more.
 _ISOLATION = (
@@ -39,22 +34,5 @@ class Command:
     @property
     def env(self) -> dict[str, str]:
         """Not the user's environment, in which `APPTAINER_BIND` and its like would open the sandbox."""
-        kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+        kept = assigned(["PATH", "LD_LIBRARY_PATH"])
         return {**kept, "APPTAINER_TMPDIR": str(self.scratch), "APPTAINER_CONFIGDIR": str(self.scratch / "settings")}
-
-
-async def output(*argv: str | Path, env: Mapping[str, str]) -> str:
-    """Raises Fault, with Apptainer's last words, if it fails."""
-    process = await asyncio.create_subprocess_exec(
-        *argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
-    )
-    try:
-        stdout, stderr = await process.communicate()
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
-    if process.returncode:
-        raise Fault(stderr[-600:].decode(errors="replace").strip())
-    return stdout.decode(errors="replace")

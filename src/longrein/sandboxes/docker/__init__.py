@@ -1,9 +1,12 @@
 """Sandboxes on a Docker engine, which may be on another machine: they share no file and no port with us."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from longrein.core.sandbox import HOST, Runtime, SandboxConfig
-from longrein.sandboxes.docker.runtime import open_runtime
+from longrein.sandboxes.docker.job import open_job
+from longrein.sandboxes.docker.runtime import DockerRuntime, check_engine
+from longrein.system.background import in_background
 
 HOST_IMAGE = "python:3.12.11-slim-bookworm"
 """What `host` stands for, since the engine's machine may not be ours. The tunnel runs on its Python."""
@@ -16,8 +19,13 @@ class Docker(SandboxConfig):
     trust_compose: bool = False
     """Whether compose files may open the engine's machine to an agent: `privileged`, its folders, its network."""
 
-    def open(self) -> AbstractAsyncContextManager[Runtime]:
-        return open_runtime(self, trust_compose=self.trust_compose)
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Runtime]:
+        await check_engine()
+        async with open_job() as job:
+            runtime = DockerRuntime(self, job, trust_compose=self.trust_compose)
+            async with in_background(runtime.watch_disks()):
+                yield runtime
 
     def stand_in(self, image: str) -> str:
         for name in (image, HOST, HOST_IMAGE):

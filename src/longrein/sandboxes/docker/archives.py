@@ -15,14 +15,10 @@ from longrein.sandboxes.docker.client import docker
 
 async def copy_in(container: str, source: Path, target: str) -> None:
     """Copy a file as `target`, or a folder's contents into it. The engine makes the folders above."""
-    async with pack(contents(source, target)) as archive:
+    # A folder itself is left out unless it is empty: the one that is there keeps its mode, and may be a link.
+    children = [(child, f"{target}/{child.name}") for child in sorted(source.iterdir())] if source.is_dir() else []
+    async with pack(children or [(source.resolve(), target)]) as archive:
         await docker("cp", "-", f"{container}:/", stdin=archive)
-
-
-def contents(source: Path, target: str) -> list[tuple[Path, str]]:
-    """A folder itself is left out unless it is empty: the one that is there keeps its mode, and may be a link."""
-    children = sorted(source.iterdir()) if source.is_dir() else []
-    return [(child, f"{target}/{child.name}") for child in children] or [(source.resolve(), target)]
 
 
 @asynccontextmanager

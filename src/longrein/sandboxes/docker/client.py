@@ -69,7 +69,11 @@ async def attach(
         yield client
     finally:
         if process.returncode is None:
-            _kill(process)
+            with suppress(ProcessLookupError, PermissionError):
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)  # Compose and buildx are its children.
         await client.error_output()  # asyncio frees a process only once its pipes have been read to their end.
         await process.wait()
 
@@ -117,14 +121,6 @@ async def run_logged(log: Path, *arguments: str, stdin: bytes) -> None:
 
 def options(flag: str, values: Mapping[str, str]) -> Iterable[str]:
     return (f"{flag}={name}={value}" for name, value in values.items())
-
-
-def _kill(process: Process) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGKILL)  # Compose and buildx are its children.
 
 
 def _tail(output: bytes) -> str:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import Blueprint, Compose, Dockerfile, SandboxConfig
+from longrein.core.sandbox import Blueprint, Compose, Dockerfile, SandboxConfig, assigned
 from longrein.sandboxes.docker import job
 from longrein.sandboxes.docker.archives import copy_in
 from longrein.sandboxes.docker.client import docker
-from longrein.sandboxes.docker.images import Images
+from longrein.sandboxes.images import Images
 
 Model = dict[str, Any]
 """A part of Compose's model, in which a literal `$` is written `$$`."""
@@ -87,7 +87,7 @@ async def create(project: Project, name: str, owner: str) -> AsyncIterator[Mappi
         },
         # Without their own names, Compose names them after the project.
         "networks": {key: {"ipam": net.get("ipam", {}), **closed, **labels} for key, net in project.networks.items()},
-        "volumes": {key: {**_only(volume, "driver_opts"), **labels} for key, volume in project.volumes.items()},
+        "volumes": {key: {"driver_opts": v.get("driver_opts", {}), **labels} for key, v in project.volumes.items()},
     }
     try:
         await docker("compose", "--project-name", name, "--file", "-", "create", stdin=json.dumps(model).encode())
@@ -98,24 +98,15 @@ async def create(project: Project, name: str, owner: str) -> AsyncIterator[Mappi
         await job.remove(f"com.docker.compose.project={name}")
 
 
-async def start(name: str) -> None:
-    """Start a project's containers, in the order that `depends_on` gives."""
-    await docker("compose", "--project-name", name, "start")
-
-
 async def require_compose(why: str) -> None:
-    if not await docker("compose", "version", env=_client_variables(), check=False):
+    if not await docker("compose", "version", env=assigned(_CLIENT_VARIABLES), check=False):
         raise Fault(f"{why}: install Docker's Compose plugin, as with `sudo apt-get install docker-compose-plugin`")
-
-
-def _client_variables() -> dict[str, str]:
-    return {name: os.environ[name] for name in _CLIENT_VARIABLES if name in os.environ}
 
 
 async def _resolve(compose: Compose) -> Model:
     """The file as Compose understands it. Harbor's files only add to the agent's service, so one is put under them."""
     await require_compose(f"it needs {', '.join(compose.needs)}")
-    env = _client_variables()
+    env = assigned(_CLIENT_VARIABLES)
     # The task's variables go in a file: in the client's environment they could change what runs on this machine.
     lines = (f"{name}={json.dumps(value, ensure_ascii=False)}\n" for name, value in _escape(compose.variables).items())
     with tempfile.TemporaryDirectory(prefix="longrein-compose-") as scratch:
@@ -179,10 +170,6 @@ def _aliases(service: Model) -> Model:
     joined = {name: network or {} for name, network in service["networks"].items()}
     names = [service["container_name"]]
     return {"networks": {key: {**net, "aliases": net.get("aliases", []) + names} for key, net in joined.items()}}
-
-
-def _only(model: Model, key: str) -> Model:
-    return {key: model[key]} if key in model else {}
 
 
 def _escape(value: Any) -> Any:

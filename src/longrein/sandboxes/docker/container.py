@@ -7,14 +7,16 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
+from longrein.sandboxes.commands import copy_output
 from longrein.sandboxes.docker.archives import copy_in
 from longrein.sandboxes.docker.client import REQUEST_TIMEOUT
-from longrein.sandboxes.docker.control import Control
+from longrein.sandboxes.docker.control import OOM_KILLS, Control
 from longrein.sandboxes.docker.programs import ExecSpec, Program, on_terminal, over_pipes
 from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.clock import Clock
@@ -63,19 +65,17 @@ class Container:
             with suppress(TimeoutError):
                 async with Clock(self, timeout).timeout(), asyncio.TaskGroup() as tasks:
                     tasks.create_task(client.feed(stdin))
-                    tasks.create_task(_copy_stream(client.stdout, both, stdout))
-                    tasks.create_task(_copy_stream(client.stderr, both, stderr or Output(0)))
-                status = await program.wait()
+                    tasks.create_task(copy_output(partial(client.stdout.read, 2**16), both, stdout))
+                    tasks.create_task(copy_output(partial(client.stderr.read, 2**16), both, stderr or Output(0)))
+                status = await client.process.wait()
         await self.poll()
         return Completed(status, both.text(), stdout.text())
 
-    @asynccontextmanager
-    async def spawn(
+    def spawn(
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
-    ) -> AsyncIterator["_Process"]:
+    ) -> AbstractAsyncContextManager[Program]:
         spec = self._spec(argv, env, user)
-        async with self._running(on_terminal(spec) if tty else over_pipes(spec, apart=False)) as program:
-            yield _Process(self, program)
+        return self._running(on_terminal(spec) if tty else over_pipes(spec, apart=False))
 
     async def put(self, source: Path, target: str) -> None:
         if not source.exists():
@@ -93,7 +93,7 @@ class Container:
             try:
                 await self._with_timeout(program.client.stdout.readexactly(max_bytes + 1))
             except asyncio.IncompleteReadError as whole:
-                return whole.partial if await program.wait() == 0 else None
+                return whole.partial if await program.client.process.wait() == 0 else None
             except TimeoutError:
                 pass
         return None
@@ -119,7 +119,7 @@ class Container:
 
     async def poll(self) -> None:
         """Bring `out_of_memory` up to date. Raises if the container has gone."""
-        self._oom_kills = await self.control.oom_kills()
+        self._oom_kills = await self.control.count(OOM_KILLS, 0)
 
     async def watch_pace(self) -> None:
         """However many processes there are, looking takes at most a twentieth of the control shell's time."""
@@ -139,7 +139,7 @@ class Container:
             await work
 
     def _spec(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None) -> ExecSpec:
-        return ExecSpec(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir)
+        return ExecSpec(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir, self.poll)
 
     @asynccontextmanager
     async def _running(self, start: AbstractAsyncContextManager[Program]) -> AsyncIterator[Program]:
@@ -158,34 +158,3 @@ class Container:
             await started  # Even one that was cancelled at once will run, and only this tells its id.
             if program.running:
                 await self.control.kill_tree(program.pid)
-
-
-class _Process:
-    def __init__(self, container: Container, program: Program) -> None:
-        self._container, self._program = container, program
-
-    async def write(self, data: bytes) -> None:
-        await self._program.client.write(data)
-
-    async def close_stdin(self) -> None:
-        await self._program.close_stdin()
-
-    async def read(self) -> bytes:
-        data = await self._program.client.stdout.read(2**20)
-        with suppress(SandboxLost):  # A shell may be telling of a command that was killed for memory.
-            await self._container.poll()
-        return data
-
-    async def wait(self) -> int:
-        try:
-            return await self._program.wait()
-        finally:
-            if not self._program.running:
-                await self._container.poll()
-
-
-async def _copy_stream(stream: asyncio.StreamReader, *outputs: Output) -> None:
-    while data := await stream.read(2**16):
-        for output in outputs:
-            output.add(data)
-        await outputs[0].pace()

@@ -33,13 +33,13 @@ kill -KILL $tree
 """
 
 # The kernel's count, under cgroup v2 or v1.
-_OOM_KILLS = """
+OOM_KILLS = """
 for file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
   [ -f "$file" ] && while read -r key count; do [ "$key" = oom_kill ] && answer=$count; done <"$file"
 done
 """
 
-# What `supervisor.pace.sample` reads: the ticks, ID:RAN:WAITED:CPUS for each runnable thread, and whether it is unclear.
+# As `supervisor.pace.sample`: the ticks, ID:RAN:WAITED:CPUS for each runnable thread, and whether it is unclear.
 _SAMPLE = """
 ticks=0 unclear=; set -- /proc/[0-9]*; listed=$*
 for process in $listed; do
@@ -58,7 +58,7 @@ set -- /proc/[0-9]*; [ "$*" = "$listed" ] || unclear=unclear
 answer="$ticks$answer $unclear"
 """
 _THREAD = re.compile(r"(\d+):(\d+):(\d+):([0-9a-f][0-9a-f,]*)")
-_CORES = """
+CORES = """
 answer=0; while read -r key _; do case $key in cpu[0-9]*) answer=$((answer + 1)) ;; esac; done </proc/stat
 """
 
@@ -80,13 +80,10 @@ class Control:
     async def kill_tree(self, pid: int) -> None:
         await self.ask(_KILL_TREE, str(pid))
 
-    async def oom_kills(self) -> int:
-        answer = await self.ask(_OOM_KILLS)
-        return int(answer) if answer.isdecimal() else 0
-
-    async def cores(self) -> int:
-        answer = await self.ask(_CORES)
-        return int(answer) if answer.isdecimal() else 1
+    async def count(self, script: str, default: int) -> int:
+        """Run `OOM_KILLS` or `CORES`."""
+        answer = await self.ask(script)
+        return int(answer) if answer.isdecimal() else default
 
     async def sample(self) -> Sample:
         ticks, _, threads = (await self.ask(_SAMPLE)).partition(" ")

@@ -2,57 +2,31 @@
 
 import asyncio
 import json
-import posixpath
 import re
 import secrets
 import tempfile
-from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
+from longrein.sandboxes.commands import time_limit
 from longrein.sandboxes.docker.archives import pack
 from longrein.sandboxes.docker.client import docker, options, run_logged
+from longrein.sandboxes.images import Image, Images
 from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
-from longrein.sandboxes.images.lookups import Lookups
-from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe, Recipes
+from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe
 from longrein.system.cache import cache_folder
 
 
-@dataclass(frozen=True)
-class Image:
-    name: str
-    workdir: str
-    user: str
-    entrypoint: tuple[str, ...] = ()
-    command: tuple[str, ...] = ()
-
-
-class Images:
-    """One job's images."""
-
+class DockerImages(Images):
     def __init__(self, config: SandboxConfig) -> None:
-        self._config, self._passed = config, config.passed()
-        self._recipes = Recipes(config, cache_folder("docker"))
-        self._lookups = Lookups(self._find)
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        super().__init__(config, cache_folder("docker"))
+        self._passed = config.passed()
 
-    async def get(self, blueprint: Blueprint) -> Image:
-        """The image, with the blueprint's settings over its own. Raises Fault with the cause."""
-        image = await self._lookups.get(blueprint)
-        inherited = image.command if blueprint.entrypoint is None else ()
-        return Image(
-            image.name,
-            posixpath.normpath(posixpath.join(image.workdir, blueprint.workdir or "")),
-            blueprint.user or image.user,
-            image.entrypoint if blueprint.entrypoint is None else blueprint.entrypoint,
-            inherited if blueprint.command is None else blueprint.command,
-        )
-
-    async def _find(self, blueprint: Blueprint) -> Image:
+    async def find(self, blueprint: Blueprint) -> Image:
         recipe = await asyncio.to_thread(self._recipes.of, blueprint.image)
         timeout = self._config.time_to_build(blueprint)
         if not isinstance(blueprint.image, str):
@@ -70,18 +44,13 @@ class Images:
             for base in recipe.bases:
                 await self._made(base, base.tag, timeout)
             log = cache_folder("docker") / f"{recipe.key}.log"
-            try:
-                async with asyncio.timeout(timeout):
-                    if recipe.context:
-                        await self._build(recipe, log)
-                    elif recipe.source:
-                        await _load(recipe, recipe.source)
-                    else:
-                        await docker("pull", "--quiet", name)
-            except TimeoutError:
-                raise Fault(f"{recipe.name} did not build within {timeout:g} s (sandbox.build_timeout)") from None
-            except Fault as error:
-                raise Fault(f"{recipe.name} did not build: {error}") from error
+            async with time_limit(timeout, "build_timeout", f"{recipe.name} did not build", Fault):
+                if recipe.context:
+                    await self._build(recipe, log)
+                elif recipe.source:
+                    await _load(recipe, recipe.source)
+                else:
+                    await docker("pull", "--quiet", name)
             if image := await _inspect(name):
                 return image
         raise Fault(f"{recipe.name} was built, but not into the engine's store; run `docker buildx use default`")
@@ -101,11 +70,7 @@ class Images:
 
 async def _inspect(name: str) -> Image | None:
     found = await docker("image", "inspect", "--format={{json .Config}}", name, check=False)
-    if not found.strip():
-        return None
-    settings = json.loads(found) or {}
-    entrypoint, command = (tuple(settings.get(key) or ()) for key in ("Entrypoint", "Cmd"))
-    return Image(name, settings.get("WorkingDir") or "/", settings.get("User") or "0", entrypoint, command)
+    return Image.from_config(json.loads(found) or {}, {}, name=name) if found.strip() else None
 
 
 async def _load(recipe: Recipe, source: Path) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from longrein.core.errors import Fault
+from longrein.core.sandbox import SandboxLost
 from longrein.sandboxes.docker.client import Client, attach, options
 
 # Docker cannot stop what it has exec'd, so the program first tells its process id. Docker also closes the pipes soon
@@ -35,14 +36,19 @@ class ExecSpec:
     env: Mapping[str, str]
     user: str
     workdir: str
+    poll: Callable[[], Awaitable[None]]
+    """Updates the sandbox's `out_of_memory`, and raises if the container has gone."""
 
 
+@dataclass
 class Program:
-    """Over pipes, through `docker exec`."""
+    """A running program. One on a terminal goes through the engine's API, at `exec_path`: `docker exec --tty` wants
+    a terminal on our side too, and Windows has none."""
 
-    def __init__(self, client: Client) -> None:
-        self.client = client
-        self.pid = 0
+    client: Client
+    spec: ExecSpec
+    exec_path: str | None = None
+    pid: int = 0
 
     @property
     def running(self) -> bool:
@@ -54,28 +60,32 @@ class Program:
             raise Fault(line.decode(errors="replace") + await self.client.error_output())
         self.pid = int(line)
 
-    async def close_stdin(self) -> None:
-        self.client.close_stdin()
-
-    async def wait(self) -> int:
-        return await self.client.process.wait()
-
-
-class Terminal(Program):
-    """On a terminal, through the engine's API: `docker exec --tty` wants one on our side too, and Windows has none."""
-
-    def __init__(self, client: Client, path: str) -> None:
-        super().__init__(client)
-        self._path = path
+    async def write(self, data: bytes) -> None:
+        await self.client.write(data)
 
     async def close_stdin(self) -> None:
-        await self.client.write(b"\x04")
+        if self.exec_path:
+            await self.write(b"\x04")
+        else:
+            self.client.close_stdin()
+
+    async def read(self) -> bytes:
+        data = await self.client.stdout.read(2**20)
+        with suppress(SandboxLost):  # A shell may be reporting a command that was killed for memory.
+            await self.spec.poll()
+        return data
 
     async def wait(self) -> int:
-        await super().wait()
-        while (state := await _call("GET", f"{self._path}/json"))["Running"]:
-            await asyncio.sleep(0.1)
-        return int(state["ExitCode"])
+        try:
+            status = await self.client.process.wait()
+            if not self.exec_path:
+                return status
+            while (state := await _call("GET", f"{self.exec_path}/json"))["Running"]:
+                await asyncio.sleep(0.1)
+            return int(state["ExitCode"])
+        finally:
+            if not self.running:
+                await self.spec.poll()
 
 
 @asynccontextmanager
@@ -86,7 +96,7 @@ async def over_pipes(spec: ExecSpec, *, apart: bool) -> AsyncIterator[Program]:
     env, shell = {**spec.env, "LONGREIN_SCRIPT": script}, ["/bin/sh", "-c", 'eval "$LONGREIN_SCRIPT"', "sh"]
     flags = ["--interactive", f"--user={spec.user}", "--workdir=/", *options("--env", env)]
     async with attach("exec", *flags, spec.container, *shell, spec.workdir, *spec.argv) as client:
-        yield Program(client)
+        yield Program(client, spec)
 
 
 @asynccontextmanager
@@ -105,7 +115,7 @@ async def on_terminal(spec: ExecSpec) -> AsyncIterator[Program]:
     )
     path = f"/exec/{created['Id']}"
     async with _request("POST", f"{path}/start", {"Tty": True}) as client:
-        yield Terminal(client, path)
+        yield Program(client, spec, path)
 
 
 async def _call(method: str, path: str, body: object = None) -> Any:

@@ -13,13 +13,15 @@ from functools import partial
 
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
+from longrein.sandboxes.commands import time_limit
 from longrein.sandboxes.docker import compose
 from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, attach, docker, options, temporary_container
 from longrein.sandboxes.docker.container import Container
-from longrein.sandboxes.docker.control import SHELL, Control
-from longrein.sandboxes.docker.images import Image, Images
-from longrein.sandboxes.docker.job import Job, open_job
+from longrein.sandboxes.docker.control import CORES, SHELL, Control
+from longrein.sandboxes.docker.images import DockerImages
+from longrein.sandboxes.docker.job import Job
 from longrein.sandboxes.docker.tunnel import open_tunnel
+from longrein.sandboxes.images import Image
 from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.background import in_background
 
@@ -41,7 +43,7 @@ class Started:
 class DockerRuntime:
     def __init__(self, config: SandboxConfig, job: Job, *, trust_compose: bool) -> None:
         self._config, self._job, self._trust_compose = config, job, trust_compose
-        self._images = Images(config)
+        self._images = DockerImages(config)
         self._passed = config.passed()
         self._projects: dict[str, compose.Project] = {}
         self._running: dict[str, Started] = {}
@@ -54,14 +56,10 @@ class DockerRuntime:
     async def start(self, blueprint: Blueprint) -> AsyncIterator[Container]:
         project, image = await self._project(blueprint), await self._images.get(blueprint)
         async with AsyncExitStack() as stack:
-            try:
-                async with asyncio.timeout(self._config.start_timeout):
-                    container = await self._start(stack, blueprint, image, project)
-            except TimeoutError:
-                limit = self._config.start_timeout
-                raise Fault(f"the sandbox did not start within {limit:g} s (sandbox.start_timeout)") from None
-            except SandboxLost as error:
-                raise Fault(f"the sandbox did not start: {error}") from error
+            async with time_limit(
+                self._config.start_timeout, "start_timeout", "the sandbox did not start", SandboxLost
+            ):
+                container = await self._start(stack, blueprint, image, project)
             async with in_background(container.watch_pace()):
                 yield container
 
@@ -104,11 +102,11 @@ class DockerRuntime:
             name=started.main,
             control=started.control,
             workdir=image.workdir,
-            user=image.user,
+            user=image.user or "0",
             env={**blueprint.env, **self._passed.env},
             switch_network=partial(self._switch, started, self._config.network_for_tests(blueprint), bool(project)),
             open_tunnel=partial(self._tunnel, stack, started.main),
-            meter=Meter(await started.control.cores()),
+            meter=Meter(await started.control.count(CORES, 1)),
         )
         if not project:  # Compose has done this for its services.
             for target, source in self._passed.files.items():
@@ -142,7 +140,7 @@ class DockerRuntime:
         networked = [containers[key] for key, model in project.services.items() if "network_mode" not in model]
         for container in networked if self._config.network == "outbound" else ():
             await docker("network", "connect", await self._job.outbound(), container)
-        await compose.start(name)
+        await docker("compose", "--project-name", name, "start")  # This follows the order of `depends_on`.
         shell = attach("exec", "--interactive", "--user=0", "--workdir=/", containers[service], *SHELL)
         control = Control(await stack.enter_async_context(shell))
         await control.ready()
@@ -163,16 +161,7 @@ class DockerRuntime:
         return await stack.enter_async_context(open_tunnel(self._job.new_name(), flags, image.name, host, port))
 
 
-@asynccontextmanager
-async def open_runtime(config: SandboxConfig, *, trust_compose: bool) -> AsyncIterator[DockerRuntime]:
-    await _check_engine()
-    async with open_job() as job:
-        runtime = DockerRuntime(config, job, trust_compose=trust_compose)
-        async with in_background(runtime.watch_disks()):
-            yield runtime
-
-
-async def _check_engine() -> None:
+async def check_engine() -> None:
     linux = sys.platform == "linux"
     if not shutil.which("docker"):
         install = "run `sudo apt-get install docker.io`" if linux else "install Docker Desktop"

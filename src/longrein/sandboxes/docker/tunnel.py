@@ -13,6 +13,7 @@ from longrein.core.errors import Fault
 from longrein.sandboxes.docker import tunnel_endpoint
 from longrein.sandboxes.docker.client import Client, temporary_container
 from longrein.sandboxes.docker.tunnel_endpoint import HEADER
+from longrein.system.background import in_background
 
 
 @asynccontextmanager
@@ -22,12 +23,8 @@ async def open_tunnel(name: str, flags: Sequence[str], image: str, host: str, po
     async with temporary_container(name, *flags, *program) as client:
         if not (line := await client.stdout.readline()).strip().isdigit():
             raise Fault(f"the tunnel did not start; the image for `host` needs python3: {await client.error_output()}")
-        forwarding = asyncio.create_task(_forward(client, host, port))
-        try:
+        async with in_background(_forward(client, host, port)):
             yield int(line)
-        finally:
-            forwarding.cancel()
-            await asyncio.wait([forwarding])
 
 
 async def _forward(client: Client, host: str, port: int) -> None:

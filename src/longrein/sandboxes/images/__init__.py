@@ -3,53 +3,66 @@
 import asyncio
 import json
 import os
+import posixpath
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
-from longrein.sandboxes.images.lookups import Lookups
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipes
 from longrein.sandboxes.images.store import Store
 
 
 @dataclass(frozen=True)
 class Image:
-    root: Path | None
-    """A folder that must not be changed. None for `host` itself."""
-    on_host: bool
-    """Whether the host's system folders belong in it, as they do in `host` and in what is built on that."""
     env: Mapping[str, str]
     workdir: str
     user: str | None = None
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
+    name: str = ""
+    """Its name in a Docker engine's store. The other runtimes use `root`."""
+    root: Path | None = None
+    """A folder or SIF file that must not be changed. It is None for `host` itself."""
+    on_host: bool = False
+    """Whether the host's system folders belong in it, as they do in `host` and in what is built on that."""
 
-    @property
-    def main(self) -> tuple[str, ...]:
-        """What a container would run first."""
-        return self.entrypoint + self.command
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], env: Mapping[str, str], **location: Any) -> Self:
+        """Read the settings of an OCI image config."""
+        entrypoint, command = (tuple(config.get(key) or ()) for key in ("Entrypoint", "Cmd"))
+        return cls(env, config.get("WorkingDir") or "/", config.get("User") or None, entrypoint, command, **location)
 
 
 class Images:
-    """One job's images."""
+    """One job's images. Each is looked up, fetched or built once, and one that failed is not tried again."""
 
     def __init__(self, config: SandboxConfig, scratch: Path) -> None:
         self._config, self._scratch = config, scratch
         self._recipes = Recipes(config, scratch)
         self._store: Store | None = None
-        self._lookups = Lookups(self.find)
+        self._found: dict[str, Image | Fault] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def get(self, blueprint: Blueprint) -> Image:
         """The image, with the blueprint's settings over its own as Docker puts them. Raises Fault with the cause."""
-        image = await self._lookups.get(blueprint)
+        async with self._locks[key := repr(blueprint.image)]:
+            if key not in self._found:
+                try:
+                    self._found[key] = await self.find(blueprint)
+                except Fault as fault:
+                    self._found[key] = fault
+        if isinstance(image := self._found[key], Fault):
+            raise Fault(str(image))
         if blueprint.entrypoint is not None:
             image = replace(image, entrypoint=blueprint.entrypoint, command=())
         return replace(
             image,
             env={**image.env, **blueprint.env},
-            workdir=os.path.normpath(os.path.join(image.workdir, blueprint.workdir or "")),
+            workdir=posixpath.normpath(posixpath.join(image.workdir, blueprint.workdir or "")),
             user=blueprint.user or image.user,
             command=image.command if blueprint.command is None else blueprint.command,
         )
@@ -59,23 +72,15 @@ class Images:
         if isinstance(blueprint.image, str):
             source = self._config.stand_in(blueprint.image)
             if source == HOST:
-                return Image(None, True, {"PATH": PATH, "LANG": "C.UTF-8"}, WORKDIR)
+                return Image({"PATH": PATH, "LANG": "C.UTF-8"}, WORKDIR, on_host=True)
             if os.path.isabs(source) and os.path.isdir(source):
-                return Image(_usable_root(Path(source)), False, {"PATH": PATH}, WORKDIR)
+                return Image({"PATH": PATH}, WORKDIR, root=_usable_root(Path(source)))
         recipe = await asyncio.to_thread(self._recipes.of, blueprint.image)
         self._store = self._store or Store(self._scratch, self._config.passed())
         folder = await self._store.built(recipe, self._config.time_to_build(blueprint))
         settings = json.loads((folder / "config.json").read_text())
         env = dict(entry.partition("=")[::2] for entry in settings.get("Env") or ())
-        return Image(
-            root=folder / "root",
-            on_host=recipe.on_host,
-            env={"PATH": PATH, **env},
-            workdir=settings.get("WorkingDir") or "/",
-            user=settings.get("User") or None,
-            entrypoint=tuple(settings.get("Entrypoint") or ()),
-            command=tuple(settings.get("Cmd") or ()),
-        )
+        return Image.from_config(settings, {"PATH": PATH, **env}, root=folder / "root", on_host=recipe.on_host)
 
 
 def _usable_root(folder: Path) -> Path:

@@ -6,10 +6,8 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from longrein.core.errors import Fault, InputError
-from longrein.system.text_files import read_text
+from longrein.core.errors import Fault
 
 HEREDOCS = "longrein-heredocs"
 """The name of the build context that holds the files which were heredocs."""
@@ -135,14 +133,6 @@ class Rewritten:
 def mode_of(file: str) -> int:
     """The mode to write one of `files` with, since Docker's classic builder has no `COPY --chmod`."""
     return 0o755 if file.endswith(f"/{_SCRIPT}") else 0o644
-
-
-def read(path: Path) -> str:
-    """A Dockerfile's text, however an editor has saved it."""
-    try:
-        return read_text(path, errors="surrogateescape")
-    except InputError as error:
-        raise Fault(str(error)) from None
 
 
 def _instructions(source: str, name: str, escape: str) -> Iterator[_Instruction]:

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from longrein.core.errors import Fault
+from longrein.core.errors import Fault, InputError
 from longrein.core.sandbox import HOST, Dockerfile, SandboxConfig
 from longrein.sandboxes.images import dockerfile, host
+from longrein.system.text_files import read_text
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 WORKDIR = "/app"
@@ -61,12 +62,15 @@ class Recipes:
             file = dockerfile.Rewritten("FROM image", image, {})
             file.images[0] = image  # A name is never read as a Dockerfile's text.
             return self._with_bases(image, file, None, [])
+        except InputError as error:
+            raise Fault(str(error)) from None
         except OSError as error:
             raise Fault(f"cannot read {error.filename}: {error.strerror}") from error
 
     def _of_dockerfile(self, image: Dockerfile) -> Recipe:
         passed = list(self._config.passed().env)
-        rewritten = dockerfile.Rewritten(dockerfile.read(image.path), str(image.path), image.args, passed)
+        source = read_text(image.path, errors="surrogateescape")
+        rewritten = dockerfile.Rewritten(source, str(image.path), image.args, passed)
         options = [f"--build-arg={name}={value}" for name, value in sorted(image.args.items())]
         options += [f"--target={image.target.lower()}"] if image.target else []
         return self._with_bases(str(image.path), rewritten, image.context, options)

@@ -40,7 +40,7 @@ class Store:
         """A folder that holds the image's `root` and `config.json`."""
         folder = self._folder / recipe.key
         if not folder.exists():
-            async with _lock(folder.with_suffix(".lock")):
+            async with AsyncFileLock(folder.with_suffix(".lock"), run_in_executor=False):
                 if not folder.exists():
                     # It gets its name only when it is whole, so a killed build is never taken for an image.
                     partial = folder.with_suffix(".partial")
@@ -56,7 +56,7 @@ class Store:
     async def _build(self, recipe: Recipe, output: Path | None, timeout: float) -> None:
         require_buildah(recipe.name)
         for base in recipe.bases:
-            async with _lock(self._folder / f"{base.key}.base.lock"):
+            async with AsyncFileLock(self._folder / f"{base.key}.base.lock", run_in_executor=False):
                 if base.key not in self._bases:
                     await self._build(base, None, timeout)
                     self._bases.add(base.key)
@@ -127,10 +127,6 @@ class Store:
         finally:
             process.stdin.close()
             await process.wait()
-
-
-def _lock(path: Path) -> AsyncFileLock:
-    return AsyncFileLock(path, run_in_executor=False)
 
 
 def _last_lines(log: Path) -> str:

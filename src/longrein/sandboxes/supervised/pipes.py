@@ -4,9 +4,9 @@ import asyncio
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from longrein.core.output import Output
 from longrein.sandboxes.supervisor import wire
 
 
@@ -31,12 +31,6 @@ class Pipe:
         while (data := self.read_now()) is None:
             await self._wait(writing=False)
         return data
-
-    async def copy_stream(self, outputs: Sequence[Output]) -> None:
-        while data := await self.read():
-            for output in outputs:
-                output.add(data)
-            await outputs[0].pace()
 
     async def write(self, data: bytes) -> None:
         """What a program has ended too early to read is dropped."""
@@ -77,19 +71,15 @@ class Pipe:
 async def open_channel(control: socket.socket, action: str, descriptors: Sequence[int] = ()) -> socket.socket:
     """Open a new channel to the process at the other end of `control`."""
     ours, theirs = socket.socketpair()
-    with theirs:
-        try:
-            while True:
-                try:
-                    wire.send(control, action, [theirs.fileno(), *descriptors])
-                    break
-                except BlockingIOError:
-                    await asyncio.sleep(0.01)
-        except BaseException:
-            ours.close()
-            raise
     ours.setblocking(False)
-    return ours
+    with theirs, ExitStack() as on_failure:
+        on_failure.enter_context(ours)
+        while True:
+            with suppress(BlockingIOError):
+                wire.send(control, action, [theirs.fileno(), *descriptors])
+                on_failure.pop_all()
+                return ours
+            await asyncio.sleep(0.01)
 
 
 async def reply(channel: socket.socket) -> tuple[Any, list[int]]:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,13 +12,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from longrein.core.errors import Fault
-from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost
+from longrein.core.errors import Fault, JobError
+from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost, assigned
+from longrein.sandboxes.commands import time_limit
 from longrein.sandboxes.images import Image, Images, host
 from longrein.sandboxes.outbound import RESOLV_CONF, require_outbound
 from longrein.sandboxes.scratch import remove
 from longrein.sandboxes.supervised.pipes import open_channel
-from longrein.sandboxes.supervised.sandbox import Defaults, SupervisedSandbox
+from longrein.sandboxes.supervised.sandbox import SupervisedSandbox
 from longrein.sandboxes.supervisor.wire import Launch, Launcher
 
 _NETWORK_FILES = {
@@ -77,15 +78,10 @@ class SupervisedRuntime(ABC):
 
     @asynccontextmanager
     async def _started(self, image: Image, network: Network) -> AsyncIterator[SupervisedSandbox]:
-        limit = self._config.start_timeout
         async with AsyncExitStack() as stack:
-            try:
-                async with asyncio.timeout(limit):
-                    sandbox = await self._start(stack, image, network)
-            except TimeoutError:
-                raise Fault(f"the sandbox did not start within {limit:g} s (sandbox.start_timeout)") from None
-            except (OSError, SandboxLost) as error:
-                raise Fault(f"the sandbox did not start: {error}") from error
+            limit = self._config.start_timeout
+            async with time_limit(limit, "start_timeout", "the sandbox did not start", OSError, SandboxLost):
+                sandbox = await self._start(stack, image, network)
             try:
                 yield sandbox
             except SandboxLost:
@@ -109,14 +105,22 @@ class SupervisedRuntime(ABC):
             disk=self._config.disk,
         )
         control = stack.enter_context(await open_channel(self._supervisors, "supervise"))
-        sandbox = SupervisedSandbox(control, Defaults(image.workdir, image.user, {**image.env, **self._passed.env}))
+        sandbox = SupervisedSandbox(control, image.workdir, image.user, {**image.env, **self._passed.env})
         stack.push_async_callback(sandbox.close)
         await sandbox.start(launch, network)
         for target, source in self._passed.files.items() if image.root else ():
             await sandbox.put(source, target)
-        if image.main:
-            await sandbox.run(["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "main", *image.main])
+        if main := image.entrypoint + image.command:
+            await sandbox.run(["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "main", *main])
         return sandbox
+
+
+def require_program(name: str, title: str, install: str) -> str:
+    if sys.platform != "linux":
+        raise JobError(f"{title} needs Linux; set sandbox.kind=docker")
+    if not (program := shutil.which(name)):
+        raise JobError(f"{title} is not installed: run `{install}`")
+    return program
 
 
 def first_program(image: Image) -> list[str]:
@@ -128,6 +132,8 @@ def first_program(image: Image) -> list[str]:
 @asynccontextmanager
 async def open_supervisors() -> AsyncIterator[socket.socket]:
     """Start the server that forks supervisors."""
+    import resource  # Windows has none, and imports this module with the config.
+
     # A sandbox takes about five of our descriptors, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
@@ -135,7 +141,7 @@ async def open_supervisors() -> AsyncIterator[socket.socket]:
         "import sys; sys.path.append(sys.argv[1]); from longrein.sandboxes.supervisor.server import serve; serve()"
     )
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", program, str(Path(__file__).parents[3])]
-    env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    env = assigned(["LD_LIBRARY_PATH"])
     ours, theirs = socket.socketpair()
     with theirs:
         # Its own session keeps Ctrl-C from it: sandboxes end in order, when their episodes are cancelled.

@@ -7,14 +7,14 @@ import posixpath
 import signal
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, Network, SandboxLost
+from longrein.sandboxes.commands import copy_output
 from longrein.sandboxes.outbound import outbound
 from longrein.sandboxes.relay import relay
 from longrein.sandboxes.supervised.pipes import Pipe, open_channel, reply
@@ -25,24 +25,15 @@ REQUEST_TIMEOUT = 60.0
 """For a supervisor's answer. It gets 15 times as long to copy or remove files."""
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """What programs start with."""
-
-    workdir: str
-    user: str | None
-    env: Mapping[str, str]
-
-
 class SupervisedSandbox:
-    def __init__(self, control: socket.socket, defaults: Defaults) -> None:
-        self.workdir = defaults.workdir
+    def __init__(self, control: socket.socket, workdir: str, user: str | None, env: Mapping[str, str]) -> None:
+        self.workdir = workdir
         self.out_of_memory = False
         self.pace = 1.0
         self.fault: str | None = None
         """What has gone wrong that nothing inside can have caused."""
         self.test_network: Network = "none"
-        self._control, self._defaults = control, defaults
+        self._control, self._user, self._env = control, user, env
         self._relays = AsyncExitStack()
         self._outbound: AsyncExitStack | None = None
         self._pid, self._killed = 0, False
@@ -84,9 +75,9 @@ class SupervisedSandbox:
     ) -> Completed:
         both, stdout = Output(max_output), Output(max_output)
         status = None
-        async with self._spawn(self._spec(argv, env, user, "apart")) as process:
+        async with self._spawn(argv, env, user, "apart") as process:
             streams = list(zip(process.outputs, [(both, stdout), (both, stderr or Output(0))], strict=True))
-            tasks = [asyncio.create_task(pipe.copy_stream(outputs)) for pipe, outputs in streams]
+            tasks = [asyncio.create_task(copy_output(pipe.read, *outputs)) for pipe, outputs in streams]
             tasks.append(asyncio.create_task(process.feed(stdin)))
             try:
                 with suppress(TimeoutError):
@@ -102,13 +93,10 @@ class SupervisedSandbox:
                     output.add(rest)
         return Completed(status, both.text(), stdout.text())
 
-    @asynccontextmanager
-    async def spawn(
+    def spawn(
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
-    ) -> AsyncIterator["_Process"]:
-        env = {"TERM": "xterm", **(env or {})} if tty else env
-        async with self._spawn(self._spec(argv, env, user, "tty" if tty else "merged")) as process:
-            yield process
+    ) -> AbstractAsyncContextManager["_Process"]:
+        return self._spawn(argv, {"TERM": "xterm", **(env or {})} if tty else env, user, "tty" if tty else "merged")
 
     async def put(self, source: Path, target: str) -> None:
         try:
@@ -129,7 +117,7 @@ class SupervisedSandbox:
         return None
 
     async def clear(self, paths: Sequence[str], *, make: Sequence[str] = ()) -> None:
-        await self._ask("clear", [[posixpath.join(self.workdir, path) for path in some] for some in (paths, make)])
+        await self._ask("clear", [[posixpath.join(self.workdir, path) for path in group] for group in (paths, make)])
 
     async def expose(self, host: str, port: int) -> int:
         (descriptor,) = await self._ask("listen", "127.0.0.1")
@@ -174,10 +162,6 @@ class SupervisedSandbox:
             asyncio.get_running_loop().remove_reader(self._control)
             self._ended.set()
 
-    def _spec(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None, streams: Any) -> wire.Spawn:
-        env = {**self._defaults.env, **(env or {})}
-        return wire.Spawn(argv=list(argv), env=env, user=user or self._defaults.user, streams=streams)
-
     @asynccontextmanager
     async def _request(self, action: str, request: object, *descriptors: int) -> AsyncIterator[socket.socket]:
         try:
@@ -217,7 +201,10 @@ class SupervisedSandbox:
         return received
 
     @asynccontextmanager
-    async def _spawn(self, spec: wire.Spawn) -> AsyncIterator["_Process"]:
+    async def _spawn(
+        self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None, streams: Any
+    ) -> AsyncIterator["_Process"]:
+        spec = wire.Spawn(argv=list(argv), env={**self._env, **(env or {})}, user=user or self._user, streams=streams)
         async with self._request("spawn", spec) as channel:
             _, descriptors = await self._reply(channel, REQUEST_TIMEOUT)
             process = _Process(self, channel, descriptors, tty=spec["streams"] == "tty")

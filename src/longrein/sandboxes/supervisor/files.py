@@ -10,7 +10,7 @@ def copy_in(source: int, target: str) -> None:
     """Copy the host's file, or the contents of its folder, which the trainer has opened for us."""
     status = os.fstat(source)
     if stat.S_ISREG(status.st_mode):
-        with open(_create(target), "wb") as copy:
+        with open(create(target), "wb") as copy:
             while os.sendfile(copy.fileno(), source, None, 2**30):
                 pass
             os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
@@ -47,11 +47,6 @@ def clear(paths: list[str], make: list[str]) -> None:
             os.chmod(folder, 0o777)
 
 
-def write(path: str, text: str) -> None:
-    with open(_create(path), "wb") as file:
-        file.write(text.encode())
-
-
 def open_plain(path: str) -> int | None:
     """A descriptor for reading a plain file. Opening anything else, such as a pipe, could block."""
     with suppress(OSError, ValueError):
@@ -62,7 +57,7 @@ def open_plain(path: str) -> int | None:
     return None
 
 
-def _create(path: str) -> int:
+def create(path: str) -> int:
     """A new file in place of whatever is there, which may be a link or a pipe."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     _unlink(path)

@@ -17,11 +17,11 @@ from typing import Any
 
 from longrein.sandboxes.supervisor import files, linux, pace, processes, wire
 from longrein.sandboxes.supervisor.program import Program
-from longrein.sandboxes.supervisor.watchdog import LimitExceeded, Watchdog
+from longrein.sandboxes.supervisor.watchdog import SandboxEnded, Watchdog
 
 
 def serve() -> None:
-    """Each socket that arrives on standard input, until that closes, is taken by a supervisor that was forked before."""
+    """Pre-fork server: hand each socket that arrives on standard input to a supervisor, until that input closes."""
     trainer = socket.socket(fileno=0)
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -94,7 +94,7 @@ class Supervisor:
                 if time.monotonic() >= self._watchdog.next_poll:
                     self._poll()
         except Exception as error:
-            cause = str(error) if isinstance(error, LimitExceeded | _Ended | OSError) else repr(error)
+            cause = str(error) if isinstance(error, SandboxEnded | OSError) else repr(error)
         self._end()
         disk_was_full = self._joined and self._watchdog.disk_was_full
         wire.send(
@@ -126,7 +126,8 @@ class Supervisor:
         os.chmod("/dev/shm", 0o1777)
         os.makedirs(self._workdir, exist_ok=True)
         for path, text in launch["files"].items():
-            files.write(path, text)
+            with open(files.create(path), "wb") as file:
+                file.write(text.encode())
 
         self._on(self._control, self._answer)
         wire.send(self._control, {"pid": pid})
@@ -148,10 +149,10 @@ class Supervisor:
                     start_new_session=True,
                 )
             if self._control in select.select([ours, self._control], [], [])[0]:
-                raise _Ended("it was closed")
+                raise SandboxEnded("it was closed")
             line, sender, _, _ = ours.recvmsg(1, socket.CMSG_SPACE(12))
         if not line:
-            raise _Ended(self._launcher.communicate()[1].decode(errors="replace").strip()[-1000:])
+            raise SandboxEnded(self._launcher.communicate()[1].decode(errors="replace").strip()[-1000:])
         return int.from_bytes(sender[0][2][:4], sys.byteorder)
 
     def _end(self) -> None:
@@ -170,7 +171,7 @@ class Supervisor:
     def _answer(self) -> None:
         action, descriptors = wire.receive(self._control)
         if action is None:
-            raise _Ended("it was closed")
+            raise SandboxEnded("it was closed")
         channel = socket.socket(fileno=descriptors[0])
         request = wire.receive(channel)[0]
         if action == "spawn" and request:
@@ -216,7 +217,7 @@ class Supervisor:
     def _reap(self, woken: int) -> None:
         os.read(woken, 4096)
         if self._launcher and self._launcher.poll() is not None:
-            raise _Ended("its first process ended")
+            raise SandboxEnded("its first process ended")
         self._report()
 
     def _report(self) -> None:
@@ -239,7 +240,3 @@ def _act(action: str, request: Any, descriptors: list[int]) -> list[int]:
         case "listen":
             return [socket.create_server((request, 0)).detach()]
     return []
-
-
-class _Ended(Exception):
-    pass

@@ -13,8 +13,8 @@ _FULL, _MIN_FILLER = 2**20, 16 * 2**20
 """A disk with less room than the first is full, and a sandbox that wrote less than the second has not filled it."""
 
 
-class LimitExceeded(Exception):
-    """The sandbox has passed a limit, and must end."""
+class SandboxEnded(Exception):
+    """The sandbox must end: it passed a limit, it was closed, or its first process ended."""
 
 
 class Watchdog:
@@ -37,7 +37,7 @@ class Watchdog:
             table.append(process)
             threads += process.threads
             if threads > self._launch["processes"]:
-                raise LimitExceeded(f"it ran more than {self._launch['processes']} processes (sandbox.processes)")
+                raise SandboxEnded(f"it ran more than {self._launch['processes']} processes (sandbox.processes)")
         self._check_files(table)
         killed = self._check_memory(table)
         self.next_poll = time.monotonic() + INTERVAL
@@ -48,12 +48,10 @@ class Watchdog:
         if self._writes is None or (free := self._free()) > max(_FULL, self._room // 8):
             return
         self.disk_was_full |= free <= _FULL
-        if (free <= _FULL or time.monotonic() >= self.next_poll) and self._filled_disk():
+        due = free <= _FULL or time.monotonic() >= self.next_poll
+        if due and self._written(processes.unlinked(processes.table())) > max(_MIN_FILLER, self._room // 2):
             self.disk_was_full = False
-            raise LimitExceeded("it filled the disk of sandbox.scratch")
-
-    def _filled_disk(self) -> bool:
-        return self._written(processes.unlinked(processes.table())) > max(_MIN_FILLER, self._room // 2)
+            raise SandboxEnded("it filled the disk of sandbox.scratch")
 
     def _free(self) -> int:
         if self._writes is None:
@@ -79,9 +77,9 @@ class Watchdog:
             return
         unlinked = processes.unlinked(table)
         if self._written(unlinked) > self._launch["disk"]:
-            raise LimitExceeded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
+            raise SandboxEnded(f"it wrote more than {self._launch['disk'] >> 20} MiB (sandbox.disk)")
         if unlinked.memory > self._launch["memory"]:
-            raise LimitExceeded(
+            raise SandboxEnded(
                 f"it held more than {self._launch['memory'] >> 20} MiB of shared memory (sandbox.memory)"
             )
         # However many files there are, counting them takes at most a fiftieth of the time.

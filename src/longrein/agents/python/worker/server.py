@@ -1,8 +1,8 @@
 """Imports the agent once, and forks a process for each episode.
 
-The trainer asks for one by sending three sockets: a channel for lines of JSON, a liveness socket, and one for its output. When
-the liveness socket closes, however the trainer ends, the process's group is killed, and its status is written there.
-The first line on the channel is the process's id.
+The trainer asks for one by sending three sockets: a channel for lines of JSON, a liveness socket, and one for output.
+When the liveness socket closes, however the trainer ends, the process's group is killed and its status is written
+to that socket. The first line on the channel is the process's id.
 """
 
 import gc

@@ -1,9 +1,7 @@
-"""The command line with which bwrap makes a sandbox."""
+"""Sandboxes made by bubblewrap, which need neither a daemon nor root, and start in a few milliseconds."""
 
-import asyncio
 import logging
 import os
-import shutil
 import socket
 import subprocess
 from collections.abc import AsyncIterator
@@ -12,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import SandboxConfig
+from longrein.core.sandbox import Runtime, SandboxConfig
+from longrein.sandboxes.commands import check_output
 from longrein.sandboxes.images import Image, Images, host
 from longrein.sandboxes.scratch import open_scratch
-from longrein.sandboxes.supervised.runtime import SupervisedRuntime, first_program, open_supervisors
+from longrein.sandboxes.supervised.runtime import SupervisedRuntime, first_program, open_supervisors, require_program
 from longrein.sandboxes.supervisor.wire import Launcher
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,21 @@ _ISOLATION = (
 )
 _CPUS = "/sys/devices/system/cpu"
 _APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+
+
+class Bubblewrap(SandboxConfig):
+    kind: str = "bubblewrap"
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Runtime]:
+        bwrap = require_program("bwrap", "bubblewrap", "sudo apt-get install bubblewrap")
+        async with open_scratch(self.scratch, "bubblewrap") as scratch, open_supervisors() as supervisors:
+            runtime = BubblewrapRuntime(self, scratch, supervisors, bwrap)
+            try:
+                await runtime.probe()
+            except Fault as error:
+                raise JobError(f"bubblewrap does not work here: {error}\n{_remedy(bwrap)}") from error
+            yield runtime
 
 
 class BubblewrapRuntime(SupervisedRuntime):
@@ -68,33 +82,12 @@ def _overlay(root: Path, folder: Path, target: str) -> list[str]:
 
 async def _copy(root: Path, folder: Path) -> list[str]:
     folder.mkdir()
-    copy = await asyncio.create_subprocess_exec(
-        "cp", "-a", "--reflink=auto", f"{root}/.", folder / "root", stderr=subprocess.PIPE
-    )
     try:
-        _, error_output = await copy.communicate()
-    finally:
-        if copy.returncode is None:
-            copy.kill()
-            await copy.wait()
-    if copy.returncode:
-        raise Fault(f"cannot copy the image: {error_output.decode(errors='replace')[-300:]}")
+        await check_output("cp", "-a", "--reflink=auto", f"{root}/.", folder / "root")
+    except Fault as error:
+        raise Fault(f"cannot copy the image: {error}") from error
     (folder / "root").chmod(0o755)
     return ["--bind", str(folder / "root"), "/"]
-
-
-@asynccontextmanager
-async def open_runtime(config: SandboxConfig) -> AsyncIterator[BubblewrapRuntime]:
-    bwrap = shutil.which("bwrap")
-    if not bwrap:
-        raise JobError("bubblewrap is not installed: run `sudo apt-get install bubblewrap`")
-    async with open_scratch(config.scratch, "bubblewrap") as scratch, open_supervisors() as supervisors:
-        runtime = BubblewrapRuntime(config, scratch, supervisors, bwrap)
-        try:
-            await runtime.probe()
-        except Fault as error:
-            raise JobError(f"bubblewrap does not work here: {error}\n{_remedy(bwrap)}") from error
-        yield runtime
 
 
 def _remedy(bwrap: str) -> str:
