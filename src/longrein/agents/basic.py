@@ -25,7 +25,7 @@ _FENCED_SYSTEM = (
 class Basic(Reprompting, Agent):
     kind: str = "basic"
     tool_style: Literal["auto", "native", "fenced"] = "auto"
-    """Tool calls, or the first `bash` block of each reply. `auto` takes tool calls if the model's template has them."""
+    """Whether the model acts by tool calls or by a `bash` code block. `auto` uses tool calls if its template can."""
 
     needs_sandbox: ClassVar[bool] = False
 

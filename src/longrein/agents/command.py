@@ -34,11 +34,11 @@ class Command(Inside):
     """A program and its arguments, or a line for `sh`. It runs once for each user message, which it gets on standard
     input. Its standard output is the reply."""
     files: Annotated[dict[str, LocalPath], BeforeValidator(_by_target)] = {}
-    """Files and folders to copy in: a list, for the working folder, or each path inside with its source."""
+    """Files and folders to copy in: a list for the working folder, or a map from each path inside to its source."""
     setup: Argv | None = None
-    """Runs before the first message. If it fails, the episode is void."""
+    """A command that runs once, before the first message. If it fails, the episode is void."""
     env: Variables = []
-    """Variables for both commands: NAME passes ours on, NAME=value sets one."""
+    """Environment variables for both commands. NAME passes on the trainer's value, and NAME=value sets one."""
 
     @asynccontextmanager
     async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:

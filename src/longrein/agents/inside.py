@@ -20,7 +20,7 @@ _MAX_ERROR_CHARS = 2000
 
 @dataclass(frozen=True)
 class Placement:
-    """A sandbox, and the episode's addresses as they are there."""
+    """The agent's sandbox, with the URLs by which it reaches the gateway and the tools from inside."""
 
     sandbox: Sandbox
     endpoint: Endpoint
@@ -38,7 +38,7 @@ class Inside(Agent, ABC):
 
     @asynccontextmanager
     async def _place(self, world: World, endpoint: Endpoint, tools: Sequence[Tool]) -> AsyncIterator[Placement]:
-        """The World's sandbox, or an empty one if it has none. `tools` are served there over MCP."""
+        """Use the World's sandbox, or start an empty one if it has none, and serve `tools` there over MCP."""
         async with AsyncExitStack() as stack:
             sandbox, mcp_url = world.sandbox, None
             if sandbox is None:

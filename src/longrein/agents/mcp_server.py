@@ -20,7 +20,7 @@ _MAX_REQUEST = 4 * 1024**2
 
 @asynccontextmanager
 async def serve_tools(tools: Sequence[Tool], timeout: float) -> AsyncIterator[str]:
-    """Gives the URL. The SDK would hand a tool's own failure to the agent, so the first is raised on leaving."""
+    """Yield the server's URL. The SDK would pass a tool's exception to the agent, so the first is raised on exit."""
     by_name, failures = {tool.name: tool for tool in tools}, list[Exception]()
 
     async def list_tools(context: object, request: object) -> types.ListToolsResult:
@@ -56,7 +56,7 @@ async def serve_tools(tools: Sequence[Tool], timeout: float) -> AsyncIterator[st
 
 
 async def _run(manager: StreamableHTTPSessionManager, started: asyncio.Event) -> None:
-    """In a task of its own, or its task group would wrap the episode's errors."""
+    """This runs in a task of its own, since otherwise its task group would wrap the episode's errors."""
     async with manager.run():
         started.set()
         await asyncio.Future()

@@ -16,7 +16,7 @@ _OPEN_FENCE = re.compile(r"```(?:bash|sh|shell)\b")
 
 class Reprompting(Settings):
     parse_retries: NonNegativeInt = 0
-    """How often in a turn the model is told that its tool call did not parse, and may write it again."""
+    """How many times in one turn the model is told that its tool call did not parse, and may write it again."""
 
     def reprompting(self, answer: Conversation, *, fenced: bool = False) -> Conversation:
         async def with_retries(message: str) -> str:

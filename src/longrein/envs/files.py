@@ -13,7 +13,7 @@ from longrein.system.yaml_text import for_type, invalid, load
 
 
 class ExternalSchema(BaseModel):
-    """Part of a file whose format others define. Keys that we have no use for are let through."""
+    """A schema for a file format that others define. Keys that we do not use are ignored."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 

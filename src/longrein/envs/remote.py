@@ -1,4 +1,4 @@
-"""Rows that an app of the user's own plays and grades elsewhere."""
+"""Tasks that the user's own app runs and grades elsewhere. Each row of a file is one task."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class Payload(Task):
 class Remote(Environment[Any]):
     kind: str = "remote"
     train: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
-    """A Parquet, JSON(L) or CSV file, or several. Each row is sent as it is."""
+    """The rows to train on: one or more Parquet, JSON(L) or CSV files. Each row is sent to the app as it is."""
     val: Annotated[tuple[LocalPath, ...], BeforeValidator(as_list)] = ()
     """The held-out rows, in the same forms."""
 

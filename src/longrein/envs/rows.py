@@ -18,13 +18,13 @@ class Row:
     place: str
     """The file and the line, for messages."""
     cells: dict[str, Any]
-    """By column. An empty cell is absent."""
+    """The values by normalised column name, without the empty ones."""
     record: dict[str, Any]
-    """As the file has it."""
+    """The row exactly as the file has it."""
 
 
 def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
-    """The rows of a list in which at least one of the columns `keys` tells the tasks apart, if any is given."""
+    """Read a list of tasks. If `keys` are given, the file must have at least one of these columns."""
     match path.suffix.lower():
         case ".parquet" | ".pq":
             records = _parquet(path)
@@ -84,7 +84,7 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """One array, or one value after another: files of either kind go by either suffix."""
+    """Read one array, or one value after another, since both kinds of file occur under both suffixes."""
     text = read_text(path)
     decoder, value_start = json.JSONDecoder(), re.compile(r"\S")
     line, counted, end = 1, 0, 0

@@ -33,7 +33,7 @@ class Selection(TaskFilters):
 
 
 def load_selected(env: Environment[Any], split: Split) -> list[Task | Broken]:
-    """What `load` gives, checked, and with the filters applied whatever the environment's kind."""
+    """Load a split's tasks, check them, and apply the filters, whatever the environment's kind."""
     tasks = checked_tasks(env.load(split), f"env.kind: {env.kind}: load({split!r})")
     if isinstance(env, Selection) or not tasks:
         return tasks
@@ -50,7 +50,7 @@ def filters_of(env: Environment[Any]) -> TaskFilters:
 
 
 def first_few(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+    """List the first few names for a message, and count the rest."""
     return ", ".join(names[:_MAX_NAMES]) + (f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else "")
 
 

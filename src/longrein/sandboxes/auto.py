@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 
 
 class Auto(SandboxConfig):
-    """Bubblewrap, which starts fastest; else Docker; else Apptainer."""
+    """The first kind that works: bubblewrap, which starts fastest, then Docker, then Apptainer."""
 
     kind: str = "auto"
 
     def candidates(self) -> Iterator[SandboxConfig]:
-        """These settings, as each kind that this operating system can have."""
+        """Return these settings as each kind that this operating system supports, in order of choice."""
         shared = {key: getattr(self, key) for key in self.model_fields_set - {"kind"}}
         kinds = (Bubblewrap, Docker, Apptainer) if sys.platform == "linux" else (Docker,)
         return (kind(**shared) for kind in kinds)
@@ -36,7 +36,7 @@ class Auto(SandboxConfig):
                     refusals.append(f"{candidate.kind}: {error}")
                     continue
                 for refusal in refusals:
-                    log.info("Passed over %s", refusal)
+                    log.info("Skipped a kind of sandbox that does not work here, %s", refusal)
                 log.info("Sandboxes run on %s", candidate.kind)
                 yield runtime
                 return

@@ -1,4 +1,4 @@
-"""A job's scratch folder, and the sweep of those that dead jobs left.
+"""A job's scratch folder, and the removal of those that dead jobs left.
 
 A job holds a lock on its folder for as long as it lives. The kernel drops the lock however the job ends, so a folder
 that can be locked belongs to nobody.
@@ -38,7 +38,7 @@ async def open_scratch(parent: Path | None, kind: str) -> AsyncIterator[Path]:
     try:
         for other in parent.glob(f"{prefix}*-run"):
             if abandoned := _abandoned(other):
-                log.info("Removing what a dead job left: %s", other)
+                log.info("Removing %s, which a killed job left behind.", other)
                 await _clear(other, abandoned)
         yield folder
     finally:

@@ -49,7 +49,7 @@ kill -"$signal" "$shell"; kill -KILL -- $victims; kill -CONT "$shell"
 """
 
 _INTERRUPT_TIMEOUT = 3.0
-"""How long a shell may take to obey, before it is replaced."""
+"""How long a shell may take to stop a command, before it is replaced."""
 
 
 class Shell:
@@ -126,7 +126,7 @@ class _Bash:
                 status = await process.wait()
                 self.gone = True
                 feeding.cancel()
-                await asyncio.wait([listening], timeout=0.2)  # Its last words, unless a job holds the pipe open.
+                await asyncio.wait([listening], timeout=0.2)  # Its last output, unless a job holds the pipe open.
                 self._settle(status)
         except Exception as error:
             if not self.status.done():

@@ -39,17 +39,17 @@ _MAX_EVENTS = 2**20
 class Opencode(Inside):
     kind: str = "opencode"
     version: Annotated[str, Field(pattern=r"^\d[\w.-]*$")] = release.VERSION
-    """The npm release. No other than the default has been tried."""
+    """The npm release of opencode. longrein was tested only with the default."""
     binary: LocalPath | None = None
-    """A Linux build of your own, in place of the release. Its search tools then need `rg` in the image."""
+    """Your own Linux build, to use in place of the release. Its search tools then need `rg` in the image."""
     subagents: bool = False
-    """Whether it has the tool `task`. A subagent's calls are trained."""
+    """Whether opencode may start subagents, with its tool `task`. Their calls are trained on too."""
     compaction: bool = False
-    """Whether it summarises its history when the context is nearly full. The summary is trained."""
+    """Whether opencode summarises its history when the context is nearly full. The summary is trained on too."""
     config: dict[str, Any] = {}
-    """More of opencode's own config. It is merged over ours."""
+    """Further settings in opencode's own config format. They override longrein's."""
     env: Variables = []
-    """Variables for it: NAME passes ours on, NAME=value sets one."""
+    """Environment variables for opencode. NAME passes on the trainer's value, and NAME=value sets one."""
 
     @asynccontextmanager
     async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:
@@ -85,7 +85,7 @@ class Opencode(Inside):
         return tool.name in self.tools and tool.name != "bash" if self.tools else not tool.is_shell
 
     def _programs(self, machine: str) -> dict[str, Path]:
-        """By their paths inside."""
+        """Map each path in the sandbox to the program to copy there."""
         if self.binary:
             return {_PROGRAM: self.binary}
         opencode, ripgrep = release.fetch(self.version, machine)
@@ -154,7 +154,7 @@ def _merged(base: Any, over: Any) -> Any:
 
 
 def _reply(done: Completed) -> str:
-    """The text of the last step. opencode ends with status 1 after any error, even one that it recovered from."""
+    """Return the last step's text. opencode ends with status 1 after any error, even one that it recovered from."""
     texts: list[str] = []
     error, finished = None, False
     for line in done.stdout.split("\n"):

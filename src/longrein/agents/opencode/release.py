@@ -1,4 +1,4 @@
-"""The programs of an opencode release, from npm's registry into the cache. It takes neither Node nor npm."""
+"""Downloading an opencode release from npm's registry into the cache, without Node or npm."""
 
 import base64
 import hashlib

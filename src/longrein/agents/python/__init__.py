@@ -19,9 +19,9 @@ from longrein.core.world import Tool, World
 
 class InWorker(Agent, ABC):
     python: PathOrName | None = None
-    """The interpreter, 3.10 or later. By default longrein's own. It needs none of longrein's packages."""
+    """The Python that runs the agent, 3.10 or later; by default longrein's own. It needs none of our packages."""
     options: dict[str, Any] = {}
-    """Handed to the agent."""
+    """Options that are passed to the agent as they are."""
 
     needs_sandbox: ClassVar[bool] = False
     pip_packages: ClassVar[str] = ""
@@ -30,7 +30,7 @@ class InWorker(Agent, ABC):
 
     @abstractmethod
     def _function(self) -> str:
-        """As `file.py:name` or `module:name`."""
+        """Name the agent's function, as `file.py:name` or `module:name`."""
 
     def _tools(self, world: World) -> Sequence[Tool]:
         return pick_tools(world.tools, self.tools)
@@ -62,7 +62,7 @@ def _function(value: Any) -> Any:
 class Python(InWorker):
     kind: str = "python"
     function: Annotated[str, BeforeValidator(_function)]
-    """`file.py:name` or `package.module:name`. It takes a user's message and the session, and gives the reply."""
+    """The agent, as `file.py:name` or `package.module:name`. Given a message and the session, it replies."""
 
     def _function(self) -> str:
         return self.function

@@ -29,7 +29,7 @@ importlib.import_module("longrein_worker.server").serve(int(sys.argv[2]), sys.ar
 """
 _PACKAGE = Path(__file__).with_name("worker") / "__init__.py"
 _NO_ENDPOINT = Endpoint("unset://make-the-client-inside-your-function/v1", "policy", native_tools=True)
-"""A client that is made on import would else call the real API, with the user's own key."""
+"""A client that is made on import would otherwise call the real API, with the user's own key."""
 _IMPORT_TIMEOUT = 300
 _MAX_LINE = 64 * 1024**2
 _MAX_ERROR_CHARS = 2000
@@ -89,7 +89,7 @@ class Workers:
     async def start(
         self, endpoint: Endpoint, tools: Sequence[Tool], timeout: float, settings: Mapping[str, Any]
     ) -> AsyncIterator[Conversation]:
-        """A fresh process. Leaving the context kills it and its process group."""
+        """Fork a fresh process. Leaving the context kills it and its process group."""
         with ExitStack() as stack:
             ends = [stack.enter_context(end) for end in self._fork()]
             channel, liveness, (output, _) = [await _connect(end, stack) for end in ends]
@@ -125,7 +125,7 @@ async def _connect(end: socket.socket, stack: ExitStack) -> _Stream:
 
 
 class _Process:
-    """Without Linux's /proc, its pace stays 1."""
+    """Measures the share of the CPU that an agent's process gets. Without Linux's /proc, its pace stays 1."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._meter, self._pace = pid, Meter(os.cpu_count() or 1), 1.0

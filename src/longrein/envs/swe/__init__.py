@@ -49,15 +49,15 @@ class Swe(Environment[Any], Selection):
     val: Sources = ()
     """The held-out instances, in the same forms."""
     image: Annotated[tuple[Template, ...], BeforeValidator(as_list)] = ()
-    """Where images are: templates over {instance_id}, or folders. By default a row's own, or else the published one."""
+    """Names with {instance_id} in them, or folders of images. The default is the row's or the published image."""
     workspace: Annotated[str, Field(pattern="^/.")] = "/testbed"
-    """Where an image has its repository."""
+    """The folder in which an image has its repository."""
     prompt: Annotated[str, containing("{problem_statement}")] = _PROMPT
-    """The task's text, over {workspace_path} and {problem_statement}. `agent.prompts` may use both too."""
+    """The template of the task's text, with {workspace_path} and {problem_statement}. `agent.prompts` may use both."""
     test_timeout: Seconds = 1800
-    """The time for the tests."""
+    """The time limit for the tests, in seconds."""
     grade: bool = True
-    """With false, patches are stored and no test runs. The verdict is `skipped`, and the reward null."""
+    """Whether to run the tests. If false, patches are only stored, with the verdict `skipped` and a null reward."""
 
     def load(self, split: Split) -> Sequence[Instance | Broken]:
         sources = self.train if split == "train" else self.val

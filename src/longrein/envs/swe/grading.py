@@ -87,7 +87,7 @@ def _spec(instance: Instance, changed: Sequence[str]) -> Any:
 
 
 def _read(spec: Any, output: str) -> tuple[bool, dict[str, str]]:
-    """Whether the instance is resolved, and how each test that decides it went. No test if the log tells of none."""
+    """Return whether the instance is resolved, and each deciding test's status. A log without results gives none."""
     with tempfile.NamedTemporaryFile("w", errors="replace") as file:
         file.write(output)
         file.flush()

@@ -38,7 +38,7 @@ Template = Annotated[str, BeforeValidator(_template)]
 
 
 async def find_image(instance: Instance, templates: Sequence[str], workspace: str, runtime: Runtime) -> Blueprint:
-    """The first that works. A runtime remembers what it has tried, so asking again is quick."""
+    """Return the first image that works. A runtime remembers what it has tried, so asking again is quick."""
     tried = []
     for name in dict.fromkeys(_names(instance, templates)):
         if os.path.isabs(name) and not os.path.exists(name):
@@ -71,7 +71,7 @@ def _names(instance: Instance, templates: Sequence[str]) -> Iterator[str]:
 
 
 def _in_folder(folder: str, spellings: Sequence[str]) -> list[str]:
-    """Whatever stands around the id, as long as it does not make it another id."""
+    """Find the entries whose names contain the id, but not as part of a longer id."""
     pattern = re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, spellings))})(?![a-z0-9])")
     found = sorted(name for name in os.listdir(folder) if pattern.search(name.lower()))
     return [f"{folder}/{name}" for name in found] or [f"{folder}/*{spelling}*" for spelling in spellings]

@@ -15,11 +15,11 @@ _RUNNER = (
 )
 """What a test runner loads or reads by its name alone."""
 _TOP = "test testing test-data pytest pytest.py _pytest pluggy pluggy.py py py.py unittest unittest.py"
-"""At the top: folders of tests, and what would be imported in place of the runner."""
+"""At a repository's top level, these are folders of tests, or what would be imported in place of the runner."""
 
 
 def changed_files(patch: str) -> list[str]:
-    """For a dataset's patches. git itself reads an agent's."""
+    """List the files that a dataset's patch changes. An agent's patch is read by git itself."""
     names = [_unquoted(side)[2:] if side else _unquoted(moved or same) for side, moved, same in _NAME.findall(patch)]
     return list(dict.fromkeys(names))
 

@@ -24,7 +24,7 @@ _SPHINX = "$(command -v tox >/dev/null && echo tox --current-env -epy39 -v -- ||
 class Repository:
     command: str = "pytest -rA"
     parser: str = "parse_log_pytest"
-    """Its name in swebench."""
+    """The name of its log parser in swebench."""
     in_gym: bool = False
     activate: str = ""
     """Sets variables, for the agent and for the tests."""

@@ -33,7 +33,7 @@ class Workspace:
         self.sandbox = sandbox
 
     async def take_patch(self) -> str:
-        """All that differs from the start, but for what git ignores."""
+        """Return a patch of all that has changed since the start, except what git ignores."""
         for form in ("text", "binary"):  # a file in another encoding than UTF-8 needs the second
             await self.run_script("take", form)
             if (data := await self.sandbox.get(_PATCH, max_bytes=MAX_PATCH)) is None:

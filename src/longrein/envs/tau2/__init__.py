@@ -42,7 +42,7 @@ DomainName = Literal["airline", "retail", "telecom", "telecom-workflow"]
 
 
 def _warn_of_outdated(tasks: Sequence["Scenario | Broken"], consequence: str) -> list[str]:
-    """Gives their ids."""
+    """Warn about tasks whose answers are known to be wrong, and return their ids."""
     if ids := [task.id for task in tasks if not isinstance(task, Broken) and task.is_outdated]:
         log.warning(
             f"{consequence} these tasks, whose answers Sierra corrected in tau2-bench 1.0.0: %s. "
@@ -54,7 +54,7 @@ def _warn_of_outdated(tasks: Sequence["Scenario | Broken"], consequence: str) ->
 
 class User(AuxiliaryModel):
     prompt: Annotated[str, containing("{scenario}")] = "{guidelines}\n\n<scenario>\n{scenario}\n</scenario>"
-    """Its system prompt, over tau2's {guidelines} and the task's {scenario}."""
+    """The template of the user simulator's system prompt, with tau2's {guidelines} and the task's {scenario}."""
 
 
 class Tau2(Environment[Any], Selection):
@@ -70,17 +70,17 @@ class Tau2(Environment[Any], Selection):
     val: Sources = ()
     """The held-out tasks, in the same forms."""
     user: User = User()
-    """The model that plays the customer."""
+    """The user simulator: the model that plays the customer."""
     judge: AuxiliaryModel | None = None
-    """The model for NL_ASSERTION, with the keys of `user` but `prompt`."""
+    """The LLM judge that checks NL_ASSERTION. It has the same keys as `user`, except `prompt`."""
     max_turns: PositiveInt = 50
-    """Exchanges with the user."""
+    """The most replies that the agent may give to the user."""
     max_errors: PositiveInt = 10
-    """Failed tool calls that end the conversation."""
+    """The number of failed tool calls at which the conversation ends."""
     markup_penalty: NonNegativeFloat = 0.0
-    """Taken off the reward if a reply to the user holds the markup of a tool call."""
+    """A penalty that is subtracted from the reward if a reply to the user contains the markup of a tool call."""
     end_on_markup: bool = False
-    """Whether such a reply ends the conversation, which then scores 0."""
+    """Whether a reply with such markup ends the conversation, which then scores 0."""
 
     needs_sandbox: ClassVar[bool] = False
     _clients: Mapping[str, AuxiliaryClient] = PrivateAttr(default={})
@@ -115,7 +115,7 @@ class Tau2(Environment[Any], Selection):
 
         if "_task" not in payload or not (task := scenario_from(payload["_task"], self.domain, "_task")):
             return None
-        # The task travels, and the tools, policy and database that go with it do not.
+        # The payload holds the task, but not the tools, policy and database that go with it.
         own = task.installed_release
         if isinstance(payload["_task"], dict) and (sent := payload["_task"].get("release", own)) != own:
             return Broken(task.id, f"the trainer has {sent} and the worker {own}; install the same tau2 on both")

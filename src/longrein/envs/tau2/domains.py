@@ -15,7 +15,7 @@ from longrein.core.errors import InputError
 from longrein.envs.tau2.tables import Table, copied, fingerprint, fork
 from longrein.envs.tau2.versions import release_of
 
-logger.disable("tau2")  # it speaks as it is imported
+logger.disable("tau2")  # tau2 logs when it is imported
 os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing tau2 may download a price list
 
 from tau2.data_model.message import ToolCall  # noqa: E402
@@ -53,7 +53,7 @@ class Domain:
 
     @cached_property
     def base(self) -> Any:
-        """tau2's Environment. Nothing ever acts on this one."""
+        """The tau2 Environment from which each episode's state is copied. It is never changed."""
         base = self.build()
         gc.collect()
         gc.freeze()  # or each full collection would walk the database, and hold up the gateway for 0.2 s
@@ -111,7 +111,7 @@ class State:
         return str(answer.content)
 
     def replay(self, actions: Sequence[Any]) -> None:
-        """As tau2 makes the state to compare with: an action may fail, and the two sides are not synchronised."""
+        """Build the expected state as tau2 does: an action may fail, and the two sides are not synchronised."""
         for action in actions:
             try:
                 self._env.make_tool_call(action.name, action.requestor, **copied(action.arguments))

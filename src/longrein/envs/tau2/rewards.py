@@ -12,7 +12,7 @@ from longrein.envs.tau2.domains import State, domain_named
 from longrein.envs.tau2.scenarios import Scenario
 
 Failures = Mapping[str, Sequence[str]]
-"""For each part of the reward basis, what it found wanting."""
+"""The failed checks for each part of the reward basis."""
 
 _JUDGE = (
     "You check the work of a customer service agent. You get a conversation and a claim about it, as JSON. "
@@ -21,7 +21,7 @@ _JUDGE = (
 
 
 def check(scenario: Scenario, state: State, replies: Sequence[str]) -> Failures:
-    """All but NL_ASSERTION. Only the agent's own replies can tell the customer a fact."""
+    """Run every check except NL_ASSERTION. Only the agent's own replies can tell the customer a fact."""
     if not (criteria := scenario.spec.evaluation_criteria):
         return {}
     told = [reply.lower().replace(",", "") for reply in replies]
@@ -51,7 +51,7 @@ def _holds(state: State, assertion: object) -> bool:
 
 
 async def judge(client: AuxiliaryClient, claims: Sequence[str], conversation: Sequence[Message]) -> list[str]:
-    """The claims that the judge does not confirm."""
+    """Return the claims that the LLM judge does not confirm."""
     unmet = []
     for claim in claims:
         case = json.dumps({"conversation": conversation, "claim": claim}, ensure_ascii=False)

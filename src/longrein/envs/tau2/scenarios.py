@@ -81,7 +81,7 @@ def read_scenarios(source: str, domains: Sequence[str]) -> Iterator[Scenario | B
 
 
 def scenario_from(cells: Any, domains: Sequence[str], place: str, version: str = "") -> Scenario | None:
-    """None if it belongs to a domain that was not asked for."""
+    """Parse one task. Return None if it belongs to a domain that was not asked for."""
     try:
         cells = json.loads(cells) if isinstance(cells, str) else cells
     except ValueError as error:
@@ -89,7 +89,7 @@ def scenario_from(cells: Any, domains: Sequence[str], place: str, version: str =
     named = {**cells, "id": str(cells.get("id", Path(place).name))} if isinstance(cells, Mapping) else cells
     spec = validate(Spec, named, place)
     if spec.initial_state and spec.initial_state.message_history:
-        raise InputError(f"{place}: initial_state.message_history: an agent cannot be given a past that is not its own")
+        raise InputError(f"{place}: initial_state.message_history: an agent cannot be given turns that it did not take")
     own = str(cells.get("domain") or getattr(spec.user_scenario.instructions, "domain", "")).strip().lower()
     fitting = [domain for domain in domains if own not in _KNOWN or domain.startswith(own)]
     if len(fitting) > 1:

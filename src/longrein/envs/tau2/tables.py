@@ -1,4 +1,4 @@
-"""Databases that are copied a record at a time. Copying or hashing a whole one takes tenths of a second."""
+"""Copy-on-write databases, since copying or hashing a whole one takes tenths of a second."""
 
 import json
 import pickle
@@ -42,7 +42,7 @@ def fork(base: BaseModel) -> BaseModel:
 
 
 def fingerprint(forked: BaseModel) -> dict[str, str]:
-    """Two forks of one base have the same, exactly if tau2 would give them the same hash."""
+    """Two forks of one base have the same fingerprint exactly if tau2 would give them the same hash."""
     parts: dict[str, str] = {}
     for name, value in forked:
         changes = value.changes() if isinstance(value, Table) else {"": _text(value)}
@@ -51,7 +51,7 @@ def fingerprint(forked: BaseModel) -> dict[str, str]:
 
 
 def copied(value: T) -> T:
-    """Several times as fast as deepcopy."""
+    """Make a deep copy through pickle, which is several times as fast as `deepcopy`."""
     return cast(T, pickle.loads(pickle.dumps(value)))
 
 

@@ -1,4 +1,4 @@
-"""Who the agent talks to: a model, or the script that goes with the reference solution."""
+"""The user whom the agent talks to: a user simulator, or the script that goes with the reference solution."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -14,14 +14,14 @@ from longrein.envs.tau2.scenarios import Scenario
 
 STOP_TOKENS = re.compile("###(STOP|TRANSFER|OUT-OF-SCOPE)###")
 _MAX_CALLS = 20
-"""Of the customer's model, before it must say something."""
+"""The most calls of the simulator's model before it must say something."""
 
 CallTool = Callable[[str, Mapping[str, Any]], Awaitable[str]]
 """Calls one of the customer's own tools."""
 
 
 class UserSimulator:
-    """To its model, the agent is the user. It hears only what the agent says to it."""
+    """A model that plays the customer. In its chat the agent has the role `user`, and only its replies appear."""
 
     def __init__(self, client: AuxiliaryClient, prompt: str, tools: Sequence[Tool]) -> None:
         self._client, self._tools = client, tools
@@ -44,7 +44,7 @@ class UserSimulator:
 
 
 class ScriptedUser:
-    """States its case, takes its own part of the task's actions when it is asked to, and leaves."""
+    """A customer who states the request, takes the user's share of the task's actions when asked, and leaves."""
 
     def __init__(self, scenario: Scenario) -> None:
         instructions, criteria = scenario.spec.user_scenario.instructions, scenario.spec.evaluation_criteria

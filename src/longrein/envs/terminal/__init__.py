@@ -51,21 +51,21 @@ class Terminal(Environment[Any], Selection):
     val: Sources = ()
     """The held-out tasks, in the same forms."""
     root: LocalPath | None = None
-    """What the paths in a list are relative to. By default the list's own folder."""
+    """The folder that the paths in a list are relative to. The default is the list's own folder."""
     difficulty: Names = ()
     """Take only the tasks of these difficulties."""
     tags: Names = ()
     """Take only the tasks that have one of these tags."""
     reward: Reward = "task"
-    """`task`: as the task's format scores it. `share`: the share of tests passed. `all_or_nothing`: 1 or 0."""
+    """`task` is the task's own score, `share` is the share of tests that pass, and `all_or_nothing` is 1 or 0."""
     reward_key: str | None = None
-    """The key of a Harbor task's `reward.json` that counts. By default `reward`, or the only one."""
+    """The key of a Harbor task's `reward.json` to read. The default is `reward`, or the file's only key."""
     pass_bonus: NonNegativeFloat = 0
-    """Added to the reward when every test passes."""
+    """A bonus that is added to the reward when every test passes."""
     test_timeout: Seconds | None = None
-    """The time for the tests. By default each task's own limit."""
+    """The time limit for the tests, in seconds. The default is each task's own limit."""
     host_variables: Names = ()
-    """The host's variables that task.toml and compose files may read. They see no others."""
+    """The host's environment variables that task.toml and compose files may read. They see no others."""
 
     def load(self, split: Split) -> Sequence[TerminalTask | Broken]:
         sources = self.train if split == "train" else self.val

@@ -104,7 +104,7 @@ class Container:
 
 
 def read_compose(path: Path, name: str, variables: Mapping[str, str], base: Blueprint | None = None) -> Container:
-    """The service `name`. Given `base`, the file only adds to that, and need not have the service."""
+    """Read the service `name`. Given `base`, the file only adds to that, and need not have the service."""
     variables = {**_read_env_file(path.parent / ".env", required=False), **variables}
     file = validate(ComposeFile, interpolate(read_yaml(path), variables, path), path)
     if name not in file.services and base is None:

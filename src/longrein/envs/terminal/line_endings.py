@@ -16,7 +16,7 @@ _HEAD = 4096
 
 
 def repair(script: Path) -> bytes:
-    """With no byte order mark and with Unix line ends. It may hold any bytes, unless it is UTF-16."""
+    """Return the script with Unix line ends and no byte order mark. Unless it is UTF-16, it may hold any bytes."""
     data = read_bytes(script)
     if data.startswith(_UTF16) or b"\n" not in data:
         return read_text(script).encode()
@@ -24,12 +24,12 @@ def repair(script: Path) -> bytes:
 
 
 def needs_repair(path: Path) -> bool:
-    """By its first line. One that has CRLF only further down may mean it, as in a here-document."""
+    """The first line decides. A file that has CRLF only further down may mean it, as in a here-document."""
     return _from_windows(_head(path).partition(b"\n")[0])
 
 
 def scripts_to_repair(sources: Iterable[Path]) -> list[Path]:
-    """Among these files and in these folders. A script is named as a shell's, or begins with `#!`."""
+    """Search these files and folders. A script has a shell's suffix, or begins with `#!`."""
     suspects = (path for path in _files(sources) if path.suffix in _SCRIPT and needs_repair(path))
     return [path for path in suspects if path.suffix in _SHELL or _head(path).lstrip(codecs.BOM_UTF8)[:2] == b"#!"]
 
@@ -49,7 +49,7 @@ def _files(sources: Iterable[Path]) -> Iterator[Path]:
 
 
 def _head(path: Path) -> bytes:
-    """Empty for what cannot be read. Copying or building it says why."""
+    """Return nothing for a file that cannot be read. Copying or building it later reports the cause."""
     with suppress(OSError, InputError):
         return read_bytes(path, _HEAD) if path.is_file() else b""
     return b""

@@ -128,13 +128,13 @@ class TerminalTask(Task):
     tests: Tests
     solution: Solution | tuple[Keystrokes, ...] | None
     timeout: float | None = None
-    """The agent's time."""
+    """The agent's time limit."""
     user: str | None = None
-    """The agent's. All else runs as the image's user, unless it has its own."""
+    """The user that the agent runs as. All else runs as the image's user, unless it has its own."""
     files: tuple[Copy, ...] = ()
-    """Put in before the agent starts."""
+    """These are copied in before the agent starts."""
     folders: tuple[str, ...] = ()
-    """Made before the agent starts, for anyone to write in."""
+    """These are created before the agent starts, and every user may write in them."""
     interactive: bool = False
     """Whether its shells read the start-up files, as those in a terminal do."""
     warm_up: float = 0

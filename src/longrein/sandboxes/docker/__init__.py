@@ -17,7 +17,7 @@ class Docker(SandboxConfig):
 
     kind: str = "docker"
     trust_compose: bool = False
-    """Whether compose files may open the engine's machine to an agent: `privileged`, its folders, its network."""
+    """Whether compose files may give an agent access to the Docker host, as by `privileged`, mounts or its network."""
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Runtime]:

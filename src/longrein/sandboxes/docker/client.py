@@ -13,7 +13,7 @@ from typing import IO
 from longrein.core.errors import Fault
 
 REQUEST_TIMEOUT = 60
-"""How long the engine may take over a small thing."""
+"""The seconds that the engine may take to answer a small request."""
 
 
 class Client:
@@ -24,7 +24,7 @@ class Client:
         self.process, self.stdout, self.stderr = process, process.stdout, process.stderr
 
     async def write(self, data: bytes) -> None:
-        """What it has ended too early to read is dropped."""
+        """Write to its standard input. If it has already ended, the data is dropped."""
         assert self.process.stdin
         if not self.process.stdin.is_closing():
             self.process.stdin.write(data)
@@ -40,7 +40,7 @@ class Client:
         self.close_stdin()
 
     async def error_output(self) -> str:
-        """What it says as it fails."""
+        """Wait for it to end, and return the end of its output."""
         self.close_stdin()
         return _tail(b"".join(await asyncio.gather(self.stdout.read(), self.stderr.read())))
 
@@ -81,7 +81,7 @@ async def attach(
 async def docker(
     *arguments: str, stdin: bytes | IO[bytes] = b"", env: Mapping[str, str] | None = None, check: bool = True
 ) -> str:
-    """Run the command, and return its standard output. Raises Fault, with its last words, if it fails."""
+    """Run the command, and return its standard output. Raises Fault, with the end of its output, if it fails."""
     data, file = (stdin, None) if isinstance(stdin, bytes) else (None, stdin)
     async with attach(*arguments, stdin=file, env=env) as client:
         stdout, stderr = await client.process.communicate(data)

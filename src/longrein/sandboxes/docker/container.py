@@ -122,7 +122,7 @@ class Container:
         self._oom_kills = await self.control.count(OOM_KILLS, 0)
 
     async def watch_pace(self) -> None:
-        """However many processes there are, looking takes at most a twentieth of the control shell's time."""
+        """However many processes there are, polling takes at most a twentieth of the control shell's time."""
         pause = _INTERVAL
         try:
             with suppress(Fault, SandboxLost):  # The next request meets it too.

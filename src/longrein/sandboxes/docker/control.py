@@ -1,4 +1,4 @@
-"""A root shell that stays open in a container, to stop programs there and to learn what has befallen it.
+"""A root shell that stays open in a container, to stop programs there and to read its state.
 
 It uses only the shell's own commands, so it answers at once, and also in a container that can start no more processes.
 """
@@ -109,7 +109,7 @@ class Control:
         raise await self.classify_failure(self.cause)
 
     async def classify_failure(self, what: str) -> Exception:
-        """While the engine answers, a failure may be the doing of what ran inside, and must not void the episode."""
+        """If the engine still answers, the agent may have caused the failure, so it must not void the episode."""
         try:
             await asyncio.wait_for(docker("version"), REQUEST_TIMEOUT)
         except (Fault, TimeoutError):

@@ -1,6 +1,6 @@
-"""What one job owns on an engine, and the sweep of what dead jobs left there.
+"""What one job owns on an engine, and the removal of what dead jobs left there.
 
-All that a job makes carries its label. The job also keeps one idle container, its beacon, which ends when our end of
+All that a job makes carries its label. The job also keeps one idle sentinel container, which ends when our end of
 its standard input closes, however we end. So the engine itself knows which jobs live, whatever machine they run on.
 """
 
@@ -37,7 +37,7 @@ class Job:
         return f"{self.name}-{next(self._numbers)}"
 
     async def keep_alive(self, image: str) -> None:
-        """Call this before making anything. Any image with a shell will do."""
+        """Start the sentinel, before making anything else. Other jobs find it by the suffix `-beacon` of its name."""
         async with self._lock:
             if self._sentinel is None or self._sentinel.process.returncode is not None:
                 self._sentinel, self._has_network = None, False
@@ -67,11 +67,11 @@ async def open_job() -> AsyncIterator[Job]:
         yield job
     finally:
         await job._sentinel_stack.aclose()
-        await _remove_orphans()  # Without its beacon this job is dead too.
+        await _remove_orphans()  # Without its sentinel this job is dead too.
 
 
 async def remove(label: str) -> None:
-    """Remove the containers, networks and volumes that carry a label. What will not go is left to a later sweep."""
+    """Remove the containers, networks and volumes that carry a label. What will not go is left to a later job."""
     try:
         async with asyncio.timeout(2 * REQUEST_TIMEOUT):
             for kind, flags in _KINDS.items():
@@ -86,7 +86,7 @@ async def remove(label: str) -> None:
 
 
 async def _remove_orphans() -> None:
-    # Owners are listed before beacons, so a job that begins in between is not taken for dead.
+    # Owners are listed before sentinels, so a job that begins in between is not taken for dead.
     labelled, owner = f"--filter=label={LABEL}", f'--format={{{{.Label "{LABEL}"}}}}'
     try:
         async with asyncio.timeout(REQUEST_TIMEOUT):

@@ -90,7 +90,7 @@ class Program:
 
 @asynccontextmanager
 async def over_pipes(spec: ExecSpec, *, apart: bool) -> AsyncIterator[Program]:
-    """`apart`: whether standard error keeps its own pipe."""
+    """Start a program through `docker exec`. With `apart`, standard error keeps its own pipe."""
     script = _OVER_PIPES.replace("STDERR", "2" if apart else "1")
     # On the command line, the script's words would match an agent's `pkill -f`.
     env, shell = {**spec.env, "LONGREIN_SCRIPT": script}, ["/bin/sh", "-c", 'eval "$LONGREIN_SCRIPT"', "sh"]

@@ -33,11 +33,11 @@ class Started:
     """A sandbox's containers."""
 
     main: str
-    """The one that the agent acts in."""
+    """The container that the agent acts in."""
     control: Control
     containers: Sequence[str]
     networked: Sequence[str]
-    """Those with a network of their own."""
+    """The containers that have a network of their own."""
 
 
 class DockerRuntime:

@@ -18,7 +18,7 @@ from longrein.system.background import in_background
 
 @asynccontextmanager
 async def open_tunnel(name: str, flags: Sequence[str], image: str, host: str, port: int) -> AsyncIterator[int]:
-    """Gives the port inside. `flags` are for `docker run`, and `image` has Python."""
+    """Yield the port inside the container. `flags` are for `docker run`, and `image` has Python."""
     program = ["--entrypoint=python3", image, "-c", inspect.getsource(tunnel_endpoint)]
     async with temporary_container(name, *flags, *program) as client:
         if not (line := await client.stdout.readline()).strip().isdigit():

@@ -1,4 +1,4 @@
-"""The tunnel's end inside. This file runs in a container by itself, until its standard input closes.
+"""The tunnel's endpoint on the sandbox's side. It runs in a container by itself, until its standard input closes.
 
 It prints its port. From then on both ways carry frames: a connection's number, a size, and that many bytes. The first
 empty frame of a number opens the connection, and any other says that its sender has no more.

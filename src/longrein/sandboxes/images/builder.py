@@ -1,4 +1,4 @@
-"""A program: builds one image with buildah, and writes it out as a root folder.
+"""A standalone program that builds one image with buildah, and writes it out as a root folder.
 
 It runs as the first process of new PID and mount namespaces, so that no process or mount of a build outlives it, and
 it ends when its standard input closes. It imports only the standard library.
@@ -21,7 +21,7 @@ class BuildRequest(TypedDict):
     store: str
     tag: str
     options: list[str]
-    """For `buildah build`."""
+    """The options for `buildah build`."""
     pack: list[str]
     """A command to run first, if any."""
     output: str | None

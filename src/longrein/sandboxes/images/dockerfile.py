@@ -58,7 +58,7 @@ class Rewritten:
             raise Fault(f"{name}: it has no FROM line")
 
     def text(self, references: Sequence[str]) -> str:
-        """With a reference for each of `images`."""
+        """Return the Dockerfile, given a reference for each of `images`."""
         return re.sub(r"\0(\d+)\0", lambda number: references[int(number[1])], "\n".join(self._lines)) + "\n"
 
     def _rewrite(self, step: _Instruction) -> str:

@@ -18,7 +18,7 @@ from longrein.system.text_files import read_text
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 WORKDIR = "/app"
-"""For a root that comes with no settings. Terminal-Bench's base images have this one."""
+"""The working folder of a root that comes with no settings. Terminal-Bench's base images have this one."""
 
 SOURCE = "source.tar"
 _FORMAT = 1

@@ -130,7 +130,7 @@ class Store:
 
 
 def _last_lines(log: Path) -> str:
-    """buildah's last line names the step, and those before it are usually the step's own complaint."""
+    """buildah's last line names the step, and those before it are usually the step's own error."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2**16))
         lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]

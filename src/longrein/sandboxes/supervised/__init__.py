@@ -1,1 +1,1 @@
-"""The trainer's side of sandboxes that a supervisor holds (see `supervisor`): those of bubblewrap and of Apptainer."""
+"""The trainer's side of sandboxes that a supervisor runs (see `supervisor`): those of bubblewrap and Apptainer."""

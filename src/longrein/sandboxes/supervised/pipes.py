@@ -33,7 +33,7 @@ class Pipe:
         return data
 
     async def write(self, data: bytes) -> None:
-        """What a program has ended too early to read is dropped."""
+        """Write all of the data. If the program ends first, the rest is dropped."""
         rest = memoryview(data)
         while rest:
             try:

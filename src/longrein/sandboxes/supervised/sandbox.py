@@ -22,7 +22,7 @@ from longrein.sandboxes.supervisor import wire
 from longrein.system.clock import Clock
 
 REQUEST_TIMEOUT = 60.0
-"""For a supervisor's answer. It gets 15 times as long to copy or remove files."""
+"""The seconds that a supervisor may take to answer. It gets 15 times as long to copy or remove files."""
 
 
 class SupervisedSandbox:
@@ -143,7 +143,7 @@ class SupervisedSandbox:
             await connection.aclose()
 
     def _read_events(self) -> None:
-        """Take in what the supervisor says unasked."""
+        """Read the events that the supervisor sends without being asked."""
         try:
             data = self._control.recv(4096)
         except BlockingIOError:

@@ -1,7 +1,7 @@
 """How much of the CPU that some processes ask for they get, from the scheduler's statistics in /proc.
 
-It needs no cgroup. A look samples the runnable threads, as the load average does, so it also sees those that live
-for less than the time between two looks. Waiting behind their own threads lowers nobody's pace.
+It needs no cgroup. A poll samples the runnable threads, as the load average does, so it also sees those that live
+for less than the time between two polls. Waiting behind their own threads lowers nobody's pace.
 """
 
 import os
@@ -11,18 +11,18 @@ from contextlib import suppress
 from typing import NamedTuple
 
 MAX_CORES = 4
-"""What one sandbox or agent is owed at most. It bounds what a flood of threads can gain on a busy machine."""
+"""The most cores owed to one sandbox or agent. This bounds what a flood of threads can gain on a busy machine."""
 _TICKS_PER_SECOND = 100
 """The unit of /proc's CPU times, on every architecture."""
 
 
 class Thread(NamedTuple):
-    """One that is running or waiting for a CPU. The times are its whole life's, in nanoseconds."""
+    """A thread that is running or waiting for a CPU. The times are totals over its life, in nanoseconds."""
 
     ran: int
     waited: int
     cpus: int
-    """The mask of those that it may run on."""
+    """The mask of the CPUs that it may run on."""
 
 
 class Sample(NamedTuple):
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     """The CPU time of all the processes, and of the children that they have waited for."""
     runnable: Mapping[int, Thread]
     unclear: bool = False
-    """Whether it may have missed a wait: processes came or went during the look, or one was blocked in the kernel.
+    """Whether it may have missed a wait: processes came or went during the poll, or one was blocked in the kernel.
     On a busy machine that is mostly on a lock whose holder waits for a CPU, but it may be on a disk, or on purpose."""
 
 
@@ -46,7 +46,7 @@ class Meter:
         self._load = set(sample.runnable)
 
     def pace(self, sample: Sample, now: float) -> float:
-        """The speed since the last look, as a share of what it would be on an idle machine."""
+        """The speed since the last poll, as a share of what it would be on an idle machine."""
         measured = self._measure(sample, now)
         self._pace = min(measured, max(2 * self._pace, 0.02)) if sample.unclear else measured
         self._last, self._time = sample, now
@@ -86,7 +86,7 @@ def sample(pids: Callable[[], Iterable[int]]) -> Sample:
 
 
 def descendants(pid: int) -> Iterator[int]:
-    """The process itself too."""
+    """Yield the process and all its descendants."""
     unseen = [pid]
     while unseen:
         yield (pid := unseen.pop())

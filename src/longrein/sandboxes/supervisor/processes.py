@@ -23,7 +23,7 @@ class Entry(NamedTuple):
 
 
 class UnlinkedBytes(NamedTuple):
-    """Bytes that need be in no process's memory, and in no folder."""
+    """Bytes that a sandbox holds, although they may show in no process's memory and in no folder."""
 
     memory: int
     """In memfds, System V segments, and what was deleted from /dev/shm."""

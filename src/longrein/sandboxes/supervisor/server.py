@@ -41,7 +41,7 @@ def serve() -> None:
 
 
 def _fork_supervisor(trainer: socket.socket) -> bool:
-    """Returns once it has taken a socket. False if there will be no more."""
+    """Fork a supervisor, and wait until it has taken a socket. Return False if no more sockets will come."""
     read_end, write_end = os.pipe()
     try:
         if os.fork() == 0:
@@ -73,12 +73,12 @@ class Supervisor:
         self._launcher: subprocess.Popen[bytes] | None = None
         self._joined = False
         self._meter, self._pace = pace.Meter(len(os.sched_getaffinity(0))), 1.0
-        os.setsid()  # The scheduler shares the CPUs out by session, and all supervisors would else have one share.
+        os.setsid()  # The scheduler shares the CPUs out by session, and all supervisors would otherwise have one share.
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         self._on(woken, partial(self._reap, woken))
-        # Should the machine run out of memory between two looks, the kernel takes a sandbox before the trainer.
+        # Should the machine run out of memory between two polls, the kernel takes a sandbox before the trainer.
         with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
             score.write(b"1000")
 

@@ -1,4 +1,4 @@
-"""Limits that need neither root nor cgroups. They are soft: a sandbox can pass one until the next look."""
+"""Limits that need neither root nor cgroups. They are soft: a sandbox can pass one until the next poll."""
 
 import os
 import signal

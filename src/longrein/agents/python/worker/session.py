@@ -32,7 +32,7 @@ class Session:
         self.schemas: list[dict[str, Any]] = settings["schemas"]
         """The World's tools, as Chat Completions takes them."""
         self.tools = [self._as_function(schema["function"]) for schema in self.schemas]
-        """The same as functions, with names, docstrings and signatures."""
+        """The same tools as Python functions, with names, docstrings and signatures."""
         self.messages: list[Any] = [{"role": "system", "content": self.system}] if self.system else []
         self.state: dict[str, Any] = {}
         """This and `messages` are the agent's own, and last from one user message to the next."""
@@ -93,7 +93,7 @@ class _Channel:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, **data: Any) -> None:
-        # Half a character can be neither stored nor given to a program.
+        # A lone surrogate can be neither stored nor given to a program.
         line = json.dumps(data, ensure_ascii=False).encode(errors="replace") + b"\n"
         with self._sending:
             self._connection.sendall(line)
