@@ -16,6 +16,8 @@ from tests.tiny import write_chat_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+BY_NAME = re.compile(r"""longrein\[[^\]]*\](?! ?@)|pip3? install (?:-\S+ )*['"]?longrein(?![\w\[/-]| ?@)""")
 
 
 def blocks(page, language):
@@ -43,7 +45,44 @@ def test_the_keys_targets_and_extras_that_the_docs_name_exist():
         re.findall(r"(?m)^(\w+):", (ROOT / "Makefile").read_text())
     )
     extras = {extra for some in re.findall(r"(?:longrein|'\.)\[([\w,]+)\]", text) for extra in some.split(",")}
-    assert extras <= tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
+    extras |= set(re.findall(r"\bextras?(?:\]\(\S+\))?\s`(\w+)`", text))
+    assert extras <= PROJECT["project"]["optional-dependencies"].keys()
+
+
+def test_the_readme_lists_the_extras():
+    [listed] = re.findall(r"The extras are (.*)", PAGES[0].read_text())
+    assert set(re.findall(r"`(\w+)`", listed)) == PROJECT["project"]["optional-dependencies"].keys() - {"dev"}
+
+
+@pytest.mark.parametrize(
+    ("text", "by_name"),
+    [
+        ("pip install 'longrein[lora]'", True),
+        ("Install `longrein[swe,tau2]` on every node", True),
+        ('f"longrein[{extra}]"', True),
+        ("pip install -U longrein", True),
+        ("pip install 'longrein[lora] @ git+URL'", False),
+        ("pip install 'longrein @ git+URL'", False),
+        ("pip install '.[lora]' && longrein train", False),
+    ],
+)
+def test_an_install_by_name_is_recognised(text, by_name):
+    assert bool(BY_NAME.search(text)) == by_name
+
+
+def test_nothing_installs_longrein_by_its_name():
+    """It is not on PyPI, where that name could fetch a stranger's code."""
+    files = [path for folder in ("examples", "deploy", "src") for path in (ROOT / folder).rglob("*")]
+    texts = {
+        path: path.read_text(errors="replace") for path in PAGES + files if path.is_file() and path.suffix != ".pyc"
+    }
+    assert [str(path.relative_to(ROOT)) for path, text in texts.items() if BY_NAME.search(text)] == []
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    rows = re.findall(r"(?m)^\| \d+ \| (.*?) \|", (ROOT / "docs/architecture.md").read_text())
+    layers = PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert [re.findall(r"\w+", row) for row in rows] == [layer.split(" | ") for layer in layers]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
