@@ -56,16 +56,33 @@ TREE = {
     "phi3": _WINDOW,
     "smollm3": {"no_rope_layer_interval": 2},
 }
-PLAIN = {
-    "qwen3_next": {
-        **_EXPERTS,
-        "layer_types": ["linear_attention", "full_attention"],
-        "shared_expert_intermediate_size": 16,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
+_LAYERS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA = {f"linear_{kind}_head_dim": 8 for kind in ("key", "value")} | _LAYERS
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_SHARED = {**_EXPERTS, "shared_expert_intermediate_size": 16}
+_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+HYBRID = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _SHARED,
+    "qwen3_next": _DELTA | _SHARED,
+    "olmo_hybrid": _DELTA,
+    "granitemoehybrid": {**_LAYERS, **_LOCAL_EXPERTS, "shared_intermediate_size": 16, "logits_scaling": 2.0}
+    | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention"]}
+    | {
+        "num_hidden_layers": 4,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
     },
+    "lfm2": _CONV,
+    "lfm2_moe": {**_CONV, **_EXPERTS, "num_dense_layers": 1},
+}
+TREE |= HYBRID
+PLAIN = {
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
     "llama4_text": {
         **_LOCAL_EXPERTS,
         "attention_chunk_size": 6,
@@ -86,6 +103,9 @@ def write_model(name, folder, seed=0, **changes):
     with torch.no_grad():
         for parameter in module.parameters():  # at the usual scale, attention is too flat for a wrong mask to show
             parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, parameter in module.named_parameters():
+            if name.endswith("A_log"):  # a slow decay, so that a lost state shows
+                parameter.sub_(5)
     module.save_pretrained(folder)
     return Model(folder, VOCABULARY, 4096, "cpu", "fp32")
 

@@ -119,15 +119,9 @@ def meta_gpu(memory):
         "longrein.learner.sizing.Shape.of": _disable_current_modes()(Shape.of),  # its model is not on the GPU
         "torch.equal": lambda *_: True,
         "torch.optim.adam._device_dtype_check_for_fused": lambda *_, **__: None,
-        "longrein.models.network.Network._check_tree": _take_tree,
     }
     with ExitStack() as stack:
         for name, replacement in patches.items():
             stack.enter_context(mock.patch(name, replacement))
         stack.enter_context(random_weights(META))
         yield stack.enter_context(gpu)
-
-
-def _take_tree(network):
-    """The real trial compares values."""
-    network.module.set_attn_implementation("longrein")

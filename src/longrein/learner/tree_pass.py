@@ -1,8 +1,9 @@
 """Forward and backward over a token tree, in runs of nodes that fit a budget.
 
 Runs are taken last to first. Each sees its outside ancestors, its context, as stored keys and values, and leaves a
-gradient on them. That gradient is carried back to the run that computes those keys. So each node has one backward pass,
-only a node that is context for another run has a second forward pass, and memory holds one run and one path.
+gradient on them. That gradient is carried back to the run that computes those keys, and so is that of a hybrid's
+recurrent states. So each node has one backward pass, only a node that is context for another run has a second forward
+pass, and memory holds one run and one path.
 """
 
 from collections.abc import Sequence
@@ -17,11 +18,13 @@ from longrein.learner.context import Context
 from longrein.learner.head import Head
 from longrein.learner.plan import Plan
 from longrein.learner.run_attention import RunAttention
+from longrein.learner.run_states import RunStates
 from longrein.learner.token_batch import TokenBatch
 from longrein.learner.tree import TokenTree
 from longrein.models.attention import Attend, Paths, Scoring
 from longrein.models.blocks import Span
 from longrein.models.device import upload
+from longrein.models.recurrent import Mix
 
 
 def backward_tree(head: Head, tree: TokenTree, batch_tokens: TokenBatch, plan: Plan) -> None:
@@ -45,12 +48,14 @@ class _Walk:
         self._head, self._tree, self._plan, self._device = head, tree, plan, head.network.device
         deepest = max(len(tree.path(run.start)) - 1 for run in runs)
         self._context = Context(deepest, torch.device("cpu") if plan.offload else self._device)
+        self._states, self._starts = RunStates(tree, runs), [run.start for run in runs]
         self._nodes: Indices = np.arange(0)
         """Those of the context."""
 
     def forward(self, run: range) -> Tensor:
         """The run's hidden states."""
         tree, context, dtype, owed_nodes = self._tree, self._context, self._head.dtype, self._nodes
+        self._states.forget_from(run.stop)
         self._move_to(tree.path(run.start)[:-1])
         length, nodes = len(self._nodes), np.concatenate([self._nodes, np.arange(run.start, run.stop)])
         spans = [Span(np.searchsorted(nodes, tree.path(piece[-1])), len(piece)) for piece in tree.branches(run)]
@@ -64,14 +69,17 @@ class _Walk:
             return layers[layer](queries, torch.stack([keys.to(dtype), values.to(dtype)]))
 
         with self._head.network.checkpointing(self._plan.checkpointing and torch.is_grad_enabled()):
-            return self._forward_tree(nodes[length:], paths, attend)
+            return self._forward_tree(nodes[length:], paths, attend, self._states.training(nodes[length:]))
 
     @torch.no_grad()
     def _move_to(self, path: Indices) -> None:
-        for start in range(common_prefix(self._nodes, path), len(path), self._plan.budget):
-            new = path[start : start + self._plan.budget]
+        """It goes down in chunks that fit the budget, and that end where the path leaves a run."""
+        start, ends = common_prefix(self._nodes, path), np.append(np.searchsorted(path, self._starts), len(path))
+        while start < len(path):
+            new = path[start : ends[ends <= start + self._plan.budget].max()]
             paths = Paths([Span(np.arange(start + len(new)), len(new))], self._device, self._head.dtype)
-            self._forward_tree(new, paths, partial(self._store, paths, start))
+            self._forward_tree(new, paths, partial(self._store, paths, start), self._states.storing(new))
+            start += len(new)
         self._nodes = path
 
     def _store(
@@ -82,8 +90,8 @@ class _Walk:
         keys, values = self._context.joined(layer, start, own)
         return paths.attend(queries, keys, values, scoring)
 
-    def _forward_tree(self, new: Indices, paths: Paths, attend: Attend) -> Tensor:
+    def _forward_tree(self, new: Indices, paths: Paths, attend: Attend, mix: Mix) -> Tensor:
         with self._head.autocast():
             return self._head.network.forward_tree(
-                upload(self._tree.tokens[new], self._device).long(), paths.positions, attend
+                upload(self._tree.tokens[new], self._device).long(), paths.positions, attend, mix
             )

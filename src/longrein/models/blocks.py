@@ -41,9 +41,10 @@ class Block:
         self._common = min(min(common_prefix(first, span.path), span.start) for span in spans)
         reach = min(span.start for span in spans) - self._window + 1 if self._window else 0
         self._first = min(max(reach, 0), self._common)
-        self._rest = np.unique(np.concatenate([span.path[self._common :] for span in spans]))
+        rest = np.concatenate([span.path[self._common :] for span in spans])
+        self._rest = rest[np.sort(np.unique(rest, return_index=True)[1])]
         self.is_causal = len(spans) == 1 and not self._window
-        """Whether its mask is the causal one, aligned to the last key. A span's new tokens are stored in order."""
+        """Whether its mask is the causal one, aligned to the last key."""
         keys = np.concatenate([first[self._first : self._common], self._rest])
         self._index = slice(keys[0], keys[-1] + 1) if (np.diff(keys) == 1).all() else upload(keys, device)
         self._mask: Tensor | None = None
@@ -76,8 +77,9 @@ class Block:
 
     def _depths(self, span: Span) -> Indices:
         """Each key's position in this span's path, or -1."""
-        rest = np.full(len(self._rest), -1)
-        rest[np.searchsorted(self._rest, span.path[self._common :])] = np.arange(self._common, len(span.path))
+        rest, order = np.full(len(self._rest), -1), np.argsort(self._rest)
+        places = order[np.searchsorted(self._rest, span.path[self._common :], sorter=order)]
+        rest[places] = np.arange(self._common, len(span.path))
         return np.concatenate([np.arange(self._first if self._window else self._common, self._common), rest])
 
 

@@ -22,12 +22,23 @@ from longrein.core.errors import InputError
 from longrein.models.attention import IMPLEMENTATION, Attend, Paths
 from longrein.models.blocks import Span
 from longrein.models.output_layer import OutputLayer
+from longrein.models.recurrent import Mix, Mixer, Segment, State, find_mixers, scan
 
 _TREE_MODELS = (
     *("gemma", "gemma2", "gemma3_text", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "phimoe"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
+    *(
+        "granitemoehybrid",
+        "lfm2",
+        "lfm2_moe",
+        "nemotron_h",
+        "olmo_hybrid",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "qwen3_next",
+    ),
 )
-"""Architectures that are tested to see earlier tokens through their attention function alone."""
+"""Architectures that are tested to see earlier tokens only through their attention function and their mixers."""
 
 
 class Network:
@@ -42,6 +53,9 @@ class Network:
         self.config = self.module.config.get_text_config()
         self.length_matters = any("dynamic" in kind or kind == "longrope" for kind in _rope_types(self.config))
         """Whether a token's state depends on how long the sequence is that it comes in."""
+        self.attention_layers: list[int] = list(range(self.config.num_hidden_layers))
+        self.empty_states: dict[Mixer, State] = {}
+        """For each recurrent layer, the state before the first token. Both are known only for a model on the tree."""
         with torch.no_grad():
             self._head = self._separate_head()
             self.why_no_tree = self._check_tree()
@@ -50,12 +64,14 @@ class Network:
     def settle(self) -> None:
         """The module has all its weights now, an adapter's too."""
 
-    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Hidden states [n, hidden] of tokens [n], whose attention is left to `attend`."""
+    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None) -> Tensor:
+        """Hidden states [n, hidden] of tokens [n]. Attention is left to `attend`, and recurrent layers to `mix`."""
         body = self.module.get_decoder()
         # Without a padding mask, transformers would wait for the device to look for packed sequences.
         mask = torch.ones_like(tokens[None], dtype=torch.bool)
-        output = body(tokens[None], attention_mask=mask, position_ids=positions[None], use_cache=False, attend=attend)
+        output = body(
+            tokens[None], attention_mask=mask, position_ids=positions[None], use_cache=False, attend=attend, mix=mix
+        )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -130,15 +146,27 @@ class Network:
         if self.length_matters or (kind == "phimoe" and _rope_types(self.config) != ["default"]):
             self.length_matters = True
             return "its positions depend on the length of the sequence"
-        own = self.module.config._attn_implementation
+        own, mixers, layers = self.module.config._attn_implementation, find_mixers(self.module), []
         tokens, spans = self._probe(8), [Span(np.arange(5), 5), Span(np.array([0, 1, 5, 6, 7]), 3)]
+        segments, states = (
+            [Segment(-1, 1, 2), Segment(1, 4, 3), Segment(1, 7, 3)],
+            {m: dict[int, State]() for m in mixers},
+        )
         expected = torch.cat([self.forward_sequence(tokens[span.path])[-span.new :] for span in spans]).float()
         self.module.set_attn_implementation(IMPLEMENTATION)
         paths = Paths(spans, self.device, self.module.dtype)
-        hidden = self.forward_tree(tokens, paths.positions, lambda _, *arguments: paths.attend(*arguments))
-        if (hidden - expected).norm() > (1e-3 if hidden.dtype == torch.float32 else 0.25) * expected.norm():
+
+        def attend(layer: int, *arguments: Any) -> Tensor:
+            layers.append(layer)
+            return paths.attend(*arguments)
+
+        hidden = self.forward_tree(tokens, paths.positions, attend, lambda m, h: scan(m.step, h, segments, states[m]))
+        tolerance = 1e-3 if hidden.dtype == torch.float32 else 0.25
+        if not all(states.values()) or (hidden - expected).norm() > tolerance * expected.norm():
             self.module.set_attn_implementation(own)
-            return "a trial on a small tree differed from the model's own attention"
+            return "a trial on a small tree differed from the model's own forward pass"
+        self.attention_layers = layers
+        self.empty_states = {m: {name: torch.zeros_like(part) for name, part in states[m][7].items()} for m in mixers}
         return None
 
     def _probe(self, length: int) -> Tensor:

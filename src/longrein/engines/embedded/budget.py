@@ -11,6 +11,7 @@ _SHARE = 0.75
 _WORKING = 7
 """Attention's working memory in a decoding step is one part in this many of the store."""
 _SCORE_BYTES = 12
+_MOST_STATES = 1024
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,10 @@ class Budget:
 
     store: int
     copies: int
-    """For the cohorts' dense copies. They save a CPU much time, and an accelerator little, so that has none."""
+    """For the decode batches' dense copies. They save a CPU much time, and an accelerator little, so that has none."""
     layers: int
+    states: int
+    """A hybrid's replies under way, and also its snapshots. As many states again are working memory."""
     score: float
     """What scoring one key for one sequence takes."""
 
@@ -28,19 +31,22 @@ class Budget:
     def of(cls, network: Network, cache: int | None, context: int) -> "Budget":
         layers, heads, size = slot_shape(network)
         slot, free = layers * 2 * heads * size * network.module.dtype.itemsize, free_memory(network.device)
-        slots = (cache or (HOST_CACHE if free is None else int(_SHARE * free))) // slot
+        cache = cache or (HOST_CACHE if free is None else int(_SHARE * free))
+        state = 3 * sum(part.nbytes for state in network.empty_states.values() for part in state.values())
+        states = min(max(cache // 2 // (state or 1), 2), _MOST_STATES)
+        slots = max(cache - states * state, 0) // slot
         store = slots // 2 if free is None else slots * _WORKING // (_WORKING + 1)
         copies = max(context, store) * (_WORKING - 1) // _WORKING if free is None else 0
         score = getattr(network.config, "num_attention_heads", 1) * _SCORE_BYTES / slot
-        return cls(max(context, min(store, 64 * context)), copies, layers, score)
+        return cls(max(context, min(store, 64 * context)), copies, layers, states, score)
 
     def fits(self, rows: int, common: int, width: int) -> bool:
-        """Whether one layer's keys and scores of such a cohort fit the working memory."""
+        """Whether one layer's keys and scores of such a decode batch fit the working memory."""
         return (common + rows * width) / self.layers + rows * (common + width) * self.score <= self.store / _WORKING
 
 
 def slot_shape(network: Network) -> tuple[int, int, int]:
-    """Layers, key heads, and a head's size."""
+    """Attention layers, key heads, and a head's size."""
     config, heads = network.config, getattr(network.config, "num_attention_heads", 1)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, size
+    return len(network.attention_layers), getattr(config, "num_key_value_heads", None) or heads, size

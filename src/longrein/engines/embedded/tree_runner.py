@@ -1,4 +1,4 @@
-"""Runs all replies in one batch, on a key store in which they share their prefixes."""
+"""Runs all replies in one batch, on a KV cache in which they share their prefixes."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longrein.core.tokens import Indices, Tokens
+from longrein.core.tokens import Indices
 from longrein.engines.embedded.budget import Budget, slot_shape
 from longrein.engines.embedded.decode_batch import DecodeBatch, decode_batches
 from longrein.engines.embedded.prefix_cache import PrefixCache
 from longrein.engines.embedded.reply import Reply
+from longrein.engines.embedded.state_cache import StateCache
 from longrein.models.attention import Paths, Scoring
 from longrein.models.blocks import Span
 from longrein.models.device import upload
 from longrein.models.network import Network
+from longrein.models.recurrent import Mixer
 
 _PREFILL, _CPU_PREFILL = 4096, 1024
 """Prompt tokens in one forward pass."""
@@ -26,14 +28,19 @@ class TreeRunner:
         self._chunk = _CPU_PREFILL if network.device.type == "cpu" else _PREFILL
         (layers, heads, size), dtype = slot_shape(network), network.module.dtype
         self._kv_cache = torch.empty(layers, 2, heads, budget.store, size, dtype=dtype, device=network.device)
+        self._layer = {layer: number for number, layer in enumerate(network.attention_layers)}
         self._logits = network.head(dtype)
         self._kv_cache[:, :, :, 0] = 0  # padding may read it before any token has
+        self._tokens = np.zeros(budget.store, np.int64)
+        """The prompt token in each slot."""
         self.prefilled = 0
         """How many prompt tokens it has had to compute."""
         self.clear()
 
     def clear(self) -> None:
         self._cache = PrefixCache(self._budget.store)
+        empty, device = self._network.empty_states, self._network.device
+        self._states = StateCache(empty, self._budget.states, device) if empty else None
         self._slots: dict[Reply, Indices] = {}
         self._filled: dict[Reply, int] = {}
         self._batches: dict[tuple[Reply, ...], DecodeBatch] = {}
@@ -42,25 +49,25 @@ class TreeRunner:
 
     def admit(self, replies: Sequence[Reply]) -> Sequence[Reply]:
         """A prompt is remembered before it is computed, so those that arrive together share it too."""
-        admitted, work, twins = [], [], dict[bytes, Reply]()
-        for reply in replies:
+        prompts, twins = dict[Reply, tuple[Indices, int]](), dict[bytes, Reply]()
+        for reply in replies[: self._budget.states - len(self._slots)] if self._states else replies:
             tokens = reply.tokens[:-1]
             reserved = self._cache.reserve(tokens, len(reply.prompt) + reply.sampling.max_tokens - 1)
             if reserved is None:
                 break
             slots, cached = reserved
-            self._slots[reply], self._filled[reply] = slots, len(tokens)
+            self._slots[reply], self._filled[reply], prompts[reply] = slots, len(tokens), (slots[: len(tokens)], cached)
+            self._tokens[slots[: len(tokens)]] = tokens
             self._cache.remember(tokens, slots[: len(tokens)])
             self._twin[reply] = twins.setdefault(tokens.tobytes(), reply)
-            admitted.append(reply)
-            for start in range(cached, len(tokens), self._chunk):
-                new = tokens[start : start + self._chunk]
-                work.append((new, Span(slots[: start + len(new)], len(new))))
-        while work:
-            count = int(np.searchsorted(np.cumsum([span.new for _, span in work]), self._chunk, side="right"))
-            self._prefill(np.concatenate([new for new, _ in work[:count]]), [span for _, span in work[:count]])
-            del work[:count]
-        return admitted
+            if self._states:
+                self._states.forget(slots[cached:])
+        if self._states:
+            self._prefill(self._states.plan(list(prompts.values())))
+            self._states.finish_prefill({reply: path for reply, (path, _) in prompts.items()})
+        else:
+            self._prefill([Span(path, len(path) - cached) for path, cached in prompts.values()])
+        return list(prompts)
 
     def decode(self, replies: Sequence[Reply]) -> Tensor:
         """Outside attention, replies that are alike so far are computed once."""
@@ -81,10 +88,16 @@ class TreeRunner:
                 (new.index_select(1, spread) if shared else new).split(sizes, 1) for new in (queries, keys, values)
             )
             pieces = zip(self._batches.values(), *parts, strict=True)
-            mixed = torch.cat([batch.attend(layer, q, k, v, scoring) for batch, q, k, v in pieces])
+            mixed = torch.cat([batch.attend(self._layer[layer], q, k, v, scoring) for batch, q, k, v in pieces])
             return mixed.index_select(0, distinct) if shared else mixed
 
-        hidden = self._network.forward_tree(tokens[distinct], positions[distinct], attend)
+        def mix(mixer: Mixer, hidden: Tensor) -> Tensor:
+            assert self._states
+            return self._states.decode(mixer, hidden[0, spread, None])[None, distinct, 0]
+
+        if self._states:
+            self._states.arrange(ordered)
+        hidden = self._network.forward_tree(tokens[distinct], positions[distinct], attend, mix)
         for batch, own in zip(self._batches.values(), slots.split(sizes), strict=True):
             batch.finish_step(own)
         self._filled |= {reply: len(reply) for reply in replies}
@@ -93,23 +106,35 @@ class TreeRunner:
     def release(self, reply: Reply) -> None:
         slots, filled = self._slots.pop(reply), self._filled.pop(reply)
         del self._twin[reply]
+        if self._states:
+            self._states.snapshot(reply, int(slots[filled - 1]))
         self._cache.remember(reply.tokens[:filled], slots[:filled])
         self._cache.release(slots)
         self._batches = {members: batch for members, batch in self._batches.items() if reply not in members}
 
-    def _prefill(self, tokens: Tokens, spans: Sequence[Span]) -> None:
+    def _prefill(self, spans: Sequence[Span]) -> None:
+        """Chunked prefill."""
+        starts = [(span.path, start) for span in spans for start in range(span.start, len(span.path), self._chunk)]
+        work = [Span(path[: start + self._chunk], min(self._chunk, len(path) - start)) for path, start in starts]
+        while work:
+            count = int(np.searchsorted(np.cumsum([span.new for span in work]), self._chunk, side="right"))
+            self._prefill_chunk(work[:count])
+            del work[:count]
+
+    def _prefill_chunk(self, spans: Sequence[Span]) -> None:
         device = self._network.device
         paths = Paths(spans, device, self._kv_cache.dtype)
-        slots = upload(np.concatenate([span.path[-span.new :] for span in spans]), device)
+        new = np.concatenate([span.path[-span.new :] for span in spans])
+        slots, mix = upload(new, device), self._states and self._states.prefilling(spans)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            stored_keys, stored_values = self._kv_cache[layer]
+            stored_keys, stored_values = self._kv_cache[self._layer[layer]]
             stored_keys.index_copy_(1, slots, keys)
             stored_values.index_copy_(1, slots, values)
             return paths.attend(queries, stored_keys, stored_values, scoring)
 
-        self._network.forward_tree(upload(tokens, device).long(), paths.positions, attend)
-        self.prefilled += len(tokens)
+        self._network.forward_tree(upload(self._tokens[new], device), paths.positions, attend, mix)
+        self.prefilled += len(new)
 
     def _regroup(self, replies: Sequence[Reply]) -> None:
         """Copy keys only for the cohorts whose members changed or whose rows are full."""

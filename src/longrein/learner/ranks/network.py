@@ -22,6 +22,7 @@ from longrein.learner.run_attention import RunAttention
 from longrein.models.attention import Attend, Paths, Scoring
 from longrein.models.blocks import Span
 from longrein.models.network import Network
+from longrein.models.recurrent import Mix
 
 
 class _Pass(IntEnum):
@@ -48,8 +49,8 @@ class ShardedNetwork(Network):
         self._dummy_pass(_Pass.FORWARD)  # FSDP notes at the first pass which weights are trained
         self.finish()
 
-    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self._in_step(partial(super().forward_tree, tokens, positions, attend))
+    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None) -> Tensor:
+        return self._in_step(partial(super().forward_tree, tokens, positions, attend, mix))
 
     def forward_sequence(self, tokens: Tensor) -> Tensor:
         return self._in_step(partial(super().forward_sequence, tokens))
