@@ -4,8 +4,9 @@ import string
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from longrein.core.engine import Model
 
@@ -107,6 +108,21 @@ def write_model(name, folder, seed=0, **changes):
             if name.endswith("A_log"):  # a slow decay, so that a lost state shows
                 parameter.sub_(5)
     module.save_pretrained(folder)
+    return Model(folder, VOCABULARY, 4096, "cpu", "fp32")
+
+
+def write_multimodal(kind, folder, **changes):
+    """As Qwen 3.5 is published: with a vision tower, layers for multi-token prediction, and a processor's file."""
+    torch.manual_seed(0)
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+    text = {**_COMMON, **TREE[f"{kind}_text"], **changes}
+    config = AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision | {"out_hidden_size": text["hidden_size"]}
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"mtp.fc.weight": torch.randn(4, 4)}, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text('{"image_processor_type": "Qwen2VLImageProcessor"}')
     return Model(folder, VOCABULARY, 4096, "cpu", "fp32")
 
 

@@ -44,5 +44,5 @@ def build(model, dtype, device):
 @contextmanager
 def random_weights(device):
     """longrein builds each model that it would load."""
-    with mock.patch("longrein.models.network._load", lambda model, dtype: build(model, dtype, device)):
+    with mock.patch("longrein.models.network._load", lambda model, dtype: (build(model, dtype, device), ())):
         yield

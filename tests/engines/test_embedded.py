@@ -10,6 +10,7 @@ from longrein.core.engine import Colocation, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import as_tokens
 from longrein.engines.embedded import Embedded
+from tests.batches import random_batch
 from tests.tiny import PLAIN, TREE, VOCABULARY, reference_logprobs, reference_model, write_model
 
 
@@ -51,7 +52,7 @@ async def test_logprobs_are_those_of_plain_transformers_with_the_cache_cold_and_
     assert [sample.ids.tolist() for _, sample, _ in cold] == [sample.ids.tolist() for _, sample, _ in warm]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "qwen3_5_text"])
 async def test_long_prompts_and_replies_in_a_cache_that_must_evict_and_queue(tiny, name):
     model = replace(tiny(name), context=1500)
     async with Embedded(cache=1, max_batch=4).open(model) as engine:
@@ -59,7 +60,7 @@ async def test_long_prompts_and_replies_in_a_cache_that_must_evict_and_queue(tin
     assert max(gaps(reference_model(model), *call).max() for call in calls) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "granitemoehybrid"])
 async def test_as_on_an_accelerator_with_no_copies_of_the_keys_and_a_call_for_each_long_prompt(tiny, name, monkeypatch):
     monkeypatch.setattr("longrein.engines.embedded.budget.free_memory", lambda _: 10**6)
     monkeypatch.setattr("longrein.models.attention._WITHOUT_FLASH", ())
@@ -121,13 +122,35 @@ async def test_in_bf16_the_gap_is_at_most_twice_that_of_plain_transformers(tiny)
     assert 0 < np.concatenate([gaps(exact, *call) for call in calls]).mean() <= 2 * torch.cat(plain).abs().mean()
 
 
-async def test_a_prefix_is_computed_once_for_requests_that_arrive_together_and_across_turns(tiny):
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+async def test_a_prefix_is_computed_once_for_requests_that_arrive_together_and_across_turns(tiny, name):
     prompt = text(np.random.default_rng(0), 200)
-    async with Embedded().open(tiny("llama")) as engine:
+    async with Embedded().open(tiny(name)) as engine:
         samples = await asyncio.gather(*(engine.generate(prompt, Sampling(10, seed=seed)) for seed in range(16)))
         assert engine.runner.prefilled == 199
         await engine.generate(as_tokens([*prompt, *samples[3].ids, 1, 2, 3]), Sampling(1))
         assert engine.runner.prefilled == 199 + 3
+
+
+async def test_a_hybrid_goes_back_to_its_last_snapshot_and_takes_one_where_prompts_part(tiny):
+    shared, counts = text(np.random.default_rng(0), 100), []
+    async with Embedded().open(tiny("qwen3_5_text")) as engine:
+        for token in (1, 2, 3):
+            await engine.generate(as_tokens([*shared, *[token] * 11]), Sampling(2))
+            counts.append(engine.runner.prefilled)
+    assert np.diff([0, *counts]).tolist() == [110, 110, 10]
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_hybrid_is_exact_when_its_snapshots_and_slots_are_evicted_in_any_order(tiny, seed, monkeypatch):
+    monkeypatch.setattr("longrein.engines.embedded.tree_runner._CPU_PREFILL", 7)
+    monkeypatch.setattr("longrein.engines.embedded.budget._MOST_STATES", 3)
+    model = replace(tiny("nemotron_h"), context=200)
+    prompts = [example.call.prompt for example in random_batch(seed, calls=24)]
+    async with Embedded(cache=70_000).open(model) as engine:
+        samples = await asyncio.gather(*(engine.generate(p, Sampling(1 + len(p) % 4)) for p in prompts))
+    module = reference_model(model)
+    assert max(gaps(module, *pair).max() for pair in zip(prompts, samples, strict=True)) < 1e-4
 
 
 async def test_no_cached_prefix_outlives_its_weights_and_a_reply_goes_on_across_the_change(tiny, tmp_path):

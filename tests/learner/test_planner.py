@@ -51,7 +51,7 @@ def test_a_budget_that_runs_out_of_memory_is_lowered_for_good(model, caplog):
     assert (len(caplog.records), learner.planner.latest.budget < 20000) == (warnings, True)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_next"])
+@pytest.mark.parametrize("name", ["qwen3", "opt"])
 def test_a_pass_that_runs_out_half_way_is_repeated_with_the_same_gradient(tiny, name, caplog):
     learner, examples, passes = Learner(LearnerConfig(token_budget=300), tiny(name)), random_batch(0, 14, 15), []
 

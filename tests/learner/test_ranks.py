@@ -91,6 +91,8 @@ UNEVEN = {
         *(("qwen3", batch, {"lora": {"rank": 3}, "kl": 0.1}) for batch in UNEVEN),
         ("qwen2", "trees", {"kl": 0.1, "minibatches": 3}),
         *((name, "trees", {}) for name in ("qwen3_moe", "gemma2", "qwen3_next", "phi3-longrope", "opt")),
+        ("granitemoehybrid", "trees", {"gradient_checkpointing": True}),
+        ("qwen3_5_text", "a long path and a short one", {"lora": {"rank": 3}}),
     ],
 )
 def test_two_ranks_give_the_gradient_of_one(places, model, tmp_path, name, batch, changes):

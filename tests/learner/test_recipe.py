@@ -15,7 +15,7 @@ from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from tests.batches import gradient, random_batch
 from tests.records import call, episode
-from tests.tiny import reference_logprobs, reference_model, write_model
+from tests.tiny import HYBRID, reference_logprobs, reference_model, write_model
 
 SPREAD = math.sqrt(5)
 
@@ -143,7 +143,8 @@ def test_only_tokens_of_the_current_weights_count_in_the_gap(tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "targets"), [("qwen2", ()), ("qwen3_moe", ()), ("phi3", ()), ("qwen3_next", ()), ("llama", "down_proj")]
+    ("name", "targets"),
+    [("qwen2", ()), ("qwen3_moe", ()), ("phi3", ()), *((name, ()) for name in HYBRID), ("llama", "down_proj")],
 )
 def test_lora_has_the_gradient_of_plain_peft_and_saves_a_merged_model(tiny, tmp_path, name, targets):
     config = LearnerConfig(lr=0.02, max_gap=100, token_budget=12, lora={"rank": 4, "targets": targets}, kl=0.1)

@@ -1,7 +1,7 @@
 """The learner: a batch in; metrics and new weights out."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -24,10 +24,11 @@ from longrein.learner.head import Loss
 from longrein.learner.passes import run_pass
 from longrein.learner.plan import Plan
 from longrein.learner.planner import Planner
-from longrein.learner.tensors import full_tensor, load_tensors, shard_like
+from longrein.learner.tensors import full_tensor, is_rank_zero, load_tensors, shard_like
 from longrein.learner.token_batch import rollout_logprobs, rollout_versions
 from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
+from longrein.models.published import Published
 
 if TYPE_CHECKING:
     from longrein.learner.lora import Adapter
@@ -52,10 +53,11 @@ class Learner:
         with self.planner.holding_state():
             # What is trained is fp32, since bf16 would round a small update away.
             self.network = self._load(model, device, self._dtype if config.lora else torch.float32)
+            self._published = Published(model.folder, self.network.module, self.network.unexpected)
             if config.lora:
                 from longrein.learner import lora  # peft is an extra
 
-                self._adapter = lora.Adapter(self.network.module, config.lora, seed)
+                self._adapter = lora.Adapter(self.network.module, config.lora, seed, self._published.prefix)
             elif config.kl:
                 self._reference = self._load(replace(model, folder=initial or model.folder), device, torch.float32)
             for network in filter(None, [self.network, self._reference]):
@@ -177,7 +179,13 @@ class Learner:
         return self._adapter or {name: weight.detach() for name, weight in self._parameters.items()}
 
     def _save_model(self, folder: Path, dtype: torch.dtype, *, served: bool = False) -> None:
-        self.network.save(folder, self._tensors(), dtype, served=served)
+        """A server gets a tied weight under each of its names, since vLLM on a CPU would keep its old output layer."""
+        self._save_weights(folder, dtype, self.network.tied if served else self._published.names)
+        if is_rank_zero():
+            self._published.complete(folder, dtype)
+
+    def _save_weights(self, folder: Path, dtype: torch.dtype, tied: Container[str]) -> None:
+        self.network.save(folder, self._tensors(), dtype, tied)
 
     def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path) -> None:
         save_file(dict(tensors), path)

@@ -8,18 +8,28 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import Linear
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from longrein.core.errors import InputError
 from longrein.learner.config import Lora
 from longrein.learner.tensors import full_tensor, is_rank_zero, shard_like
 
+_WEIGHTS = "adapter_model.safetensors"
+_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""peft refuses to adapt the `out_proj` of these architectures."""
+
 
 class Adapter(Mapping[str, Tensor]):
     """It changes the module in place. As a mapping, it has the plain model's weights with the adapter merged in."""
 
-    def __init__(self, module: Any, config: Lora, seed: int) -> None:
+    def __init__(self, module: Any, config: Lora, seed: int, prefix: str = "model.") -> None:
+        """`prefix` stands for `model.` in the published architecture.
+
+        A saved adapter has each tensor under both names, since peft would pass over either in silence: one fits the
+        published multimodal model, and the other its text model, which AutoModelForCausalLM loads.
+        """
+        self._prefixes = "base_model.model.model.", f"base_model.model.{prefix}"
         places = {name: name.rpartition(".") for name, _ in module.named_parameters()}
         self._base = {name: (module.get_submodule(owner), own) for name, (owner, _, own) in places.items()}
         targets = _targets(module, config)
@@ -56,10 +66,14 @@ class Adapter(Mapping[str, Tensor]):
         trained = {name: full_tensor(weight) for name, weight in self._peft.named_parameters() if weight.requires_grad}
         if is_rank_zero():
             self._peft.save_pretrained(str(folder), state_dict=trained, save_embedding_layers=False)
+            tensors = {name: tensor.clone() for name, tensor in load_file(folder / _WEIGHTS).items()}
+            tensors |= {name.replace(*self._prefixes): tensor.clone() for name, tensor in tensors.items()}
+            save_file(tensors, folder / _WEIGHTS, {"format": "pt"})
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        for name, tensor in load_file(folder / "adapter_model.safetensors").items():
+        for name, tensor in load_file(folder / _WEIGHTS).items():
+            name = name.replace(self._prefixes[1], self._prefixes[0])
             weight = self._peft.get_parameter(f"{name.removesuffix('.weight')}.default.weight")
             weight.copy_(shard_like(weight, tensor))
 
@@ -68,6 +82,8 @@ def _targets(module: Any, config: Lora) -> list[str]:
     """By default the projections, which leaves out the output layer, routers, and experts that are one tensor."""
     paths = [name.split(".") for name, layer in module.get_decoder().named_modules() if type(layer) is nn.Linear]
     linear = sorted({path[-1] for path in paths})
+    if module.config.model_type in _MAMBA:
+        linear = [name for name in linear if name != "out_proj"]
     targets = list(config.targets) or [name for name in linear if name.endswith("_proj")]
     if not targets or not set(targets) <= set(linear):
         raise InputError(f"learner.lora.targets: must name some of this model's linear layers: {', '.join(linear)}")

@@ -1,8 +1,7 @@
 """A stock transformers model, cut in two: a body from tokens to hidden states, and a head from those to logits."""
 
 import copy
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -45,11 +44,12 @@ class Network:
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype | None) -> None:
         """Without a dtype, the weights keep that of their files."""
         self.device, self.vocabulary, self._fp32_lm_head = device, model.vocabulary, model.fp32_lm_head
-        self.module = _load(model, dtype).to(device).eval()  # eval: dropout and router noise stay off
+        module, self.unexpected = _load(model, dtype)
+        self.module = module.to(device).eval()  # eval: dropout and router noise stay off
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         self._buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
         first = {id(weight): name for name, weight in self.module.named_parameters()}
-        self._tied = {name: first[id(weight)] for name, weight in parameters.items() if name != first[id(weight)]}
+        self.tied = {name: first[id(weight)] for name, weight in parameters.items() if name != first[id(weight)]}
         self.config = self.module.config.get_text_config()
         self.length_matters = any("dynamic" in kind or kind == "longrope" for kind in _rope_types(self.config))
         """Whether a token's state depends on how long the sequence is that it comes in."""
@@ -114,18 +114,11 @@ class Network:
             for layer in layers:
                 del layer.forward
 
-    def save(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype, *, served: bool = False) -> None:
-        """Write a model with these weights, by its parameters' names, as a folder that transformers loads.
-
-        For a server, a tied weight is written under each of its names. vLLM on a CPU would keep its old output layer.
-        """
+    def save(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype, tied: Container[str]) -> None:
+        """Write these weights, by its parameters' names, as transformers does. Of the tied ones, only `tied`."""
         copies = {name: weight.to("cpu", dtype) for name, weight in weights.items()}
-        copies |= {name: copies[first].clone() for name, first in self._tied.items() if served and first in copies}
+        copies |= {name: copies[first].clone() for name, first in self.tied.items() if name in tied and first in copies}
         self.module.save_pretrained(folder, state_dict={**self._buffers, **copies})
-        config = json.loads((folder / "config.json").read_bytes())
-        (folder / "config.json").write_text(
-            json.dumps({**config, "dtype": str(dtype).removeprefix("torch.")}, indent=2)
-        )
 
     def _separate_head(self) -> nn.Module | None:
         """The model's own forward, around a body that does nothing. Failing that, logits serve as hidden states."""
@@ -185,7 +178,8 @@ class _NoBody(nn.Module):
         return MoeModelOutputWithPast(last_hidden_state=inputs_embeds)
 
 
-def _load(model: Model, dtype: torch.dtype | None) -> Any:
+def _load(model: Model, dtype: torch.dtype | None) -> tuple[Any, set[str]]:
+    """Also gives the names of the tensors that it has no place for."""
     disable_progress_bar()
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -199,7 +193,7 @@ def _load(model: Model, dtype: torch.dtype | None) -> Any:
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
         module.set_attn_implementation("eager")  # SDPA would drop the cap
     module.config.get_text_config().output_router_logits = False
-    return module
+    return module, report["unexpected_keys"]
 
 
 def _rope_types(config: Any) -> list[str]:

@@ -1,6 +1,6 @@
 """The recurrent layers of hybrid models, such as Gated DeltaNet, Mamba 2 and short convolutions, on a tree.
 
-A tree is cut into segments at its forks. The model's own layer runs on each, from the state that the segment above left.
+A tree is cut into segments at its forks. The model's own layer runs on each, from the state of the segment above.
 """
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -61,7 +61,7 @@ def find_mixers(model: nn.Module) -> list[Mixer]:
 
 
 def scan(step: Step, hidden: Tensor, segments: Sequence[Segment], states: MutableMapping[int, State]) -> Tensor:
-    """The output for segments that lie one after another in `hidden` [1, n, hidden]. It adds their states to `states`."""
+    """The output for segments that lie one after another in `hidden` [1, n, hidden]. Their states go to `states`."""
     outputs = []
     for segment, piece in zip(segments, hidden.split([segment.length for segment in segments], 1), strict=True):
         output, states[segment.last] = step(piece, states[segment.above] if segment.above >= 0 else {})

@@ -1,7 +1,7 @@
 """The states of a hybrid's recurrent layers: a row for each reply, and snapshots that let a prompt skip a prefix.
 
-A snapshot is known by the KV cache's slot for the last token that it has seen. They are taken at the ends of prompts and
-replies, and where a prompt leaves the cached prefixes.
+A snapshot is known by the KV cache's slot for the last token that it has seen. They are taken at the ends of prompts
+and replies, and where a prompt leaves the cached prefixes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,7 +49,7 @@ class StateCache:
                 for mixer, state in self._snapshots[slot].items():
                     self._prefilled[mixer][slot] = state
             ends = start + 1 + np.flatnonzero(np.isin(path[start:], list(self._wanted)))
-            spans += [Span(path[:end], end - before) for before, end in pairwise([start, *ends])]
+            spans += [Span(path[:end], end - before) for before, end in pairwise(map(int, [start, *ends]))]
             planned += path[ends - 1].tolist()
         return spans
 

@@ -125,7 +125,7 @@ class TreeRunner:
         device = self._network.device
         paths = Paths(spans, device, self._kv_cache.dtype)
         new = np.concatenate([span.path[-span.new :] for span in spans])
-        slots, mix = upload(new, device), self._states and self._states.prefilling(spans)
+        slots, mix = upload(new, device), self._states.prefilling(spans) if self._states else None
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
             stored_keys, stored_values = self._kv_cache[self._layer[layer]]

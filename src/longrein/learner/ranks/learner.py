@@ -1,16 +1,14 @@
 """One rank of a sharded learner. Every rank gets the same calls with the same arguments, and gives the same answers."""
 
-import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -55,20 +53,15 @@ class ShardedLearner(Learner):
         dist.all_reduce(torch.from_numpy(logprobs))
         return logprobs
 
-    def _save_model(self, folder: Path, dtype: torch.dtype, *, served: bool = False) -> None:
+    def _save_weights(self, folder: Path, dtype: torch.dtype, tied: Container[str]) -> None:
         """A file for each layer. transformers writes only on the first rank."""
-        index: dict[str, str] = {}
         for number, part in enumerate(_by_layer(self._tensors())):
             if is_rank_zero():
-                self.network.save(scratch := folder / "part", part, dtype, served=served)
+                self.network.save(scratch := folder / "part", part, dtype, tied)
                 for path in sorted(scratch.glob("*.safetensors")):
-                    path = path.rename(part_path(folder / path.name, number))
-                    with safe_open(path, "pt") as file:
-                        index |= dict.fromkeys(file.keys(), path.name)
+                    path.rename(part_path(folder / path.name, number))
                 shutil.copytree(scratch, folder, dirs_exist_ok=True)
                 shutil.rmtree(scratch)
-        if is_rank_zero():
-            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
     def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path, dtype: torch.dtype | None = None) -> None:
         """The ranks take turns at the layers, and each writes once the others have theirs."""
