@@ -28,8 +28,8 @@ PLANS = {
     "cut, checkpointed": Plan(300, 100, checkpointing=True),
     "cut, checkpointed, offloaded": Plan(300, 100, checkpointing=True, offload=True),
 }
-OTHERS = ("mistral", "gemma2", "gpt_oss", "qwen3_moe", "qwen3_next")
-"""Windows, soft caps, sinks, experts, and a hybrid."""
+OTHERS = ("mistral", "gemma2", "gpt_oss", "qwen3_moe", "qwen3_5_text", "granitemoehybrid")
+"""Windows, soft caps, sinks, experts, and two hybrids."""
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 
 from benchmarks.gpu.plain import Plain
 from benchmarks.gpu.shapes import describe, random_weights
@@ -45,14 +44,12 @@ CASES = {
 
 def flops(model, lora, sequences):
     """The least for a forward and backward pass: each distinct token once, and logits where one was sampled."""
-    shape, kinds = Shape.read(model.folder), getattr(AutoConfig.from_pretrained(model.folder), "layer_types", [])
+    shape = Shape.read(model.folder)
     tree = TokenTree.of([calls[-1].tokens for calls in sequences])
     pairs = sum(len(each) * (len(tree.path(each[-1])) - len(each) / 2) for each in tree.branches(range(len(tree))))
     sampled = sum(len(call.reply.ids) for calls in sequences for call in calls)
     products = 2 * shape.layers * shape.layer_weights * len(tree) + 2 * shape.hidden * shape.vocabulary * sampled
-    return (2 if lora else 3) * products + 3 * 4 * (
-        shape.layers - kinds.count("linear_attention")
-    ) * shape.queries * pairs
+    return (2 if lora else 3) * products + 3 * 4 * shape.attention_layers * shape.queries * pairs
 
 
 def ours(part, model, lora, workloads, warm_up):

@@ -39,6 +39,14 @@ def test_what_the_backward_pass_keeps_does_not_grow_with_a_long_path(tiny):
 
 
 @pytest.mark.integration
+def test_a_hybrids_peak_is_within_15_percent_of_the_estimate(tmp_path):
+    with meta_gpu(9 * 10**9) as gpu:
+        model = describe("Qwen3.5-9B", tmp_path, "cuda", "bf16", num_hidden_layers=4, vocab_size=4096)
+        peak, estimate, plan = measure(Case("Qwen3.5-9B", True, 8192, 5), model, gpu, gpu.memory)
+    assert (plan.checkpointing, estimate) == (True, pytest.approx(peak, rel=0.15))
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("case", "memory", "means"),
     [

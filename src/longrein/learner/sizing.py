@@ -25,6 +25,9 @@ class Shape:
     adapted: int
     """The inputs and outputs of all projections, which is the size of an adapter of rank 1."""
     layers: int
+    attention_layers: int
+    mixer_bytes: int
+    """What a hybrid's recurrent layer keeps of one token for its backward pass."""
     vocabulary: int
     hidden: int
     queries: int
@@ -46,11 +49,14 @@ class Shape:
         visits = getattr(text, "num_experts_per_tok", None) or 0
         dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         inner = (visits and getattr(text, "moe_intermediate_size", None)) or dense
+        mixers = [part for part in parts.values() if any(isinstance(child, nn.Conv1d) for child in part.children())]
         return cls(
             weights=weights,
             layer_weights=(weights - sum(weight.numel() for weight in embeddings)) // text.num_hidden_layers,
             adapted=sum(part.in_features + part.out_features for part in linear),
             layers=text.num_hidden_layers,
+            attention_layers=text.num_hidden_layers - len(mixers),
+            mixer_bytes=max(map(_mixer_bytes, mixers), default=0),
             vocabulary=text.vocab_size,
             hidden=text.hidden_size,
             queries=heads * head,
@@ -86,12 +92,17 @@ def working(shape: Shape, config: LearnerConfig, plan: Plan, longest: int, dtype
     mixed = (1 + shape.visits) * shape.hidden + shape.queries + shape.keys
     token = (4 if config.lora else 4 + residual) * normed + b * (2 * mixed + 4 * shape.inner)
     """What one layer keeps of one token for its backward pass."""
-    kept = residual * shape.hidden + b * shape.queries if plan.checkpointing else token
-    layer = run * ((token if plan.checkpointing else 0) + b * (2 * shape.inner + 4 * shape.hidden))
+    attention = (token - b * 4 * shape.inner) * (shape.queries + shape.keys) // normed
+    recurrent = token - attention + shape.mixer_bytes
+    kept = shape.attention_layers * token + (shape.layers - shape.attention_layers) * recurrent
+    layer = run * b * (2 * shape.inner + 4 * shape.hidden)
+    if plan.checkpointing:
+        kept = shape.layers * residual * shape.hidden + shape.attention_layers * b * shape.queries
+        layer += run * max(token, recurrent)
     head = run * 3 * residual * shape.hidden + plan.logit_rows * shape.vocabulary * LOGIT_BYTES
     return {
         "weight copies": _weight_copies(shape, config, plan, b),
-        "activations": shape.layers * run * kept + max(layer, head),
+        "activations": run * kept + max(layer, head),
         "path": longest * (2 * shape.keys * (8 + 2 * b) + 2 * b * shape.queries)
         + (0 if plan.offload else context(shape, longest, dtype)),
     }
@@ -99,7 +110,13 @@ def working(shape: Shape, config: LearnerConfig, plan: Plan, longest: int, dtype
 
 def context(shape: Shape, longest: int, dtype: torch.dtype) -> int:
     """The bytes of a path's keys and values, and of their gradient in fp32."""
-    return longest * shape.layers * 2 * shape.keys * (dtype.itemsize + 4)
+    return longest * shape.attention_layers * 2 * shape.keys * (dtype.itemsize + 4)
+
+
+def _mixer_bytes(mixer: nn.Module) -> int:
+    """As traced in transformers' own Mamba 2, Gated DeltaNet and plain convolution. Fused kernels keep less."""
+    channels = sum(child.in_channels for child in mixer.children() if isinstance(child, nn.Conv1d))
+    return channels * (120 if hasattr(mixer, "D") else 48 if hasattr(mixer, "A_log") else 8)
 
 
 def _trained(shape: Shape, config: LearnerConfig) -> int:
