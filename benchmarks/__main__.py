@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gateway, growth, learner, sampler, sandbox, staleness, step
+from benchmarks import gateway, growth, hybrid, learner, sampler, sandbox, staleness, step
 from benchmarks.workload import AGENT, OVERRIDES, SHAPES, forward_flops, precision
 
 
@@ -37,6 +37,7 @@ def ratios(medians, names, passes=0):
 BENCHMARKS = {
     "sampler": lambda repeats: ratios(sampler.measure(repeats), ["sampler"], passes=1),
     "learner": lambda repeats: ratios(learner.measure(repeats), ["learner_per_episode", "learner_per_call"], passes=3),
+    "hybrid": hybrid.measure,
     "step": lambda repeats: ratios(step.measure(repeats), ["step"]),
     "gateway": lambda repeats: ratios(gateway.measure(repeats), ["gateway"]),
     "sandbox": lambda repeats: {"sandbox": sandbox.measure(100 * repeats)},
