@@ -1,6 +1,7 @@
 """An engine that says what a test tells it to, and small real tokenizers for real chat templates."""
 
 import asyncio
+import re
 from contextlib import asynccontextmanager
 from functools import cache
 from importlib.metadata import distribution
@@ -19,6 +20,8 @@ _SPECIAL = [
     *("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"),
 ]
 _PLAIN = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+_CONTROL = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|</assistant>|<end_of_utterance>")
+"""What else a template's own tokenizer would have as a special token."""
 
 
 def published_template(name):
@@ -39,6 +42,7 @@ def write_tokenizer(folder, template, **options):
     backend = Tokenizer.from_str(_vocabulary())
     backend.add_special_tokens(_SPECIAL)
     backend.add_tokens([AddedToken(text, normalized=False) for text in _PLAIN])
+    backend.add_special_tokens(sorted(set(_CONTROL.findall(published_template(template))) - set(_SPECIAL)))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<|begin_of_text|>", eos_token="<|endoftext|>", **options
     )

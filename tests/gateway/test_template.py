@@ -90,7 +90,8 @@ def test_the_token_that_closes_a_turn_stops_a_reply(templates, name, end):
 
 
 def test_an_unknown_form_of_tool_call_is_replaced_with_a_warning(tmp_path, caplog):
-    write_tokenizer(tmp_path, "glm4moe")
+    write_tokenizer(tmp_path, "qwen2_5")
+    (tmp_path / "chat_template.jinja").write_text(published_template("qwen2_5").replace("tool_call>", "call>"))
     assert not ChatTemplate(tmp_path).native_tools
     assert "not known here" in caplog.text
 

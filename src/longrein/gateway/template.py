@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,19 @@ from longrein.core.chat import Request, Tool
 from longrein.core.episode import Message
 from longrein.core.errors import Fault, InputError
 from longrein.core.session import CONTEXT_FULL, Refused
-from longrein.core.tokens import Tokens
-from longrein.gateway import parsing
+from longrein.core.tokens import Tokens, as_tokens
+from longrein.gateway import probe
 from longrein.gateway.encoding import Encoder
+from longrein.gateway.history import History
+from longrein.gateway.parsing import FORMATS, ToolFormat
 
 log = logging.getLogger(__name__)
 
-_OWN_TOOLS = Path(__file__).with_name("tool_template.jinja").read_text().rstrip("\n")
-_OWN_MARK = "{#- longrein:"
-_QUESTION = {"role": "user", "content": "Go."}
-_CALL_ID = "a" * 9
-_CALL: dict[str, Any] = {"name": "probe_tool", "arguments": {"text": "a b"}}
-_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
-_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "Probes.", "parameters": _PARAMETERS}}
+_PRELUDES = {path.stem: path.read_text() for path in Path(__file__).with_name("preludes").glob("*.jinja")}
+"""Jinja that goes before a chat template to supply what it lacks. It is saved with the model."""
+_OWN_MARK, _LFM2_MARK = "{#- longrein:", "List of tools: "
+_PREFIX_TOKENS = 64
+"""As much of a prompt's end as a response template needs to see."""
 
 
 class Overlong(Refused):
@@ -38,21 +39,30 @@ class Overlong(Refused):
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, arguments: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        arguments: Mapping[str, Any] | None = None,
+        tool_format: str | Mapping[str, Any] = "auto",
+    ) -> None:
         self.tokenizer = _load(folder)
         self._variables = _variables(self.tokenizer)
         for name in (arguments or {}).keys() - self._variables:
             log.warning("rollout.template_args: the model's chat template takes no %s, so it is left out.", name)
         self._arguments = arguments or {}
         self._encoder = Encoder(self.tokenizer)
+        self._special = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         try:
-            stops = [*_configured_stops(folder), *self._turn_end(), self.tokenizer.eos_token_id]
+            self._configured_stops = {*_configured_stops(folder), self.tokenizer.eos_token_id} - {None}
+            if probe.QUESTION["content"] not in self._text([probe.QUESTION, probe.ANSWER]):
+                raise ValueError("its chat template leaves out a message whose content is a plain text")
+            self._study_template()
         except (Refused, ValueError) as error:
             raise InputError(f"model: {folder}: {error}") from error
-        self.stop_ids = frozenset(stop for stop in stops if stop is not None)
-        self._own_response = getattr(self.tokenizer, "response_template", None)
-        self._tool_response = self._find_tool_format()
-        self.native_tools = _OWN_MARK not in self.tokenizer.get_chat_template(tools=[_TOOL])
+        self._format = self._find_format() if tool_format == "auto" else self._given_format(tool_format)
+        self.native_tools = _OWN_MARK not in self.tokenizer.get_chat_template(tools=[probe.TOOL])
+        self.tool_format = self._format.name
+        """The name of the format in which replies are read."""
 
     def render(self, request: Request, context: int | None = None) -> Tokens:
         """What a production server would send to the model, except that what users and tools wrote stays text.
@@ -65,24 +75,14 @@ class ChatTemplate:
             else message
             for message in request.messages
         ]
-        text = self._text(messages, request.tools, request.template_args, ask=True)
+        text = self._text(self._history.arrange(messages), self._tools(request), request.template_args, ask=True)
         if context and (tokens := self._encoder.excess(text, context)):
             raise Overlong(tokens, context)
         return self._encoder.encode(text)
 
     def write(self, request: Request, reply: Message) -> Tokens:
         """The tokens that the model would sample to give this reply, with the one that ends its turn."""
-        prompt = self._text([_QUESTION], request.tools, request.template_args, ask=True)
-        if "tool_calls" in reply:
-            reply = {**reply, "tool_calls": [{"id": _CALL_ID, **call} for call in reply["tool_calls"]]}
-        # With thinking off, the prompt has closed the thought, and a teacher's has no place.
-        for message in (reply, {key: value for key, value in reply.items() if key != "reasoning_content"}):
-            whole = self._text([_QUESTION, message], request.tools, request.template_args)
-            if whole.startswith(prompt):
-                ids = self._encoder.encode(whole.removeprefix(prompt))
-                if ends := [place for place, id in enumerate(ids.tolist()) if id in self.stop_ids]:
-                    return ids[: ends[0] + 1]
-        raise Fault("the model's chat template does not write a reply as a continuation of its prompt")
+        return self._write(self._format, request, reply)
 
     def stop_text(self, request: Request, reply: Tokens) -> str | None:
         """The first of the request's stop texts in the reply."""
@@ -95,18 +95,49 @@ class ChatTemplate:
         text = self._decode(reply[:-1] if ended else reply)
         if stop := self.stop_text(request, reply):
             text, ended = text.partition(stop)[0], True
-        prefix, message = self._decode(prompt[-32:]), None
-        tools = request.tools if ended and request.may_call_tools else ()
-        if self._own_response:
-            message = parsing.parse(self.tokenizer, self._own_response, prefix, self._decode(reply), tools)
-            if message and (tools or "tool_calls" not in message) and not stop and self.native_tools:
-                return message, not ended
-        opened = parsing.THINK if prefix.rstrip().endswith(parsing.THINK) else ""
-        message = parsing.parse(self.tokenizer, self._tool_response, opened, text, tools) if tools else None
-        message = message or parsing.parse(self.tokenizer, parsing.NO_TOOLS, opened, text, ())
-        if not message or (message.keys() == {"role", "content"} and message["content"] == text.strip()):
-            message = {"role": "assistant", "content": text}  # unstripped, so that the next prompt continues it
-        return message, not ended
+        tools = request.tools if request.may_call_tools else ()
+        return self._format.parse(self._decode(prompt[-_PREFIX_TOKENS:]), text, tools, ended=ended), not ended
+
+    def has_unparsed_call(self, request: Request, message: Message) -> bool:
+        """Whether a reply that could have called a tool holds a call as text, in this model's format or another's."""
+        if not (request.tools and request.may_call_tools) or "tool_calls" in message:
+            return False
+        return any(each.has_markup(message["content"]) for each in (self._format, *FORMATS.values()))
+
+    def _write(self, tool_format: ToolFormat, request: Request, reply: Message) -> Tokens:
+        tools = self._tools(request)
+
+        def text(*messages: Message) -> str:
+            return self._text([probe.QUESTION, *messages], tools, request.template_args, ask=not messages)
+
+        if "tool_calls" in reply:
+            reply = {**reply, "tool_calls": [{"id": probe.CALLS[0]["id"], **call} for call in reply["tool_calls"]]}
+        reply = self._history.arrange([reply])[0]
+        bare = {key: value for key, value in reply.items() if key not in probe.THOUGHT}
+        prompt, thinking = text(), tool_format.opens_thought(self._decode(self.render(request)[-_PREFIX_TOKENS:]))
+        # With thinking off, the prompt has closed the thought, and a teacher's has no place.
+        whole = next((whole for whole in map(text, (reply, bare)) if whole.startswith(prompt)), None)
+        if whole and thinking == tool_format.opens_thought(prompt):
+            turn = whole.removeprefix(prompt)
+        else:
+            # The prompt opens or closes a thought in a way that the template does not repeat for a past reply.
+            head, whole = text(probe.ANSWER).rpartition(probe.ANSWER["content"])[0], text(bare)
+            if not whole.startswith(head := head.rstrip()):
+                raise Fault("the model's chat template does not write a reply as a continuation of its prompt")
+            thought = reply.get("reasoning_content", "") + tool_format.thought_end if thinking else ""
+            turn = thought + whole.removeprefix(head).lstrip()
+        end = self._call_end if "tool_calls" in reply else self._turn_end
+        ids = [*self._encoder.encode(turn).tolist(), *end, *sorted(self.stop_ids)]
+        if not (ends := [place for place, id in enumerate(ids) if id in self.stop_ids]):
+            raise Fault("the model has no token that ends a reply")
+        return as_tokens(ids[: ends[0] + 1])
+
+    def _tools(self, request: Request) -> Sequence[Tool]:
+        """The APIs ask only for a tool's name, and some templates fail without the rest."""
+        if self._takes_bare_tools:
+            return request.tools
+        rest = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        return [{**tool, "function": {"name": "", **rest, **tool["function"]}} for tool in request.tools]
 
     def _text(
         self,
@@ -127,39 +158,94 @@ class ChatTemplate:
     def _decode(self, ids: Tokens) -> str:
         return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
-    def _turn_end(self) -> list[int]:
-        """The control token that closes an assistant's turn. Not every model's config lists it."""
-        after = self._text([_QUESTION, {"role": "assistant", "content": "probe"}]).rpartition("probe")[2]
-        special = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        return [int(id) for id in self._encoder.encode(after) if id in special][:1]
-
-    def _find_tool_format(self) -> parsing.ResponseTemplate:
-        """The form that reads back a call as the template writes it. Failing that, the template gets our tools."""
-        call = {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
-        }
+    def _probe(self, messages: Sequence[Message], tool: Tool = probe.TOOL) -> str:
         try:
-            prompt = self._text([_QUESTION], [_TOOL], ask=True)
-            whole = self._text([_QUESTION, call], [_TOOL])
+            return self._text(messages, [tool], ask=True)
         except Refused:
-            prompt = whole = ""
-        if _CALL["name"] in prompt:
-            if self._own_response:
-                return parsing.NO_TOOLS
-            written = whole.removeprefix(
-                prompt.rpartition(parsing.THINK)[0] if parsing.THINK in prompt[-32:] else prompt
-            )
-            for stop in self.stop_ids:
-                written = written.rstrip().removesuffix(self.tokenizer.decode([stop]))
-            for form in (parsing.JSON_TOOLS, parsing.XML_TOOLS, parsing.BARE_TOOLS):
-                message = parsing.parse(self.tokenizer, form, "", written, [_TOOL]) or {}
-                if [call["function"] for call in message.get("tool_calls", ())] == [_CALL]:
-                    return form
-            log.warning("The model writes tool calls in a form that is not known here, so it is shown longrein's.")
-        self.tokenizer.chat_template = _OWN_TOOLS + self.tokenizer.get_chat_template()
-        return parsing.JSON_TOOLS
+            return ""
+
+    def _study_template(self) -> None:
+        """Find what the template refuses or drops, and the tokens that end a reply, which not every config lists."""
+        self._history = History(self._probe)
+        self._takes_bare_tools = bool(self._probe([probe.QUESTION], probe.BARE_TOOL))
+        answer, said = {**probe.ANSWER, **probe.THOUGHT}, probe.ANSWER["content"]
+        # GLM has no token for the end of a turn: its reply ends with the next role's.
+        self._turn_end = (
+            self._new_controls(self._text([probe.QUESTION, answer]), said)
+            or self._new_controls(self._text([probe.QUESTION, answer, probe.QUESTION]), said)
+        )[:1]
+        stops = {*self._configured_stops, *self._turn_end}
+        calls, *results = self._history.arrange([probe.TWO_CALLS, *probe.RESULTS])
+        text = self._probe([probe.QUESTION, calls, *results]).partition(probe.RESULTS[0]["content"])[0]
+        after = self._new_controls(text, probe.VALUES[len(calls["tool_calls"]) - 1])
+        self._call_end = ([id for id in after if id in stops] or after)[:1]
+        self.stop_ids = frozenset({*stops, *self._call_end})
+
+    def _new_controls(self, text: str, last_words: str) -> list[int]:
+        """The control tokens after a reply's last words, without those that the reply also has before them."""
+        before, found, after = text.rpartition(last_words)
+        asked = self._text([probe.QUESTION]).rpartition(probe.QUESTION["content"])[2]
+        reply = before.rpartition(probe.QUESTION["content"])[2]
+        reply = reply.removeprefix(commonprefix([asked, reply]))  # noqa: RUF071 (these are not paths)
+        inside = set(self._encoder.encode(reply).tolist())
+        return [id for id in self._encoder.encode(after).tolist() if found and id in self._special - inside]
+
+    def _reads_back(self, tool_format: ToolFormat) -> bool:
+        """Whether the template shows a tool and its result, and the format reads a call as the template writes it."""
+        request = Request([probe.QUESTION], [probe.TOOL])
+        shown = self._probe([probe.QUESTION, probe.ONE_CALL, probe.RESULTS[0]])
+        if not all(part in shown for part in (probe.TOOL["function"]["description"], probe.RESULTS[0]["content"])):
+            return False
+        try:
+            prompt, reply = self.render(request), self._write(tool_format, request, probe.ONE_CALL)
+        except (Refused, Fault):
+            return False
+        message = tool_format.parse(self._decode(prompt[-_PREFIX_TOKENS:]), self._decode(reply[:-1]), request.tools)
+        return [call["function"] for call in message.get("tool_calls", ())] == [probe.CALLS[0]["function"]]
+
+    def _find_format(self) -> ToolFormat:
+        known = next(filter(self._reads_back, FORMATS.values()), None)
+        shows_tools = probe.TOOL["function"]["name"] in self._probe([probe.QUESTION])
+        if shows_tools and (template := getattr(self.tokenizer, "response_template", None)):
+            own = _format("the tokenizer's response_template", template, "model")
+            # Where both read the same format, ours is the one that is tested against damaged calls.
+            return known if known and self._reads_back(own) else own
+        if known:
+            return known
+        source = self.tokenizer.get_chat_template()
+        if _LFM2_MARK in source and self._try_prelude(source, FORMATS["lfm2"], "lfm2"):
+            return FORMATS["lfm2"]
+        if shows_tools or "tool_calls" in source:
+            cause = "writes tool calls in a form that is not known here" if shows_tools else "does not list tools"
+            log.warning("The model's chat template %s, so the model is shown longrein's tool format.", cause)
+        else:
+            log.info("The model's chat template has no tools, so the model is shown longrein's tool format.")
+        if not any(self._try_prelude(source, FORMATS["hermes"], "tools", *more) for more in ([], ["no_system"])):
+            log.warning("The model's chat template does not show longrein's tools either, so it cannot call any.")
+        return FORMATS["hermes"]
+
+    def _try_prelude(self, source: str, tool_format: ToolFormat, *names: str) -> bool:
+        self.tokenizer.chat_template = "".join(_PRELUDES[name].rstrip("\n") for name in names) + source
+        self._study_template()
+        return self._reads_back(tool_format)
+
+    def _given_format(self, given: str | Mapping[str, Any]) -> ToolFormat:
+        if isinstance(given, str) and given not in FORMATS:
+            raise InputError(f"rollout.tool_format: there is no {given}; take one of auto, {', '.join(FORMATS)}")
+        key = "rollout.tool_format"
+        tool_format = (
+            FORMATS[given] if isinstance(given, str) else _format("the config's response template", given, key)
+        )
+        if not self._reads_back(tool_format):
+            log.warning("%s does not read a tool call as the model's chat template writes it, or that has none.", key)
+        return tool_format
+
+
+def _format(name: str, template: Mapping[str, Any], key: str) -> ToolFormat:
+    try:
+        return ToolFormat(name, template)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key}: {name} is not valid: {error}") from error
 
 
 def _load(folder: Path) -> Any:
@@ -177,7 +263,7 @@ def _load(folder: Path) -> Any:
 def _variables(tokenizer: Any) -> set[str]:
     """The names that may be set. Requests come from inside sandboxes, so none may reach transformers' own arguments."""
     reserved = {"messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
-    words = re.findall(r"\w+", tokenizer.get_chat_template(tools=[_TOOL]))
+    words = re.findall(r"\w+", tokenizer.get_chat_template(tools=[probe.TOOL]))
     return {word for word in words if word not in reserved and not word.endswith(("_token", "_tokens", "_mask"))}
 
 

@@ -1,0 +1,55 @@
+"""In production an agent gets what vLLM's parser reads, so in training it should get the same."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.engines.servers import rig
+from tests.gateway.chats import calling, read, tools_for, written
+
+PARSERS = {
+    "qwen2_5": "hermes",
+    "qwen3_coder": "qwen3_coder",
+    "qwen3_5_nothink": "qwen3_xml",
+    "glm4moe": "glm45",
+    "glm4_7": "glm47",
+    "llama3_1": "llama3_json",
+    "deepseekv4_1_flash": "deepseek_v41",
+    "lfm2_2_5_v4": "lfm2",
+    "olmo3_instruct": "olmo3",
+    "mistral_medium_3_5": "mistral",
+    "gemma4_v10": "gemma4",
+    "muse_glimmer": "muse_glimmer",
+    "inkling": "inkling",
+}
+CALLS = [
+    [{}],
+    [{"path": "7", "lines": 7, "ratio": 0.5, "all": True}],
+    [{"text": "if a < b:\n    print(\"é\", '\\n')"}],
+    [{"edits": [{"old": "a, b", "new": None}], "options": {"depth": 2}}],
+    [{"path": "a"}, {"path": "b"}],
+]
+
+
+@pytest.mark.engines
+def test_vllm_reads_the_same_calls(templates, tmp_path):
+    cases, ours = [], []
+    for name, parser in PARSERS.items():
+        template = templates(name)
+        for calls in CALLS:
+            tools = tools_for(calls[0])
+            text = written(template, calling(*calls), tools)
+            cases.append({"parser": parser, "folder": template.tokenizer.name_or_path, "tools": tools, "text": text})
+            ours.append([call["function"] for call in read(template, text, tools)["tool_calls"]])
+            assert [call["arguments"] for call in ours[-1]] == calls[: 1 if parser == "llama3_json" else None]
+    command = [rig() / "bin/python", Path(__file__).with_name("vllm_parsers.py"), tmp_path / "calls.json"]
+    subprocess.run(command, input=json.dumps(cases), text=True, check=True)
+    theirs = json.loads((tmp_path / "calls.json").read_text())
+    differing = [(case["parser"], b[0]["arguments"]) for case, a, b in zip(cases, ours, theirs, strict=True) if a != b]
+    # In these vLLM changes the type of a value that the template wrote.
+    assert differing == [
+        ("gemma4", {**CALLS[3][0], "options": {"depth": "2"}}),
+        ("muse_glimmer", {**CALLS[1][0], "path": 7}),
+    ]
