@@ -4,6 +4,7 @@ import json
 
 from tests.cli.commands import longrein, result_of
 from tests.envs.folders import CLIENT, harbor, tbench, write
+from tests.scripted import write_tokenizer
 
 
 def test_what_init_writes_is_sound(tmp_path):
@@ -58,11 +59,13 @@ def test_prepare_finds_the_model_and_names_the_tasks_that_failed(tmp_path):
 
 def test_doctor_says_what_works(tmp_path):
     model = write(tmp_path / "model", {"config.json": '{"model_type": "llama", "max_position_embeddings": 99999999}'})
+    write_tokenizer(model, "glm5")
     found = result_of(tmp_path, "doctor", f"model={model}", "device=cpu", "precision=fp32")
     details = {check["name"]: check["detail"] for check in found["config"]}
     assert details.pop("device").startswith("cpu in fp32")
     assert ("at 99,999,999 tokens (state 107.8, " in (memory := details.pop("memory")), found["ready"]) == (True, True)
     assert "Raise learner.devices" in memory
+    assert details.pop("tool format") == "glm"
     assert details == {"sandbox": "bubblewrap", "model": str(model), "tasks": "320 to train on, 128 held out"}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,8 @@ from pydantic import BaseModel
 
 from longrein.core.chat import Request
 from longrein.core.tools import tool
+from longrein.rollout.scores import score
+from longrein.runs.database import Database
 from tests.gateway.chats import (
     ARGUMENTS,
     FAMILIES,
@@ -23,6 +26,7 @@ from tests.gateway.chats import (
     with_schema,
     written,
 )
+from tests.records import episode
 
 ONE_A_FORMAT = list({form: name for name, form in FAMILIES.items()}.values())
 MARKUP = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]|to=[\w.]+|call:|[\[\]{}()]")
@@ -172,3 +176,17 @@ def test_an_answer_is_not_taken_for_a_call_and_a_call_that_is_not_allowed_is_not
     message = read(template, written(template, calling(ARGUMENTS)), tools=())
     assert "read" in message["content"]
     assert not template.has_unparsed_call(Request(HELLO, TOOLS, may_call_tools=False), message)
+
+
+async def test_calls_that_do_not_parse_are_marked_stored_and_counted_and_the_log_warns_once(serve, caplog, tmp_path):
+    async with serve(JSON_CALL, "No call.", "<tool_call>read(7)</tool_call>") as it:
+        answers = [await it.ask(tools=TOOLS) for _ in range(6)]
+        assert not caplog.records
+        answers += [await it.ask(tools=TOOLS) for _ in range(3)]
+    [warning] = caplog.messages
+    assert re.match(r"5 of the model's 6 replies .* as hermes.*'<tool_call>read\(7\)</tool_call>'", warning)
+    assert "unparsed" not in answers[-1].model_dump_json()
+    with closing(Database(tmp_path / "run.db", create=True)) as database:
+        database.add(1, [episode(0, it.session.calls), episode(1)], {})
+        stored = list(database.episodes())
+    assert ([each.unparsed_tool_calls for each in stored], score([stored]).unparsed_tool_calls) == ([7, 0], 7)

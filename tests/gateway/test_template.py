@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,10 +7,14 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from longrein.config.schema import load_config
 from longrein.core.chat import Request
+from longrein.core.errors import InputError
 from longrein.core.tokens import as_tokens
 from longrein.gateway.encoding import Encoder
 from longrein.gateway.template import ChatTemplate
+from longrein.inference.policy import load_template
+from tests.gateway.chats import ARGUMENTS, JSON_CALL, arguments_of, read
 from tests.scripted import published_template, write_tokenizer
 
 NAMES = ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "smollm2", "gemma3"]
@@ -104,3 +110,44 @@ def test_a_tokenizers_own_response_template_is_used(tmp_path):
     reply = as_tokens(tokenizer.encode('CALL{"name": "f", "arguments": {}}END<|im_end|>'))
     message, cut = template.parse(request, template.render(request), reply)
     assert ([call["function"]["name"] for call in message["tool_calls"]], cut) == (["f"], False)
+
+
+def test_the_config_gives_a_format_of_its_own(tmp_path, caplog):
+    write_tokenizer(tmp_path, "qwen2_5")
+    (tmp_path / "chat_template.jinja").write_text(published_template("qwen2_5").replace("tool_call>", "call>"))
+    (tmp_path / "job.yaml").write_text(
+        r"""
+model: .
+env: {kind: terminal, train: .}
+rollout:
+  tool_format:
+    start_anchor: "<|im_start|>assistant\n"
+    markup: </?call>
+    fields:
+      content: {repeats: true, join: "\n"}
+      tool_calls: {open: <call>, close: </call>, content: json, repeats: true, transform: {function: "{content}"}}
+"""
+    )
+    template, call = load_template(load_config(tmp_path / "job.yaml"), tmp_path), JSON_CALL.replace("tool_", "")
+    assert (arguments_of(read(template, call)), template.native_tools, caplog.text) == ([ARGUMENTS], True, "")
+    assert template.has_unparsed_call(Request([], TOOLS), read(template, call.removeprefix("<call>")))
+
+
+def test_a_format_that_the_config_names_is_taken_with_a_warning_if_it_does_not_fit(templates, caplog):
+    template = ChatTemplate(Path(templates("qwen3_coder").tokenizer.name_or_path), tool_format="hermes")
+    assert arguments_of(read(template, JSON_CALL)) == [ARGUMENTS]
+    assert "rollout.tool_format does not read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("hermez", "there is no hermez; take one of auto, hermes"),
+        ({"start_anchor": "a"}, "fields must be a non-empty dict"),
+        ({"start_anchor": "a", "fields": {"tool_calls": {"open_pattern": "("}}}, "tool_calls.*invalid open_pattern"),
+        ({"start_anchor": "a", "fields": {"content": {}}, "markup": "("}, "invalid markup"),
+    ],
+)
+def test_a_bad_format_is_refused_with_its_cause(templates, given, cause):
+    with pytest.raises(InputError, match=f"rollout.tool_format: .*{cause}"):
+        ChatTemplate(Path(templates("qwen3").tokenizer.name_or_path), tool_format=given)

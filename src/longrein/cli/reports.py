@@ -96,6 +96,8 @@ def evaluation(result: "EvalResult", k: int) -> Iterator[str]:
         yield f"The tasks are from {result.tasks_version}"
     if result.usage:
         yield "Used: " + ", ".join(f"{count} {name}" for name, count in result.usage.items())
+    if result.unparsed_tool_calls:
+        yield f"Tool calls that did not parse, and reached the agent as text: {result.unparsed_tool_calls}"
     yield "Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items())
     yield f"The episodes are in {result.out}"
 

@@ -62,6 +62,8 @@ class Response:
     reply_tokens: int
     stop: str | None = None
     """The request's stop text that ended the reply, if one did."""
+    unparsed_call: bool = False
+    """Whether the reply looks like a tool call, and is text because it does not parse."""
 
     @property
     def message(self) -> Message:

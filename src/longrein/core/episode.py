@@ -16,6 +16,9 @@ Outcome = Literal["done", "max_calls", "max_turns", "context_full", "timeout", "
 Message = Mapping[str, Any]
 """A chat message in the form that transformers' chat templates take."""
 
+UNPARSED = "unparsed_tool_call"
+"""A key that marks a recorded reply which looks like a tool call, and reached the agent as text."""
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -64,6 +67,11 @@ class Episode:
     def reward(self) -> float | None:
         """None if it is void, or its grading was skipped."""
         return self.grade.reward if self.grade and self.grade.verdict != "skipped" else None
+
+    @property
+    def unparsed_tool_calls(self) -> int:
+        """How many of its replies looked like a tool call, and reached the agent as text."""
+        return sum(UNPARSED in message for call in self.calls for message in call.messages[-1:])
 
     @property
     def passed(self) -> bool:

@@ -129,7 +129,9 @@ gemma4:
       content_args:
         tag_pattern: |-
           (?x) (?P<key>[^\s<>{}\[\],:]+):
-          (?: (?P<none>None) | (?P<value>(?><\|"\|>.*?<\|"\|> | [\[{](?:,|(?&value))*+[\]}] | [^,\[\]{}])++) )
+          (?: (?P<none>None) | (?P<value>(?>
+            (?P<string><\|"\|>.*?<\|"\|>) | (?P<nested>[\[{](?>(?&string)|(?&nested)|[^\[\]{}])*+[\]}]) | [^,\[\]{}]
+          )++) )
           (?:,|\Z) |\S
         value_parser: {name: json, args: {unquoted_keys: true, string_delims: [['<|"|>', '<|"|>']]}}
         # The first templates write null as None. It has no `value`, and with no parser it stays null.

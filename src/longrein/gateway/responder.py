@@ -1,13 +1,20 @@
 """The Responders that know the model's tokens."""
 
+import logging
 from abc import ABC
 from dataclasses import replace
 
 from longrein.core.chat import Request, Responder, Response, Rules
 from longrein.core.engine import Engine, Sampling, Unsampled
-from longrein.core.episode import Call
+from longrein.core.episode import Call, Message
 from longrein.core.tokens import Tokens
 from longrein.gateway.template import ChatTemplate, Overlong
+
+log = logging.getLogger(__name__)
+
+_MANY_UNPARSED, _LARGE_SHARE = 5, 0.1
+"""The log warns once so many tool calls have not parsed, if they are this share of all the replies with a call."""
+_EXAMPLE_CHARACTERS = 500
 
 
 class _Rendering(Responder, ABC):
@@ -34,6 +41,7 @@ class SamplingResponder(_Rendering):
     def __init__(self, template: ChatTemplate, engine: Engine, context: int) -> None:
         super().__init__(template, context)
         self._engine = engine
+        self._parsed, self._unparsed, self._warned = 0, 0, False
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         prompt = self._template.render(request, self.context)
@@ -44,7 +52,31 @@ class SamplingResponder(_Rendering):
         sample = await self._engine.generate(prompt, sampling)
         message, cut = self._template.parse(request, prompt, sample.ids)
         call = Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools)
-        return Response(call, cut, len(prompt), len(sample.ids), self._template.stop_text(request, sample.ids))
+        stop, unparsed = (
+            self._template.stop_text(request, sample.ids),
+            self._template.has_unparsed_call(request, message),
+        )
+        self._parsed += "tool_calls" in message
+        if unparsed:
+            self._count_unparsed(message, cut)
+        return Response(call, cut, len(prompt), len(sample.ids), stop, unparsed)
+
+    def _count_unparsed(self, message: Message, cut: bool) -> None:
+        self._unparsed += 1
+        tried = self._parsed + self._unparsed
+        if self._warned or self._unparsed < max(_MANY_UNPARSED, _LARGE_SHARE * tried):
+            return
+        self._warned = True
+        log.warning(
+            "%d of the model's %d replies with a tool call did not parse as %s, so the agent got them as text. %s: %r",
+            self._unparsed,
+            tried,
+            self._template.tool_format,
+            "The last one ran out of tokens (see rollout.max_reply_tokens)"
+            if cut
+            else "If the model has another format, set rollout.tool_format. The last one ends",
+            message["content"][-_EXAMPLE_CHARACTERS:],
+        )
 
 
 class DemonstrationResponder(_Rendering):

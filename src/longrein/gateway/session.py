@@ -8,7 +8,7 @@ from typing import Any
 
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Request, Responder, Response, Rules
-from longrein.core.episode import Call, Message, Outcome
+from longrein.core.episode import UNPARSED, Call, Message, Outcome
 from longrein.core.errors import Fault
 from longrein.core.session import CONTEXT_FULL, HUNG_UP, Refused, derive_seed
 from longrein.core.tokens import Prefixes
@@ -72,7 +72,10 @@ class RecordingSession:
             del self._in_flight[number]
             self._changed.set()
         self._answered.add(number)
-        self._record(replace(response.call, times=(asked, time.monotonic())))
+        call = replace(response.call, times=(asked, time.monotonic()))
+        if response.unparsed_call:  # Only the record is marked, and not what the agent gets.
+            call = replace(call, messages=[*call.messages[:-1], {**response.message, UNPARSED: True}])
+        self._record(call)
         self.was_called, self.cut = True, self.cut or response.cut
         return renaming.for_agent(response)
 

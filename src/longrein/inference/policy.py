@@ -38,13 +38,18 @@ async def open_policy(
 ) -> AsyncIterator[Policy]:
     # transformers takes seconds to import, so bad input is refused before it is.
     from longrein.gateway.responder import SamplingResponder
-    from longrein.gateway.template import ChatTemplate
 
     assert isinstance(config.engine, EngineConfig)
-    template = await asyncio.to_thread(ChatTemplate, folder, config.rollout.template_args)
+    template = await asyncio.to_thread(load_template, config, folder)
     model = replace(describe_model(config, folder, len(template.tokenizer)), lora_rank=lora_rank, colocation=colocation)
     async with config.engine.open(model) as engine:
         yield Policy(model, template, engine, SamplingResponder(template, engine, model.context))
+
+
+def load_template(config: Config, folder: Path) -> "ChatTemplate":
+    from longrein.gateway.template import ChatTemplate  # imports transformers
+
+    return ChatTemplate(folder, config.rollout.template_args, config.rollout.tool_format)
 
 
 def model_to_sample(config: Config) -> Path | None:

@@ -10,6 +10,7 @@ from longrein.core.chat import ChatBackend
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.sandbox import SandboxConfig
 from longrein.inference.model import find_model
+from longrein.inference.policy import load_template
 from longrein.sandboxes.auto import Auto
 from longrein.sandboxes.docker.compose import require_compose
 from longrein.sandboxes.images.store import require_buildah
@@ -45,7 +46,10 @@ async def doctor(config: Config) -> Diagnosis:
     needed = [await _sandbox_of(f"sandbox {name}".strip(), part, working) for name, part in config.parts().items()]
     probes = {"device": _device, "model": _model, "tasks": _tasks}
     needed += [await _check(name, partial(probe, config)) for name, probe in probes.items()]
-    memory = [await _check("memory", partial(_memory, config))] if all(check.ok for check in needed[-3:-1]) else []
+    memory = []
+    if all(check.ok for check in needed[-3:-1]):
+        needed.append(await _check("tool format", partial(_tool_format, config)))
+        memory.append(await _check("memory", partial(_memory, config)))
     return Diagnosis(machine, [*needed, *memory], all(check.ok for check in needed))
 
 
@@ -94,6 +98,16 @@ async def _model(config: Config) -> str:
     if isinstance(config.engine, ChatBackend):
         return f"the engine {config.engine.kind} needs none"
     return str(find_model(config) or f"{config.model} is not here yet; `longrein prepare` fetches it")
+
+
+async def _tool_format(config: Config) -> str:
+    if isinstance(config.engine, ChatBackend):
+        return f"the engine {config.engine.kind} makes the tool calls"
+    if not (folder := find_model(config)):
+        return "not known without the model's files"
+    if not (template := load_template(config, folder)).native_tools:
+        return f"{template.tool_format}, which longrein adds to the model's chat template"
+    return template.tool_format
 
 
 async def _memory(config: Config) -> str:

@@ -85,6 +85,9 @@ class RolloutConfig(Settings):
     """The most tokens in one call, prompt and reply together. The model's context is the default and the limit."""
     template_args: dict[str, Any] = {}
     """Keyword arguments for the model's chat template, such as `enable_thinking: false`."""
+    tool_format: str | dict[str, Any] = "auto"
+    """How the model's tool calls and reasoning are parsed: the name of a format, such as `hermes`, or a response
+    template of transformers. `auto` takes the format that reads a call as the model's chat template writes it."""
     retries: NonNegativeInt = 1
     """How many times a void episode, which failed through no fault of the policy, is played again."""
     ignore: OneOrMany[Matcher] = ()

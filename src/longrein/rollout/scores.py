@@ -25,6 +25,8 @@ class Scores:
     """pass^k: for each k, the chance that k episodes of a task all pass, over the tasks that have that many."""
     outcomes: dict[str, int]
     usage: dict[str, int]
+    unparsed_tool_calls: int
+    """How many replies looked like a tool call, and reached the agent as text."""
 
 
 def score(groups: Sequence[Group]) -> Scores:
@@ -44,6 +46,7 @@ def score(groups: Sequence[Group]) -> Scores:
         },
         outcomes=dict(Counter(episode.outcome for episode in episodes)),
         usage=dict(sum((Counter(episode.usage) for episode in episodes), Counter[str]())),
+        unparsed_tool_calls=sum(episode.unparsed_tool_calls for episode in episodes),
     )
 
 

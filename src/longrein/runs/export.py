@@ -24,6 +24,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "test_log": grade.log if grade else "",
                 "patch": grade.patch if grade else None,
                 "usage": episode.usage,
+                "unparsed_tool_calls": episode.unparsed_tool_calls,
                 "calls": [
                     {**_content(call, messages), **_sampling(call), "trained": episode.trained}
                     for call in episode.calls

@@ -44,7 +44,9 @@ function message(said, call) {
     sight.observe(sampled);
   }
   const role = ["system", "user", "assistant", "tool"].includes(said.role) ? said.role : "user";
-  return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, {}, h("h3", {}, said.role, h("span.quiet", {}, said.name, facts)), sampled, parsed);
+  const unparsed = said.unparsed_tool_call && h("span.tag.failed", {}, "tool call did not parse");
+  const title = h("h3", {}, said.role, h("span.quiet", {}, said.name, facts), unparsed);
+  return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, {}, title, sampled, parsed);
 }
 
 function conversation({ branches, turns, calls }) {
