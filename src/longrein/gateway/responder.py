@@ -52,13 +52,10 @@ class SamplingResponder(_Rendering):
         sample = await self._engine.generate(prompt, sampling)
         message, cut = self._template.parse(request, prompt, sample.ids)
         call = Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools)
-        stop, unparsed = (
-            self._template.stop_text(request, sample.ids),
-            self._template.has_unparsed_call(request, message),
-        )
         self._parsed += "tool_calls" in message
-        if unparsed:
+        if unparsed := self._template.has_unparsed_call(request, message):
             self._count_unparsed(message, cut)
+        stop = self._template.stop_text(request, sample.ids)
         return Response(call, cut, len(prompt), len(sample.ids), stop, unparsed)
 
     def _count_unparsed(self, message: Message, cut: bool) -> None:

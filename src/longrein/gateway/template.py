@@ -17,15 +17,13 @@ from longrein.core.errors import Fault, InputError
 from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.core.tokens import Tokens, as_tokens
 from longrein.gateway import probe
+from longrein.gateway.detection import OWN_TOOLS_MARK, choose_format
 from longrein.gateway.encoding import Encoder
 from longrein.gateway.history import History
 from longrein.gateway.parsing import FORMATS, ToolFormat
 
 log = logging.getLogger(__name__)
 
-_PRELUDES = {path.stem: path.read_text() for path in Path(__file__).with_name("preludes").glob("*.jinja")}
-"""Jinja that goes before a chat template to supply what it lacks. It is saved with the model."""
-_OWN_MARK, _LFM2_MARK = "{#- longrein:", "List of tools: "
 _PREFIX_TOKENS = 64
 """As much of a prompt's end as a response template needs to see."""
 
@@ -59,8 +57,8 @@ class ChatTemplate:
             self._study_template()
         except (Refused, ValueError) as error:
             raise InputError(f"model: {folder}: {error}") from error
-        self._format = self._find_format() if tool_format == "auto" else self._given_format(tool_format)
-        self.native_tools = _OWN_MARK not in self.tokenizer.get_chat_template(tools=[probe.TOOL])
+        self._format = choose_format(self, tool_format)
+        self.native_tools = OWN_TOOLS_MARK not in self.tokenizer.get_chat_template(tools=[probe.TOOL])
         self.tool_format = self._format.name
         """The name of the format in which replies are read."""
 
@@ -158,16 +156,22 @@ class ChatTemplate:
     def _decode(self, ids: Tokens) -> str:
         return str(self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
-    def _probe(self, messages: Sequence[Message], tool: Tool = probe.TOOL) -> str:
+    def prompt_for(self, messages: Sequence[Message], tool: Tool = probe.TOOL) -> str:
+        """What the template itself makes of these messages and a tool. It is empty if the template refuses them."""
         try:
             return self._text(messages, [tool], ask=True)
         except Refused:
             return ""
 
+    def replace_source(self, source: str) -> None:
+        """Take another chat template, which is then saved with the tokenizer."""
+        self.tokenizer.chat_template = source
+        self._study_template()
+
     def _study_template(self) -> None:
         """Find what the template refuses or drops, and the tokens that end a reply, which not every config lists."""
-        self._history = History(self._probe)
-        self._takes_bare_tools = bool(self._probe([probe.QUESTION], probe.BARE_TOOL))
+        self._history = History(self.prompt_for)
+        self._takes_bare_tools = bool(self.prompt_for([probe.QUESTION], probe.BARE_TOOL))
         answer, said = {**probe.ANSWER, **probe.THOUGHT}, probe.ANSWER["content"]
         # GLM has no token for the end of a turn: its reply ends with the next role's.
         self._turn_end = (
@@ -176,7 +180,7 @@ class ChatTemplate:
         )[:1]
         stops = {*self._configured_stops, *self._turn_end}
         calls, *results = self._history.arrange([probe.TWO_CALLS, *probe.RESULTS])
-        text = self._probe([probe.QUESTION, calls, *results]).partition(probe.RESULTS[0]["content"])[0]
+        text = self.prompt_for([probe.QUESTION, calls, *results]).partition(probe.RESULTS[0]["content"])[0]
         after = self._new_controls(text, probe.VALUES[len(calls["tool_calls"]) - 1])
         self._call_end = ([id for id in after if id in stops] or after)[:1]
         self.stop_ids = frozenset({*stops, *self._call_end})
@@ -190,10 +194,10 @@ class ChatTemplate:
         inside = set(self._encoder.encode(reply).tolist())
         return [id for id in self._encoder.encode(after).tolist() if found and id in self._special - inside]
 
-    def _reads_back(self, tool_format: ToolFormat) -> bool:
+    def reads_back(self, tool_format: ToolFormat) -> bool:
         """Whether the template shows a tool and its result, and the format reads a call as the template writes it."""
         request = Request([probe.QUESTION], [probe.TOOL])
-        shown = self._probe([probe.QUESTION, probe.ONE_CALL, probe.RESULTS[0]])
+        shown = self.prompt_for([probe.QUESTION, probe.ONE_CALL, probe.RESULTS[0]])
         if not all(part in shown for part in (probe.TOOL["function"]["description"], probe.RESULTS[0]["content"])):
             return False
         try:
@@ -202,50 +206,6 @@ class ChatTemplate:
             return False
         message = tool_format.parse(self._decode(prompt[-_PREFIX_TOKENS:]), self._decode(reply[:-1]), request.tools)
         return [call["function"] for call in message.get("tool_calls", ())] == [probe.CALLS[0]["function"]]
-
-    def _find_format(self) -> ToolFormat:
-        known = next(filter(self._reads_back, FORMATS.values()), None)
-        shows_tools = probe.TOOL["function"]["name"] in self._probe([probe.QUESTION])
-        if shows_tools and (template := getattr(self.tokenizer, "response_template", None)):
-            own = _format("the tokenizer's response_template", template, "model")
-            # Where both read the same format, ours is the one that is tested against damaged calls.
-            return known if known and self._reads_back(own) else own
-        if known:
-            return known
-        source = self.tokenizer.get_chat_template()
-        if _LFM2_MARK in source and self._try_prelude(source, FORMATS["lfm2"], "lfm2"):
-            return FORMATS["lfm2"]
-        if shows_tools or "tool_calls" in source:
-            cause = "writes tool calls in a form that is not known here" if shows_tools else "does not list tools"
-            log.warning("The model's chat template %s, so the model is shown longrein's tool format.", cause)
-        else:
-            log.info("The model's chat template has no tools, so the model is shown longrein's tool format.")
-        if not any(self._try_prelude(source, FORMATS["hermes"], "tools", *more) for more in ([], ["no_system"])):
-            log.warning("The model's chat template does not show longrein's tools either, so it cannot call any.")
-        return FORMATS["hermes"]
-
-    def _try_prelude(self, source: str, tool_format: ToolFormat, *names: str) -> bool:
-        self.tokenizer.chat_template = "".join(_PRELUDES[name].rstrip("\n") for name in names) + source
-        self._study_template()
-        return self._reads_back(tool_format)
-
-    def _given_format(self, given: str | Mapping[str, Any]) -> ToolFormat:
-        if isinstance(given, str) and given not in FORMATS:
-            raise InputError(f"rollout.tool_format: there is no {given}; take one of auto, {', '.join(FORMATS)}")
-        key = "rollout.tool_format"
-        tool_format = (
-            FORMATS[given] if isinstance(given, str) else _format("the config's response template", given, key)
-        )
-        if not self._reads_back(tool_format):
-            log.warning("%s does not read a tool call as the model's chat template writes it, or that has none.", key)
-        return tool_format
-
-
-def _format(name: str, template: Mapping[str, Any], key: str) -> ToolFormat:
-    try:
-        return ToolFormat(name, template)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{key}: {name} is not valid: {error}") from error
 
 
 def _load(folder: Path) -> Any:

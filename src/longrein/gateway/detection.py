@@ -1,0 +1,70 @@
+"""Choosing a model's tool format, by having its chat template write a call and seeing which format reads it back."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from longrein.core.errors import InputError
+from longrein.gateway import probe
+from longrein.gateway.parsing import FORMATS, ToolFormat
+
+if TYPE_CHECKING:
+    from longrein.gateway.template import ChatTemplate
+
+log = logging.getLogger(__name__)
+
+OWN_TOOLS_MARK = "{#- longrein:"
+"""It starts a chat template to which longrein has added its own tools."""
+_LFM2_MARK = "List of tools: "
+_PRELUDES = Path(__file__).with_name("preludes")
+"""Jinja that goes before a chat template, to supply what that lacks."""
+_KEY = "rollout.tool_format"
+
+
+def choose_format(template: "ChatTemplate", given: str | Mapping[str, Any]) -> ToolFormat:
+    """With `auto`, a chat template that has no format that is known gets longrein's tools."""
+    if given == "auto":
+        return _detect(template)
+    if isinstance(given, str) and given not in FORMATS:
+        raise InputError(f"{_KEY}: there is no {given}; take one of auto, {', '.join(FORMATS)}")
+    chosen = FORMATS[given] if isinstance(given, str) else _checked(_KEY, "the config's response template", given)
+    if not template.reads_back(chosen):
+        log.warning("%s does not read a tool call as the model's chat template writes it, or that has no tools.", _KEY)
+    return chosen
+
+
+def _detect(template: "ChatTemplate") -> ToolFormat:
+    known = next(filter(template.reads_back, FORMATS.values()), None)
+    shows_tools = probe.TOOL["function"]["name"] in template.prompt_for([probe.QUESTION])
+    if shows_tools and (published := getattr(template.tokenizer, "response_template", None)):
+        own = _checked("model", "the tokenizer's response template", published)
+        # Where both read the same format, ours is the one that is tested against damaged calls.
+        return known if known and template.reads_back(own) else own
+    if known:
+        return known
+
+    source = template.tokenizer.get_chat_template()
+
+    def works_with(tool_format: str, *preludes: str) -> bool:
+        added = "".join((_PRELUDES / f"{name}.jinja").read_text().rstrip("\n") for name in preludes)
+        template.replace_source(added + source)
+        return template.reads_back(FORMATS[tool_format])
+
+    if _LFM2_MARK in source and works_with("lfm2", "lfm2"):
+        return FORMATS["lfm2"]
+    if shows_tools or "tool_calls" in source:
+        cause = "writes tool calls in a form that is not known here" if shows_tools else "does not list tools"
+        log.warning("The model's chat template %s, so the model is shown longrein's tool format.", cause)
+    else:
+        log.info("The model's chat template has no tools, so the model is shown longrein's tool format.")
+    if not (works_with("hermes", "tools") or works_with("hermes", "tools", "no_system")):
+        log.warning("The model's chat template does not show longrein's tools either, so the model cannot call any.")
+    return FORMATS["hermes"]
+
+
+def _checked(key: str, name: str, response_template: Mapping[str, Any]) -> ToolFormat:
+    try:
+        return ToolFormat(name, response_template)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key}: {name} is not valid: {error}") from error
