@@ -6,11 +6,10 @@ import re
 from pydantic import NonNegativeInt
 
 from longrein.core.agent import Conversation
+from longrein.core.chat import CALL_MARKUP
 from longrein.core.settings import Settings
 
-_CALL = re.compile(
-    r'<tool_call>|<function=|<\|python_tag\|>|\[TOOL_CALLS\]|\A\s*(?=\{\s*"(?:name|type)":.*"parameters")', re.DOTALL
-)
+_CALL = re.compile(CALL_MARKUP.pattern + r'|\A\s*(?=\{\s*"(?:name|type)":.*"parameters")', re.DOTALL)
 _OPEN_FENCE = re.compile(r"```(?:bash|sh|shell)\b")
 
 

@@ -1,5 +1,6 @@
 """The one neutral form that every API dialect is turned into, and what answers it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -20,6 +21,11 @@ Tool = Mapping[str, Any]
 
 MAX_DEPTH, MAX_VALUES = 100, 100_000
 """The limits on JSON from an agent or a model. Twice that depth can still be rendered and stored."""
+CALL_MARKUP = re.compile(
+    r"</?tool_call>|<function=|</?parameter[=>]|<\|python_tag\|>|\[TOOL_CALLS\]|<\|tool_call|<function_calls>"
+    r"|<\uff5cDSML|to=functions\.|<atem:|<\|content_invoke_tool"
+)
+"""Finds a tool call in a reply's text, for agents and environments, which do not know the model's format."""
 _CHARACTERS_PER_TOKEN = 4
 
 

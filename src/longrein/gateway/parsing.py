@@ -28,7 +28,7 @@ class ToolFormat:
         self._without_calls = load_response_template(
             {**spec, "fields": {name: spec["fields"][name] for name in fields} or {"content": {}}}
         )
-        self._markup = calls and calls.open_re
+        self._call_start = self._markup = calls and calls.open_re
         if "markup" in template:
             try:
                 self._markup = re.compile(template["markup"])
@@ -44,7 +44,9 @@ class ToolFormat:
 
         `prefix` is the end of the prompt, which may have opened a thought.
         """
-        message = self._read(prefix, text, tools) if tools and ended else None
+        # transformers' search for the start of a call takes quadratic time in a text that has none.
+        may_call = tools and ended and (not self._call_start or self._call_start.search(text))
+        message = self._read(prefix, text, tools) if may_call else None
         if not message or "tool_calls" not in message or self.has_markup(message["content"]):
             message = self._read(prefix, text, ())
         if not message or (message.keys() == {"role", "content"} and message["content"] == text.strip()):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from longrein.core.chat import CALL_MARKUP
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
 from longrein.core.session import Refused
@@ -28,7 +29,6 @@ _RULES = (
     "who sees neither your tool calls nor any text beside them.\n\n<policy>\n{policy}\n</policy>"
 )
 _REASONING = re.compile(r"^.*</think>|<think>.*", re.DOTALL)
-_MARKUP = re.compile(r"</?tool_call>|<function=|</?parameter[=>]|<\|python_tag\|>|\[TOOL_CALLS\]")
 
 _THREAD = ThreadPoolExecutor(1, "tau2")
 
@@ -86,7 +86,9 @@ class Tau2World(World):
 
     async def respond(self, text: str) -> str | None:
         self._replies.append(text := _REASONING.sub("", text).strip())
-        if self._state.errors >= self._settings.max_errors or (self._settings.end_on_markup and _MARKUP.search(text)):
+        if self._state.errors >= self._settings.max_errors or (
+            self._settings.end_on_markup and CALL_MARKUP.search(text)
+        ):
             return None
         try:
             said = await self._ask_user(text or "(says nothing)")
@@ -108,7 +110,7 @@ class Tau2World(World):
                 f"the customer had not ended the conversation; {self._state.errors} tool calls failed"
             ]
         passed = not any(failures.values())
-        leaks = [found[0] for found in map(_MARKUP.search, self._replies) if found]
+        leaks = [found[0] for found in map(CALL_MARKUP.search, self._replies) if found]
         if leaks and (self._settings.markup_penalty or self._settings.end_on_markup):
             failures["MARKUP"] = leaks
         reward = passed - (self._settings.markup_penalty if leaks else 0.0)
