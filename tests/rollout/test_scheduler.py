@@ -108,6 +108,7 @@ def test_scores_keep_voids_apart():
         "pass_hat_k": {1: 1 / 2, 2: 0},
         "outcomes": {"done": 5, "void": 3},
         "usage": {},
+        "unparsed_tool_calls": 0,
     }
 
 

@@ -1,16 +1,14 @@
 """Choosing a model's tool format, by having its chat template write a call and seeing which format reads it back."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from longrein.core.episode import Message
 from longrein.core.errors import InputError
 from longrein.gateway import probe
 from longrein.gateway.parsing import FORMATS, ToolFormat
-
-if TYPE_CHECKING:
-    from longrein.gateway.template import ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +20,19 @@ _PRELUDES = Path(__file__).with_name("preludes")
 _KEY = "rollout.tool_format"
 
 
-def choose_format(template: "ChatTemplate", given: str | Mapping[str, Any]) -> ToolFormat:
+class Template(Protocol):
+    """The part of a ChatTemplate that is needed here."""
+
+    tokenizer: Any
+
+    def prompt_for(self, messages: Sequence[Message]) -> str: ...
+
+    def reads_back(self, tool_format: ToolFormat) -> bool: ...
+
+    def replace_source(self, source: str) -> None: ...
+
+
+def choose_format(template: Template, given: str | Mapping[str, Any]) -> ToolFormat:
     """With `auto`, a chat template that has no format that is known gets longrein's tools."""
     if given == "auto":
         return _detect(template)
@@ -34,7 +44,7 @@ def choose_format(template: "ChatTemplate", given: str | Mapping[str, Any]) -> T
     return chosen
 
 
-def _detect(template: "ChatTemplate") -> ToolFormat:
+def _detect(template: Template) -> ToolFormat:
     known = next(filter(template.reads_back, FORMATS.values()), None)
     shows_tools = probe.TOOL["function"]["name"] in template.prompt_for([probe.QUESTION])
     if shows_tools and (published := getattr(template.tokenizer, "response_template", None)):
