@@ -48,8 +48,8 @@ def test_vllm_reads_the_same_calls(templates, tmp_path):
     subprocess.run(command, input=json.dumps(cases), text=True, check=True)
     theirs = json.loads((tmp_path / "calls.json").read_text())
     differing = [(case["parser"], b[0]["arguments"]) for case, a, b in zip(cases, ours, theirs, strict=True) if a != b]
-    # In these vLLM changes the type of a value that the template wrote.
+    # In these vLLM changes the types of values that the template wrote.
     assert differing == [
-        ("gemma4", {**CALLS[3][0], "options": {"depth": "2"}}),
+        ("gemma4", {"edits": [{"old": "a, b", "new": "null"}], "options": {"depth": "2"}}),
         ("muse_glimmer", {**CALLS[1][0], "path": 7}),
     ]
