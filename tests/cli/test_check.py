@@ -65,7 +65,7 @@ def test_doctor_says_what_works(tmp_path):
     assert details.pop("device").startswith("cpu in fp32")
     assert ("at 99,999,999 tokens (state 107.8, " in (memory := details.pop("memory")), found["ready"]) == (True, True)
     assert "Raise learner.devices" in memory
-    assert details.pop("tool format") == "glm"
+    assert (details.pop("tool format"), details.pop("trains on")) == ("glm", "the token tree")
     assert details == {"sandbox": "bubblewrap", "model": str(model), "tasks": "320 to train on, 128 held out"}
 
 

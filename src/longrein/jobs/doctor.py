@@ -49,6 +49,7 @@ async def doctor(config: Config) -> Diagnosis:
     memory = []
     if all(check.ok for check in needed[-3:-1]):
         needed.append(await _check("tool format", partial(_tool_format, config)))
+        memory.append(await _check("trains on", partial(_path, config)))
         memory.append(await _check("memory", partial(_memory, config)))
     return Diagnosis(machine, [*needed, *memory], all(check.ok for check in needed))
 
@@ -108,6 +109,14 @@ async def _tool_format(config: Config) -> str:
     if not (template := load_template(config, folder)).native_tools:
         return f"{template.tool_format}, which longrein adds to the model's chat template"
     return template.tool_format
+
+
+async def _path(config: Config) -> str:
+    if isinstance(config.engine, ChatBackend) or not (folder := find_model(config)):
+        return "not known without the model's files"
+    from longrein.models.network import describe_path  # imports torch
+
+    return describe_path(folder)
 
 
 async def _memory(config: Config) -> str:

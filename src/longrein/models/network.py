@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.logging import disable_progress_bar
@@ -51,7 +51,7 @@ class Network:
         first = {id(weight): name for name, weight in self.module.named_parameters()}
         self.tied = {name: first[id(weight)] for name, weight in parameters.items() if name != first[id(weight)]}
         self.config = self.module.config.get_text_config()
-        self.length_matters = any("dynamic" in kind or kind == "longrope" for kind in _rope_types(self.config))
+        self.length_matters = _length_matters(self.config)
         """Whether a token's state depends on how long the sequence is that it comes in."""
         self.attention_layers: list[int] = list(range(self.config.num_hidden_layers))
         self.empty_states: dict[Mixer, State] = {}
@@ -133,12 +133,10 @@ class Network:
             return None
 
     def _check_tree(self) -> str | None:
-        kind = self.module.config.model_type
-        if kind not in _TREE_MODELS or not self._head:
-            return f"{kind} is not among the architectures that are known to take one"
-        if self.length_matters or (kind == "phimoe" and _rope_types(self.config) != ["default"]):
-            self.length_matters = True
-            return "its positions depend on the length of the sequence"
+        if reason := why_no_tree(self.module.config):
+            return reason
+        if not self._head:
+            return "its output layer cannot be run alone"
         own, mixers, layers = self.module.config._attn_implementation, find_mixers(self.module), []
         tokens, spans = self._probe(8), [Span(np.arange(5), 5), Span(np.array([0, 1, 5, 6, 7]), 3)]
         segments, states = (
@@ -164,6 +162,30 @@ class Network:
 
     def _probe(self, length: int) -> Tensor:
         return torch.linspace(self.vocabulary // 8, self.vocabulary // 2, length, device=self.device).long()
+
+
+def why_no_tree(config: Any) -> str | None:
+    """By its config alone. A Network also tries a small tree."""
+    if config.model_type not in _TREE_MODELS:
+        return f"{config.model_type} is not among the architectures that are known to take one"
+    return "its positions depend on the length of the sequence" if _length_matters(config) else None
+
+
+def _length_matters(config: Any) -> bool:
+    kinds = _rope_types(config)
+    is_scaled_phimoe = config.model_type == "phimoe" and kinds != ["default"]
+    return is_scaled_phimoe or any("dynamic" in kind or kind == "longrope" for kind in kinds)
+
+
+def describe_path(folder: Path) -> str:
+    try:
+        published = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            config = AutoModelForCausalLM.from_config(published).config
+    except (AttributeError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"cannot load {folder}: {str(error).partition(chr(10))[0]}") from None
+    reason = why_no_tree(config)
+    return f"whole sequences and not a token tree, since {reason}" if reason else "the token tree"
 
 
 def _with_part(module: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
