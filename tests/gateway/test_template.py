@@ -16,6 +16,7 @@ from longrein.gateway.template import ChatTemplate
 from longrein.inference.policy import load_template
 from tests.gateway.chats import ARGUMENTS, JSON_CALL, arguments_of, read
 from tests.scripted import published_template, write_tokenizer
+from tests.tiny import write_chat_model
 
 NAMES = ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "smollm2", "gemma3"]
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {"type": "object"}}}]
@@ -151,3 +152,10 @@ def test_a_format_that_the_config_names_is_taken_with_a_warning_if_it_does_not_f
 def test_a_bad_format_is_refused_with_its_cause(templates, given, cause):
     with pytest.raises(InputError, match=f"rollout.tool_format: .*{cause}"):
         ChatTemplate(Path(templates("qwen3").tokenizer.name_or_path), tool_format=given)
+
+
+def test_a_system_role_stays_where_the_tokenizer_cannot_spell_a_tool_call(tmp_path):
+    write_chat_model(tmp_path)
+    template = ChatTemplate(tmp_path)
+    prompt = template.render(Request([{"role": "system", "content": "rules"}, {"role": "user", "content": "hi"}]))
+    assert template.tokenizer.decode(prompt).startswith("<turn>system\nrules<end>")

@@ -68,7 +68,10 @@ def _detect(template: Template) -> ToolFormat:
         log.warning("The model's chat template %s, so the model is shown longrein's tool format.", cause)
     else:
         log.info("The model's chat template has no tools, so the model is shown longrein's tool format.")
-    if not (works_with("hermes", "tools") or works_with("hermes", "tools", "no_system")):
+    works = works_with("hermes", "tools")
+    if probe.TOOL["function"]["description"] not in template.prompt_for([probe.QUESTION]):  # it has no system role
+        works = works_with("hermes", "tools", "no_system")
+    if not works:
         log.warning("The model's chat template does not show longrein's tools either, so the model cannot call any.")
     return FORMATS["hermes"]
 
