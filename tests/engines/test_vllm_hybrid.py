@@ -24,8 +24,8 @@ JOB = """
 env: {kind: letters.py:Letters}
 agent: {prompts: {system: ""}}
 rollout: {tasks_per_step: 2, group_size: 8, max_reply_tokens: 8, max_context: 512}
-learner: {steps: 6, lr: 0.005}
-validation: {group_size: 4}
+learner: {steps: 16, lr: 0.005}
+validation: {every: 16, group_size: 4}
 """
 
 
