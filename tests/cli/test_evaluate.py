@@ -16,6 +16,7 @@ def stored(path):
 
 
 @pytest.mark.parametrize("stop", ["terminate", "kill"])
+@pytest.mark.integration
 def test_an_interrupted_eval_resumes_and_plays_no_episode_twice(project, stop):
     job, database = (
         ["eval", "job.yaml", "rollout.concurrency=1", "validation.group_size=25"],

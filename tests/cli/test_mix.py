@@ -21,6 +21,7 @@ mix:
 """
 
 
+@pytest.mark.integration
 def test_each_part_gets_its_share_its_own_agent_and_its_own_metrics_across_a_resume(project):
     with (job := project / "job.yaml").open("a") as file:
         file.write(MIX)

@@ -97,6 +97,7 @@ def test_killed_at_random_moments_every_run_ends_as_an_unbroken_one(job, assert_
 
 
 @pytest.mark.parametrize(("stop", "sign"), [(signal.SIGINT, "step-000002"), (signal.SIGTERM, "partial")])
+@pytest.mark.integration
 def test_a_stopped_run_says_how_to_resume_and_leaves_nothing(job, assert_as_unbroken, tmp_path, stop, sign):
     await_file(process := start(job, tmp_path), tmp_path / "run/checkpoints" / sign)
     family = psutil.Process(process.pid).children(recursive=True)

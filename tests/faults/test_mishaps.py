@@ -32,6 +32,7 @@ def checkpoints(run):
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + sized(1, 8)))
+@pytest.mark.integration
 def test_a_full_disk(train, run, assert_as_unbroken, capfd, seed):
     def work():
         rng = random.Random(seed)
@@ -108,6 +109,7 @@ def empty(path):
         ("optimizer.safetensors", lambda path: path.unlink(), False),
     ],
 )
+@pytest.mark.integration
 def test_a_damaged_last_checkpoint_is_set_aside(train, run, assert_as_unbroken, caplog, name, harm, checksums):
     train("learner.steps=6")
     harm(run / "checkpoints/step-000006" / name)

@@ -55,6 +55,7 @@ learner.baseline: batch, learner.normalise: batch, learner.discount: 1, learner.
         ("vllm-npu", ["vllm", 4, 8, "npu", ["--gpu-memory-utilization", "0.8", "--enforce-eager"], 11]),
     ],
 )
+@pytest.mark.integration
 def test_areals_configs(tmp_path, name, own):
     values, done = converted(tmp_path, path := shared_data(f"configs/areal-terminal-{name}.yaml"))
     assert_has(values, yaml.safe_load(AREAL))

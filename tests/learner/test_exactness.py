@@ -23,7 +23,7 @@ def assert_exact(model, batch, budgets, **settings):
 
 
 @pytest.mark.parametrize("name", [*TREE, *PLAIN])
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.integration)])
 def test_logprobs_and_gradients_are_exact_however_the_tree_is_split(tiny, name, seed):
     assert_exact(tiny(name), random_batch([seed, *name.encode()]), [4, 23, 999])
 

@@ -16,6 +16,7 @@ FORKS = [
 """They lie closer together than a convolution reaches, so segments of one token follow each other."""
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", HYBRID)
 def test_forks_at_neighbouring_tokens_are_exact(tiny, name):
     assert_exact(tiny(name), FORKS, [1, 5], gradient_checkpointing=True)

@@ -149,6 +149,7 @@ async def test_our_worker_ends_an_episode_that_the_trainer_has_given_up(s3, temp
         ({}, Fault("the engine is lost"), ("void", None)),
     ],
 )
+@pytest.mark.integration
 async def test_the_gateways_record_says_whose_fault_a_failure_was(app, templates, payload, reply, expected):
     config = RunnerConfig(kind="agentcore", url=app, bucket=BUCKET, require="reward_info")
     async with open_agentcore(config, "test") as runner, scripted_gateway(templates("qwen3"), [reply]) as (gateway, _):

@@ -30,6 +30,7 @@ def checked(tmp_path_factory):
     return tasks
 
 
+@pytest.mark.integration
 def test_the_reference_scores_1_on_all_base_tasks(checked):
     assert [task["reference"] for task in checked] == [1] * 278
     assert Counter(task["id"].partition("/")[0] for task in checked if task["idle"]) == {"airline": 19, "retail": 7}
