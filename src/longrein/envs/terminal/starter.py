@@ -18,13 +18,13 @@ from longrein.system.cache import cache_folder
 SETS = ("train", "val", "look-train", "look-val")
 
 _TASKS_OF_EACH_KIND = {"train": 40, "val": 16}
-_NAMES = {
+NAMES = {
     "train": "notes report draft data todo plan index summary budget letter recipe photo config backup memo list "
     "output result sample record table story guide answer orders users items prices names scores",
     "val": "invoice agenda journal poem ticket survey minutes essay ledger roster menu diary outline receipt manual",
 }
 """No name is in both, so `val` shows what carries over to file names that were never trained on."""
-_WORDS = "apple river stone cloud green tiger lemon piano north bread"
+WORDS = "apple river stone cloud green tiger lemon piano north bread"
 _BYSTANDER = "README"
 """Lies in every working folder and must stay, so that clearing the folder solves nothing."""
 
@@ -54,13 +54,26 @@ echo $((! $?)) > /logs/verifier/reward.txt
 
 
 @dataclass(frozen=True)
-class _Exercise:
+class Exercise:
     kind: str
     instruction: str
     solution: str
     condition: str
     """A bash test of the working folder, true when the task is done."""
     files: dict[str, str] = field(default_factory=dict)
+
+    def write(self, task_folder: Path) -> None:
+        files = {
+            "task.toml": _TASK_TOML.format(kind=self.kind),
+            "instruction.md": f"{self.instruction}\n",
+            "solution/solve.sh": f"#!/bin/bash\n{self.solution}\n",
+            "tests/test.sh": _TEST.format(bystander=_BYSTANDER, condition=self.condition),
+            f"environment/{_BYSTANDER}": "Keep this file.\n",
+            **{f"environment/{name}": text for name, text in self.files.items()},
+        }
+        for name, text in files.items():
+            (task_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (task_folder / name).write_text(text, newline="\n")
 
 
 def folder(name: str) -> Path:
@@ -78,48 +91,37 @@ def folder(name: str) -> Path:
 def _write(root: Path, set_name: str) -> None:
     rng, split = random.Random(set_name), set_name.removeprefix("look-")
     for number in range(_TASKS_OF_EACH_KIND[split]):
-        for plain in _exercises(rng, _NAMES[split].split()):
-            exercise = plain if split == set_name else _hidden(plain, rng, _NAMES[split].split())
-            files = {
-                "task.toml": _TASK_TOML.format(kind=exercise.kind),
-                "instruction.md": f"{exercise.instruction}\n",
-                "solution/solve.sh": f"#!/bin/bash\n{exercise.solution}\n",
-                "tests/test.sh": _TEST.format(bystander=_BYSTANDER, condition=exercise.condition),
-                f"environment/{_BYSTANDER}": "Keep this file.\n",
-                **{f"environment/{name}": text for name, text in exercise.files.items()},
-            }
-            for name, text in files.items():
-                path = root / f"{set_name}-{number:02}-{exercise.kind}" / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text, newline="\n")
+        for plain in _exercises(rng, NAMES[split].split()):
+            exercise = plain if split == set_name else _hidden(plain, rng, NAMES[split].split())
+            exercise.write(root / f"{set_name}-{number:02}-{exercise.kind}")
 
 
-def _exercises(rng: random.Random, names: list[str]) -> Iterator[_Exercise]:
+def _exercises(rng: random.Random, names: list[str]) -> Iterator[Exercise]:
     """One task of each kind."""
 
     def pick() -> tuple[str, str, str]:
         first, second = rng.sample(names, 2)
-        return f"{first}.txt", f"{second}.txt", rng.choice(_WORDS.split())
+        return f"{first}.txt", f"{second}.txt", rng.choice(WORDS.split())
 
     a, b, word = pick()
-    yield _Exercise("create", f"Create an empty file named {a}.", f"touch {a}", f"-f {a} && ! -s {a}")
+    yield Exercise("create", f"Create an empty file named {a}.", f"touch {a}", f"-f {a} && ! -s {a}")
     a = rng.choice(names)
-    yield _Exercise("folder", f"Create a directory named {a}.", f"mkdir {a}", f"-d {a}")
+    yield Exercise("folder", f"Create a directory named {a}.", f"mkdir {a}", f"-d {a}")
     a, b, word = pick()
-    yield _Exercise("delete", f"Delete the file {a}.", f"rm {a}", f"! -e {a} && -f {b}", {a: word, b: word})
+    yield Exercise("delete", f"Delete the file {a}.", f"rm {a}", f"! -e {a} && -f {b}", {a: word, b: word})
     a, b, word = pick()
     moved = f"! -e {a} && {_holds(b, word)}"
-    yield _Exercise("rename", f"Rename the file {a} to {b}.", f"mv {a} {b}", moved, {a: word})
+    yield Exercise("rename", f"Rename the file {a} to {b}.", f"mv {a} {b}", moved, {a: word})
     a, b, word = pick()
     copied = f"{_holds(a, word)} && {_holds(b, word)}"
-    yield _Exercise("copy", f"Copy the file {a} to {b}.", f"cp {a} {b}", copied, {a: word})
+    yield Exercise("copy", f"Copy the file {a} to {b}.", f"cp {a} {b}", copied, {a: word})
     a, b, word = pick()
-    yield _Exercise("write", f'Echo "{word}" into the file {a}.', f'echo "{word}" > {a}', _holds(a, word))
+    yield Exercise("write", f'Echo "{word}" into the file {a}.', f'echo "{word}" > {a}', _holds(a, word))
     a = f"{rng.choice(names)}.sh"
-    yield _Exercise("chmod", f"Make the file {a} executable.", f"chmod +x {a}", f"-f {a} && -x {a}", {a: "date\n"})
+    yield Exercise("chmod", f"Make the file {a} executable.", f"chmod +x {a}", f"-f {a} && -x {a}", {a: "date\n"})
     a, b, word = pick()
-    low, middle, high = sorted(rng.sample(_WORDS.split(), 3))
-    yield _Exercise(
+    low, middle, high = sorted(rng.sample(WORDS.split(), 3))
+    yield Exercise(
         "sort",
         f"Sort {a} and save the output to {b}.",
         f"sort {a} > {b}",
@@ -128,7 +130,7 @@ def _exercises(rng: random.Random, names: list[str]) -> Iterator[_Exercise]:
     )
 
 
-def _hidden(exercise: _Exercise, rng: random.Random, names: list[str]) -> _Exercise:
+def _hidden(exercise: Exercise, rng: random.Random, names: list[str]) -> Exercise:
     """The same exercise, with its instruction in a note or behind a script."""
     name = rng.choice([name for name in names if name not in exercise.instruction])
     if rng.random() < 0.5:

@@ -1,0 +1,42 @@
+"""Statistics over seeds. A curve is a list of points, and each figure takes one curve for each seed."""
+
+from itertools import pairwise, product
+from math import inf, sqrt
+from statistics import fmean, stdev
+
+import numpy as np
+
+SEEDS = (0, 1, 2)
+_T = 4.303
+"""Student's t for a 95% interval over three values."""
+
+
+def interval(values):
+    """The mean, and half the width of its 95% interval."""
+    assert len(values) == len(SEEDS)
+    return fmean(values), _T * stdev(values) / sqrt(len(values))
+
+
+def cost_of(reward, curves, unit):
+    """The `episodes` or `seconds` at which the mean curve, drawn in straight lines, first has this reward."""
+    mean = np.mean([[(point[unit], point["reward"]) for point in curve] for curve in curves], 0).tolist()
+    for (start, low), (end, high) in pairwise([mean[0], *mean]):
+        if high >= reward - 1e-9:
+            return start + (end - start) * (reward - low) / (high - low) if high > low else start
+    return inf
+
+
+def relative_cost(curves, baseline, unit):
+    """What `curves` take to reach the baseline's final reward, over what the baseline takes to first reach it.
+
+    It comes with a 95% bootstrap interval over the seeds of both.
+    """
+
+    def ratio(own, others):
+        reward = fmean(curve[-1]["reward"] for curve in others)
+        needed = cost_of(reward, others, unit)
+        return cost_of(reward, own, unit) / needed if needed else inf
+
+    draws = [product(each, repeat=len(each)) for each in (curves, baseline)]
+    low, high = np.percentile([ratio(*pair) for pair in product(*draws)], [2.5, 97.5], method="nearest")
+    return ratio(curves, baseline), float(low), float(high)
