@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from itertools import cycle
 from pathlib import Path
 
 import aiohttp
@@ -67,7 +66,8 @@ class TeacherServers:
 
     async def _ask(self, first: int, tokens: Tokens, start: int) -> Sequence[float]:
         """Each attempt goes to the next server."""
-        for attempt, api in zip(range(_ATTEMPTS), cycle([*self.apis[first % len(self.apis) :], *self.apis])):
+        for attempt in range(_ATTEMPTS):
+            api = self.apis[(first + attempt) % len(self.apis)]
             await asyncio.sleep(2**attempt - 1)
             try:
                 return await api.score(tokens, start)
