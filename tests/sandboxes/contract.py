@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import Blueprint, SandboxLost
+from longrein.core.sandbox import Blueprint, Limits, SandboxLost
 from longrein.sandboxes.programs import open_programs
 from longrein.sandboxes.shell import open_shell
 from tests.sandboxes.machine import echo_server, own_network, require_slirp
@@ -245,6 +245,33 @@ class Contract:
                 assert not await reaches(sandbox, "127.0.0.1", loopback)
                 await sandbox.begin_tests()
 
+    async def test_changes_are_what_was_written_since_the_agent_began(self, start):
+        async with start() as sandbox:
+            await bash(sandbox, "echo a >/tmp/before; echo a >/tmp/gone")
+            await sandbox.begin_agent()
+            await bash(sandbox, "mkdir /tmp/d; echo a >'/tmp/d/new é'; ln -s /tmp/d /tmp/link; rm /tmp/gone")
+            assert set(await sandbox.changes()) - {"/tmp/d"} == {"/tmp/d/new é", "/tmp/link"}
+
+    async def test_a_left_over_process_neither_reads_the_tests_nor_writes_their_result(self, start):
+        meddle = "cat /tests/secret /proc/*/root/tests/secret >>/tmp/stolen; echo 1 | tee {,/proc/*/root}/logs/v/result"
+        async with start() as sandbox:
+            await sandbox.begin_agent()
+            await bash(sandbox, f"(while :; do {meddle}; sleep 0.01; done) </dev/null &>/dev/null &")
+            async with sandbox.isolate(["/tests", "/logs/v"]) as tests:
+                await bash(tests, "echo hush >/tests/secret; echo 0 >/logs/v/result; echo a >/tmp/shared; sleep 0.5")
+                assert await tests.get("/logs/v/result", max_bytes=9) == b"0\n"
+            assert (await bash(sandbox, "cat /tmp/shared /tmp/stolen")).stdout == "a\n"
+
+    async def test_a_tasks_limits_only_lower_the_configs(self, outside, configure, image):
+        require_slirp()
+        limits = Limits(memory=64 * 2**20, agent_offline=True, tests_offline=True)
+        config = configure(network="outbound", test_network="outbound")
+        async with config.open() as runtime, runtime.start(Blueprint(image, limits=limits)) as sandbox:
+            assert not await reaches(sandbox, *outside)
+            assert (await bash(sandbox, "tail < <(head -c 200M /dev/zero; sleep 100)", timeout=90)).status == 137
+            async with sandbox.isolate(["/tests"]) as tests:
+                assert not await reaches(tests, *outside)
+
     async def test_too_much_memory_kills_a_process_and_not_the_sandbox(self, start):
         async with start({"memory": "64MiB"}) as sandbox:
             assert (await bash(sandbox, "tail < <(head -c 8M /dev/zero; sleep 0.5) | wc -c")).status == 0
@@ -299,3 +326,35 @@ class Contract:
             await until_sleeping(sandbox, "601")
             await programs.type("ask", "\x03", wait=0)
             assert await programs.view("ask", wait=60) == "name? Ada\nhello Ada\n^C\n[ended with status 130]"
+
+
+class SupervisedContract(Contract):
+    """What bubblewrap and Apptainer do, and Docker does not."""
+
+    async def test_only_the_tests_get_their_network(self, outside, start):
+        require_slirp()
+        async with echo_server("127.0.0.1") as loopback, start({"test_network": "outbound"}) as sandbox:
+            service = await sandbox.expose("127.0.0.1", loopback)
+            for _ in range(2):
+                await sandbox.begin_agent()
+                async with sandbox.isolate(["/tests"]) as tests:
+                    assert await asyncio.gather(*(reaches(tests, *outside) for _ in range(3))) == [True] * 3
+                    assert not await reaches(sandbox, *outside)
+                    assert await reaches(tests, "127.0.0.1", service)
+                    assert await reaches(sandbox, "127.0.0.1", service)
+
+    async def test_the_tests_folders_cannot_be_swapped_and_their_processes_end(self, start, several_users):
+        async with start() as sandbox:
+            await bash(sandbox, "ln -s /tmp /tests; sleep 601 </dev/null &>/dev/null &")
+            async with sandbox.isolate(["/tests", "/logs/v"]) as tests:
+                script = "echo hush >/tests/secret; sleep 602 </dev/null &>/dev/null &"
+                await bash(tests, script, user="65534" if several_users else None)
+                await until_sleeping(sandbox, "601", "602")
+                for attempt in ("mv /tests /a", "mv /logs /a", "rmdir /logs/v", "cat /proc/*/root/tests/secret"):
+                    done = await bash(sandbox, attempt, user="65534" if several_users and "cat" in attempt else None)
+                    assert (done.status != 0, done.stdout) == (True, "")
+            assert await sleeping(sandbox, "601", "602") == ["601"]
+
+    async def test_a_task_gets_as_many_cores_as_it_asks_for(self, configure, image):
+        async with configure().open() as runtime, runtime.start(Blueprint(image, limits=Limits(cpus=0.5))) as sandbox:
+            assert (await bash(sandbox, "grep Cpus_allowed_list /proc/self/status")).stdout.split()[1].isdecimal()

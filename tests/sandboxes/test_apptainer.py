@@ -11,7 +11,7 @@ from longrein.core.sandbox import HOST, Blueprint, Dockerfile
 from longrein.sandboxes.apptainer import Apptainer
 from tests.cli.commands import result_of
 from tests.envs.folders import write
-from tests.sandboxes.contract import Contract, bash
+from tests.sandboxes.contract import SupervisedContract, bash
 from tests.sandboxes.jobs import assert_nothing_outlives_a_job
 from tests.sandboxes.machine import require
 from tests.sandboxes.oci import image_of, registry
@@ -32,7 +32,7 @@ def configure(small_root, sif):
     return partial(Apptainer, images={"sif": str(sif), "folder": str(small_root)}, test_network="none")
 
 
-class TestApptainer(Contract):
+class TestApptainer(SupervisedContract):
     @pytest.fixture(params=["sif", "folder", HOST])
     def image(self, request):
         return request.param

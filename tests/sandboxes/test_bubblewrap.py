@@ -11,7 +11,7 @@ from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Compose, SandboxLost
 from longrein.sandboxes.bubblewrap import Bubblewrap
 from tests.envs.folders import write
-from tests.sandboxes.contract import Contract, bash, reaches
+from tests.sandboxes.contract import SupervisedContract, bash, reaches
 from tests.sandboxes.jobs import assert_nothing_outlives_a_job, descendants, start_job
 from tests.sandboxes.machine import (
     echo_server,
@@ -31,13 +31,13 @@ def configure(small_root):
     return partial(Bubblewrap, images={"small": str(small_root)}, test_network="none")
 
 
-class TestHost(Contract):
+class TestHost(SupervisedContract):
     @pytest.fixture
     def image(self):
         return HOST
 
 
-class TestRootFolder(Contract):
+class TestRootFolder(SupervisedContract):
     @pytest.fixture
     def image(self):
         return "small"

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, StringConstraints
 
@@ -46,6 +46,17 @@ class Compose:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """A task's own limits. They can only lower those of the `sandbox` section."""
+
+    cpus: float | None = None
+    memory: int | None = None
+    disk: int | None = None
+    agent_offline: bool = False
+    tests_offline: bool = False
+
+
+@dataclass(frozen=True)
 class Blueprint:
     """What a task asks of its sandbox. What is left unset comes from the image."""
 
@@ -63,6 +74,7 @@ class Blueprint:
     mounts: Mapping[str, Path] = field(default_factory=dict)
     """Folders of the host to show read-only, by their paths inside. They do not change while the job runs. A runtime
     may leave them out, and whoever needs one then copies it in."""
+    limits: Limits = Limits()
 
 
 @dataclass(frozen=True)
@@ -140,6 +152,23 @@ class Sandbox(Protocol):
 
     async def begin_tests(self) -> None:
         """Switch from the agent's network to the tests'."""
+
+
+@runtime_checkable
+class Guarded(Protocol):
+    """What a Sandbox may also do, against reward hacking."""
+
+    async def begin_agent(self) -> None:
+        """Note the files and processes as they are now. After tests, give the agent its network and processes back."""
+
+    async def changes(self) -> Mapping[str, int]:
+        """The files and links written since `begin_agent`, each with a number that differs when it is written again."""
+
+    def isolate(self, folders: Sequence[str]) -> AbstractAsyncContextManager[Sandbox]:
+        """The same sandbox for the tests, with the tests' network, and with `folders` empty and open to every user.
+
+        As far as the runtime can see to it, the processes that are running already reach neither of these.
+        """
 
 
 class SandboxLost(Exception):
@@ -232,6 +261,17 @@ class SandboxConfig(Settings, ABC):
 
     def network_for_tests(self, blueprint: Blueprint) -> Network:
         return self.test_network or (self.network if blueprint.image == HOST else "outbound")
+
+    def within(self, blueprint: Blueprint) -> Self:
+        """These settings, lowered to a task's own limits."""
+        limits = blueprint.limits
+        lowered = {
+            "memory": min(self.memory, limits.memory or self.memory),
+            "disk": min(self.disk, limits.disk or self.disk),
+            "network": "none" if limits.agent_offline else self.network,
+            "test_network": "none" if limits.tests_offline else self.network_for_tests(blueprint),
+        }
+        return self.model_copy(update=lowered)
 
     def time_to_build(self, blueprint: Blueprint) -> float:
         return self.build_timeout or blueprint.build_timeout or 1800

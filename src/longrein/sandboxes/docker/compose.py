@@ -77,6 +77,7 @@ async def read_project(blueprint: Blueprint, images: Images, config: SandboxConf
 
     main = project.services[compose.service]
     main["environment"] |= _escape(blueprint.env)
+    main |= dict.fromkeys(["mem_limit", "memswap_limit"], int(config.within(blueprint).memory))
     own = {"entrypoint": blueprint.entrypoint, "command": blueprint.command, "working_dir": blueprint.workdir}
     main |= _escape({key: value for key, value in own.items() if value is not None})
     return project

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from longrein.core.output import Output
 from longrein.core.sandbox import MAX_OUTPUT, Completed, SandboxLost
 from longrein.sandboxes.commands import copy_output
 from longrein.sandboxes.docker.archives import copy_in
-from longrein.sandboxes.docker.client import REQUEST_TIMEOUT
-from longrein.sandboxes.docker.control import OOM_KILLS, Control
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, docker
+from longrein.sandboxes.docker.control import OOM_KILLS, PAUSE, PROCESSES, Control
 from longrein.sandboxes.docker.programs import ExecSpec, Program, on_terminal, over_pipes
 from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.clock import Clock
@@ -32,10 +32,16 @@ class Container:
     workdir: str
     user: str
     env: Mapping[str, str]
-    switch_network: Callable[[], Awaitable[None]]
+    switch_network: Callable[[bool], Awaitable[None]]
+    """Connects the tests' network, or with False the agent's again."""
     open_tunnel: Callable[[str, int], Awaitable[int]]
     meter: Meter
     _testing: bool = False
+    _marked: set[str] = field(default_factory=set)
+    _services: str = ""
+    _paused: list[str] = field(default_factory=list)
+    _users: set[str] = field(default_factory=set)
+    """The users that programs have run as."""
     _oom_kills: int = 0
     _oom_kills_before: int = 0
 
@@ -115,7 +121,34 @@ class Container:
         self.meter.ignore_load(await self.control.sample())
         if not self._testing:
             self._testing = True
-            await self.switch_network()
+            await self.switch_network(True)
+
+    async def begin_agent(self) -> None:
+        if self._testing:
+            self._testing = False
+            await self.switch_network(False)
+            await self.control.ask('kill -CONT "$@"', *filter(str.isdecimal, self._paused))
+        if not self._services:
+            self._marked, self._services = set(await self.changes()), await self.control.ask(PROCESSES)
+
+    async def changes(self) -> dict[str, int]:
+        """Docker does not say when a file changed, so one that had changed before the agent began is never listed."""
+        try:
+            lines = (await docker("diff", self.name)).splitlines()
+        except Fault as error:
+            raise await self.control.classify_failure(str(error)) from error
+        return {line[2:]: 0 for line in lines if not line.startswith("D ") and line[2:] not in self._marked}
+
+    @asynccontextmanager
+    async def isolate(self, folders: Sequence[str]) -> AsyncIterator["Container"]:
+        """Private mounts would take a privileged container. So what the agent left is paused, unless it is a server."""
+        self._paused = []
+        for user in sorted(self._users):
+            script = ["/bin/sh", "-c", PAUSE, "pause", self._services]
+            self._paused += (await self.run(script, user=user, timeout=REQUEST_TIMEOUT)).stdout.split()
+        await self.clear(folders, make=folders)
+        await self.begin_tests()
+        yield self
 
     async def poll(self) -> None:
         """Bring `out_of_memory` up to date. Raises if the container has gone."""
@@ -139,6 +172,7 @@ class Container:
             await work
 
     def _spec(self, argv: Sequence[str], env: Mapping[str, str] | None, user: str | None) -> ExecSpec:
+        self._users.add(user or self.user)
         return ExecSpec(self.name, argv, {**self.env, **(env or {})}, user or self.user, self.workdir, self.poll)
 
     @asynccontextmanager

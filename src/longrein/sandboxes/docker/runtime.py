@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import shutil
 import sys
 import time
@@ -38,6 +39,7 @@ class Started:
     containers: Sequence[str]
     networked: Sequence[str]
     """The containers that have a network of their own."""
+    config: SandboxConfig
 
 
 class DockerRuntime:
@@ -75,8 +77,8 @@ class DockerRuntime:
                 sizes = await docker("inspect", "--size", "--format={{.Name}} {{json .SizeRw}}", *names, check=False)
                 written = {name[1:]: json.loads(size) for name, size in map(str.split, sizes.strip().splitlines())}
                 for started in sandboxes:
-                    if sum(written.get(name) or 0 for name in started.containers) > self._config.disk:
-                        started.control.cause = f"it wrote more than {self._config.disk >> 20} MiB (sandbox.disk)"
+                    if sum(written.get(name) or 0 for name in started.containers) > started.config.disk:
+                        started.control.cause = f"it wrote more than {started.config.disk >> 20} MiB (sandbox.disk)"
                         await docker("kill", *started.containers, check=False)
             pause = max(2.0, 5 * (time.monotonic() - began))
 
@@ -93,11 +95,15 @@ class DockerRuntime:
     ) -> Container:
         await self._job.keep_alive(image.name)
         volumes = {target: await self._job.volume(source, image.name) for target, source in image.mounts.items()}
+        config = self._config.within(blueprint)
         if project and blueprint.compose:
             service = blueprint.compose.service
-            started = await self._start_services(stack, project.with_volumes(service, volumes), service)
+            started = await self._start_services(stack, project.with_volumes(service, volumes), service, config)
         else:
-            started = await self._start_alone(stack, image, volumes)
+            started = await self._start_alone(stack, image, volumes, config)
+        cores = await started.control.count(CORES, 1)
+        if (blueprint.limits.cpus or cores) < cores:
+            await docker("update", f"--cpus={blueprint.limits.cpus}", started.main)
         self._running[started.main] = started
         stack.callback(self._running.pop, started.main)
         container = Container(
@@ -106,9 +112,9 @@ class DockerRuntime:
             workdir=image.workdir,
             user=image.user or "0",
             env={**blueprint.env, **self._passed.env},
-            switch_network=partial(self._switch, started, self._config.network_for_tests(blueprint), bool(project)),
+            switch_network=partial(self._switch, started, config.network_for_tests(blueprint), bool(project)),
             open_tunnel=partial(self._tunnel, stack, started.main),
-            meter=Meter(await started.control.count(CORES, 1)),
+            meter=Meter(min(cores, math.ceil(blueprint.limits.cpus or cores))),
         )
         if not project:  # Compose has done this for its services.
             for target, source in self._passed.files.items():
@@ -118,8 +124,10 @@ class DockerRuntime:
                 await docker("exec", "--detach", *flags, started.main, *main)
         return container
 
-    async def _start_alone(self, stack: AsyncExitStack, image: Image, volumes: Mapping[str, str]) -> Started:
-        config, name = self._config, self._job.new_name()
+    async def _start_alone(
+        self, stack: AsyncExitStack, image: Image, volumes: Mapping[str, str], config: SandboxConfig
+    ) -> Started:
+        name = self._job.new_name()
         flags = [
             self._job.label,
             f"--network={await self._job.outbound() if config.network == 'outbound' else 'none'}",
@@ -135,28 +143,30 @@ class DockerRuntime:
             await stack.enter_async_context(temporary_container(name, *flags, "--entrypoint=", image.name, *SHELL))
         )
         await control.ready()
-        return Started(name, control, [name], [name])
+        return Started(name, control, [name], [name], config)
 
-    async def _start_services(self, stack: AsyncExitStack, project: compose.Project, service: str) -> Started:
+    async def _start_services(
+        self, stack: AsyncExitStack, project: compose.Project, service: str, config: SandboxConfig
+    ) -> Started:
         name = self._job.new_name()
         containers = await stack.enter_async_context(compose.create(project, name, self._job.name))
         networked = [containers[key] for key, model in project.services.items() if "network_mode" not in model]
-        for container in networked if self._config.network == "outbound" else ():
+        for container in networked if config.network == "outbound" else ():
             await docker("network", "connect", await self._job.outbound(), container)
         await docker("compose", "--project-name", name, "start")  # This follows the order of `depends_on`.
         shell = attach("exec", "--interactive", "--user=0", "--workdir=/", containers[service], *SHELL)
         control = Control(await stack.enter_async_context(shell))
         await control.ready()
-        return Started(containers[service], control, list(containers.values()), networked)
+        return Started(containers[service], control, list(containers.values()), networked, config)
 
-    async def _switch(self, started: Started, network: Network, composed: bool) -> None:
-        if network == self._config.network:
+    async def _switch(self, started: Started, network: Network, composed: bool, testing: bool) -> None:
+        if network == started.config.network:
             return
-        change = "connect" if network == "outbound" else "disconnect"
+        outbound = (network if testing else started.config.network) == "outbound"
         for container in started.networked:
-            if network == "outbound" and not composed:
-                await docker("network", "disconnect", "none", container)
-            await docker("network", change, await self._job.outbound(), container)
+            if outbound and not composed:
+                await docker("network", "disconnect", "none", container, check=False)
+            await docker("network", "connect" if outbound else "disconnect", await self._job.outbound(), container)
 
     async def _tunnel(self, stack: AsyncExitStack, container: str, host: str, port: int) -> int:
         image = await self._images.get(Blueprint(HOST))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost, assigned
+from longrein.core.sandbox import HOST, Blueprint, Limits, SandboxConfig, SandboxLost, assigned
 from longrein.sandboxes.commands import time_limit
 from longrein.sandboxes.images import Image, Images, host
 from longrein.sandboxes.outbound import RESOLV_CONF, require_outbound
@@ -51,21 +52,23 @@ class SupervisedRuntime(ABC):
 
     @asynccontextmanager
     async def start(self, blueprint: Blueprint) -> AsyncIterator[SupervisedSandbox]:
-        async with self._started(await self._image(blueprint), self._config.network) as sandbox:
-            sandbox.test_network = self._config.network_for_tests(blueprint)
+        config = self._config.within(blueprint)
+        async with self._started(await self._image(blueprint), config, blueprint.limits.cpus) as sandbox:
+            sandbox.test_network = config.network_for_tests(blueprint)
             yield sandbox
 
     async def probe(self) -> None:
         """Raises Fault if no sandbox starts on this machine."""
-        async with self._started(await self._images.find(Blueprint(HOST)), "none"):
+        offline = Blueprint(HOST, limits=Limits(agent_offline=True))
+        async with self._started(await self._images.find(offline), self._config.within(offline), None):
             pass
 
     async def _image(self, blueprint: Blueprint) -> Image:
-        kind = self._config.kind
+        kind, config = self._config.kind, self._config.within(blueprint)
         if blueprint.compose and blueprint.compose.needs:
             needs = ", ".join(blueprint.compose.needs)
             raise Fault(f"it needs {needs}, which {kind} cannot give; sandbox.kind=docker would run it")
-        if "outbound" in (self._config.network, self._config.network_for_tests(blueprint)):
+        if "outbound" in (config.network, config.test_network):
             require_outbound()
         image = await self._images.get(blueprint)
         users = [image.user or "0", *blueprint.other_users]
@@ -77,11 +80,13 @@ class SupervisedRuntime(ABC):
         return image
 
     @asynccontextmanager
-    async def _started(self, image: Image, network: Network) -> AsyncIterator[SupervisedSandbox]:
+    async def _started(
+        self, image: Image, config: SandboxConfig, cpus: float | None
+    ) -> AsyncIterator[SupervisedSandbox]:
         async with AsyncExitStack() as stack:
             limit = self._config.start_timeout
             async with time_limit(limit, "start_timeout", "the sandbox did not start", OSError, SandboxLost):
-                sandbox = await self._start(stack, image, network)
+                sandbox = await self._start(stack, image, config, cpus)
             try:
                 yield sandbox
             except SandboxLost:
@@ -91,8 +96,11 @@ class SupervisedRuntime(ABC):
         if sandbox.fault:
             raise Fault(sandbox.fault)
 
-    async def _start(self, stack: AsyncExitStack, image: Image, network: Network) -> SupervisedSandbox:
-        folder = self._scratch / str(next(self._numbers))
+    async def _start(
+        self, stack: AsyncExitStack, image: Image, config: SandboxConfig, cpus: float | None
+    ) -> SupervisedSandbox:
+        number, cores = next(self._numbers), sorted(os.sched_getaffinity(0))
+        folder, count = self._scratch / str(number), min(math.ceil(cpus or len(cores)), len(cores))
         stack.push_async_callback(remove, folder)
         launch = Launch(
             launcher=await self.launcher(image, folder),
@@ -100,14 +108,17 @@ class SupervisedRuntime(ABC):
                 path: text for path, text in _NETWORK_FILES.items() if image.root and path not in self.mounted_files
             },
             workdir=image.workdir,
-            memory=self._config.memory,
-            processes=self._config.processes,
-            disk=self._config.disk,
+            memory=config.memory,
+            processes=config.processes,
+            disk=config.disk,
+            cores=[cores[(number * count + index) % len(cores)] for index in range(count)],
         )
         control = stack.enter_context(await open_channel(self._supervisors, "supervise"))
-        sandbox = SupervisedSandbox(control, image.workdir, image.user, {**image.env, **self._passed.env})
+        sandbox = SupervisedSandbox(
+            control, self._supervisors, image.workdir, image.user, {**image.env, **self._passed.env}
+        )
         stack.push_async_callback(sandbox.close)
-        await sandbox.start(launch, network)
+        await sandbox.start(launch, config.network)
         for target, source in self._passed.files.items() if image.root else ():
             await sandbox.put(source, target)
         if main := image.entrypoint + image.command:

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import logging
 import os
 import posixpath
 import signal
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,22 @@ from longrein.sandboxes.supervised.pipes import Pipe, open_channel, reply
 from longrein.sandboxes.supervisor import wire
 from longrein.system.clock import Clock
 
+log = logging.getLogger(__name__)
+
 REQUEST_TIMEOUT = 60.0
-"""The seconds that a supervisor may take to answer. It gets 15 times as long to copy or remove files."""
+"""The seconds that a supervisor may take to answer. It gets 15 times as long to copy, remove or list files."""
+
+
+@cache
+def _warn_of_shared_network(cause: str) -> None:
+    needs = "That needs Linux 5.14 with policy routing"
+    log.warning("What an agent leaves running is not kept from the tests' network here. %s (%s).", needs, cause)
 
 
 class SupervisedSandbox:
-    def __init__(self, control: socket.socket, workdir: str, user: str | None, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, control: socket.socket, supervisors: socket.socket, workdir: str, user: str | None, env: Mapping[str, str]
+    ) -> None:
         self.workdir = workdir
         self.out_of_memory = False
         self.pace = 1.0
@@ -34,6 +46,10 @@ class SupervisedSandbox:
         """What has gone wrong that nothing inside can have caused."""
         self.test_network: Network = "none"
         self._control, self._user, self._env = control, user, env
+        self._supervisors = supervisors
+        self._marked: Mapping[str, int] = {}
+        self._pinned = False
+        self._followers: list[SupervisedSandbox] = []
         self._relays = AsyncExitStack()
         self._outbound: AsyncExitStack | None = None
         self._pid, self._killed = 0, False
@@ -43,8 +59,8 @@ class SupervisedSandbox:
         asyncio.get_running_loop().add_reader(control, self._read_events)
 
     async def start(self, launch: wire.Launch, network: Network) -> None:
-        await asyncio.get_running_loop().sock_sendall(self._control, wire.encode(launch))
-        await self._started.wait()
+        self._network, self._launch = network, launch
+        await self._greet(launch)
         if not self._pid:
             raise Fault(f"the sandbox did not start: {self._cause}")
         await self._connect(network)
@@ -130,9 +146,49 @@ class SupervisedSandbox:
         await self._ask("begin_tests", None)
         await self._connect(self.test_network)
 
+    async def begin_agent(self) -> None:
+        await self._connect(self._network)
+        self._marked = {}
+        self._marked = await self.changes()
+
+    async def changes(self) -> dict[str, int]:
+        with open((await self._ask("changes", None))[0], "rb") as file:
+            return {path: stamp for path, stamp in json.load(file).items() if self._marked.get(path) != stamp}
+
+    @asynccontextmanager
+    async def isolate(self, folders: Sequence[str]) -> AsyncIterator["SupervisedSandbox"]:
+        """A second supervisor runs the tests, in a mount namespace of its own."""
+        request = wire.Isolation(
+            workdir=self.workdir,
+            folders=list(folders),
+            size=min(self._launch["disk"], self._launch["memory"]),
+            cores=self._launch["cores"],
+            pin=not self._pinned,
+            own_network=(self._network, self.test_network) == ("none", "outbound"),
+        )
+        self._pinned = True
+        async with AsyncExitStack() as stack:
+            for namespace in (namespaces := await self._ask("namespaces", None)):
+                stack.callback(os.close, namespace)
+            control = stack.enter_context(await open_channel(self._supervisors, "isolate", namespaces))
+            tests = SupervisedSandbox(control, self._supervisors, self.workdir, self._user, self._env)
+            stack.push_async_callback(tests.close)
+            await tests._greet(request)
+            if tests._ended.is_set():
+                raise Fault(tests.fault) if tests.fault else await tests.lost()
+            self._followers, tests.pace = [tests], self.pace
+            await self.begin_tests()
+            yield tests
+            await self._ask("check", None)  # The tests' supervisor outlives a sandbox that has ended.
+
     async def lost(self) -> SandboxLost:
         await self._ended.wait()
         return SandboxLost(f"the sandbox ended: {self._cause}")
+
+    async def _greet(self, request: wire.Launch | wire.Isolation) -> None:
+        with suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(self._control, wire.encode(request))
+        await self._started.wait()
 
     async def _connect(self, network: Network) -> None:
         if network == "outbound" and not self._outbound:
@@ -153,7 +209,10 @@ class SupervisedSandbox:
         *lines, self._updates = (self._updates + data).split(b"\n")
         updates = {key: value for line in lines for key, value in json.loads(line).items()}
         self._pid = updates.get("pid", self._pid)
-        self.pace = updates.get("pace", self.pace)
+        for sandbox in (self, *self._followers):
+            sandbox.pace = updates.get("pace", sandbox.pace)
+        if "shared_network" in updates:
+            _warn_of_shared_network(updates["shared_network"])
         self.out_of_memory |= "out_of_memory" in updates
         self.fault = self.fault or updates.get("fault", None if data else "the sandbox's supervisor was killed")
         self._started.set()
@@ -194,7 +253,9 @@ class SupervisedSandbox:
 
     async def _ask(self, action: str, request: object, *descriptors: int) -> list[int]:
         async with self._request(action, request, *descriptors) as channel:
-            answer, received = await self._reply(channel, REQUEST_TIMEOUT * (15 if action in ("put", "clear") else 1))
+            answer, received = await self._reply(
+                channel, REQUEST_TIMEOUT * (15 if action in ("put", "clear", "changes") else 1)
+            )
         if "error" in answer:
             # What ran inside has filled the disk or blocked the path. That must not earn a void episode.
             raise SandboxLost(f"the sandbox refused to {action} {request}: {answer['error']}")

@@ -47,6 +47,26 @@ def clear(paths: list[str], make: list[str]) -> None:
             os.chmod(folder, 0o777)
 
 
+def written_since(time_ns: int, writes: int | None, in_memory: list[str]) -> dict[str, int]:
+    """The files and links that have changed since a time, each with the time of its last change.
+
+    They are looked for in the host's folder that takes what the sandbox writes, and in the sandbox's tmpfs mounts.
+    """
+    found = {}
+    for top, parent in [*((folder, None) for folder in in_memory), *([] if writes is None else [(".", writes)])]:
+        device = os.stat(top, dir_fd=parent).st_dev
+        for folder, folders, names, descriptor in os.fwalk(top, dir_fd=parent):
+            names, folders[:] = names + folders, []
+            for name in names:
+                with suppress(FileNotFoundError):
+                    status = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+                    if stat.S_ISDIR(status.st_mode):
+                        folders += [name] * (status.st_dev == device)
+                    elif status.st_ctime_ns >= time_ns and not stat.S_ISCHR(status.st_mode):  # an overlay's whiteout
+                        found[os.path.join(folder.removeprefix(".") or "/", name)] = status.st_ctime_ns
+    return found
+
+
 def open_plain(path: str) -> int | None:
     """A descriptor for reading a plain file. Opening anything else, such as a pipe, could block."""
     with suppress(OSError, ValueError):

@@ -6,47 +6,82 @@ import sys
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _setns, _mount, _prctl, _capset, _syscall = _libc.setns, _libc.mount, _libc.prctl, _libc.capset, _libc.syscall
+_capget, _unshare = _libc.capget, _libc.unshare
 _Capabilities = ctypes.c_uint32 * 6
 _CapabilityHeader = ctypes.c_uint32 * 2
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, SYS_CHROOT and SETFCAP: enough
 # for apt, pip, useradd and su. Docker gives these too, and MKNOD, NET_RAW and AUDIT_WRITE.
 CAPABILITIES = (0, 1, 3, 4, 5, 6, 7, 8, 10, 18, 31)
+TESTS_ONLY = 29
+"""AUDIT_WRITE, which does no harm. The kernel lets no process trace one with a capability that it lacks itself, nor
+follow that one's links in /proc to its root, its pipes or its memory."""
+NET_ADMIN = 12
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_REMOUNT, MS_BIND = 1, 2, 4, 32, 4096
-_PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 4, 24
+_MS_REC, _MS_PRIVATE, _CLONE_NEWNS = 1 << 14, 1 << 18, 1 << 17
+_PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_CAPBSET_DROP, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 4, 8, 24, 47, 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _SYS_PIDFD_SEND_SIGNAL = 424
 
 
-def join(pid: int) -> None:
-    """Enter a process's namespaces. From here on, every path is the sandbox's."""
-    # The user namespace comes first, since it grants the right to enter the others.
+def namespaces_of(pid: int) -> list[int]:
+    """The user namespace comes first, since it grants the right to enter the others."""
     names = ["user"] if os.readlink(f"/proc/{pid}/ns/user") != os.readlink("/proc/self/ns/user") else []
-    namespaces = [
-        os.open(f"/proc/{pid}/ns/{name}", os.O_RDONLY) for name in [*names, "ipc", "uts", "net", "pid", "mnt"]
-    ]
+    return [os.open(f"/proc/{pid}/ns/{name}", os.O_RDONLY) for name in [*names, "ipc", "uts", "net", "pid", "mnt"]]
+
+
+def join(namespaces: list[int]) -> None:
+    """Enter a sandbox's namespaces. From here on, every path is the sandbox's."""
     # An import would now load the sandbox's code into a process that is outside it.
     sys.meta_path.clear()
     for namespace in namespaces:
         _check(_setns(namespace, 0), "setns")
-        os.close(namespace)
+
+
+def unshare_mounts() -> None:
+    _check(_unshare(_CLONE_NEWNS), "unshare")
+    mount("none", "/", _MS_REC | _MS_PRIVATE)
+
+
+def mount(source: str, path: str, flags: int, options: str = "") -> None:
+    """`source` is a file system's type, or with MS_BIND a folder."""
+    kind = source.encode()
+    _check(_mount(kind, path.encode(), kind, ctypes.c_ulong(flags), options.encode()), f"mount {path}")
+
+
+def pin(folder: str) -> None:
+    """Make a folder a mount point, which nobody can rename or remove."""
+    mount(folder, folder, MS_BIND | _MS_REC)
 
 
 def remount(path: str, flags: int, options: str = "") -> None:
     _check(_mount(None, path.encode(), None, ctypes.c_ulong(MS_REMOUNT | flags), options.encode()), f"remount {path}")
 
 
-def drop_privileges() -> None:
-    """Keep only CAPABILITIES, for us and for all that we start."""
+def drop_privileges(*, testing: bool = False, own: tuple[int, ...] = ()) -> None:
+    """Keep only CAPABILITIES for the programs that we start, and if we are `testing`, TESTS_ONLY. We keep `own` too."""
+    passed_on = (*CAPABILITIES, TESTS_ONLY) if testing else CAPABILITIES
     for capability in range(64):
-        if capability not in CAPABILITIES and _prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0):
+        if capability not in passed_on and _prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0):
             if capability > max(CAPABILITIES) and ctypes.get_errno() == 22:  # EINVAL: past this kernel's last one
                 break
             _check(-1, "drop a capability")
-    kept = sum(1 << capability for capability in CAPABILITIES)
-    _check(_capset(_CapabilityHeader(_CAPABILITY_VERSION_3, 0), _Capabilities(kept, kept)), "capset")
+    header, held = _CapabilityHeader(_CAPABILITY_VERSION_3, 0), _Capabilities()
+    _check(_capget(header, held), "capget")
+    kept = sum(1 << capability for capability in CAPABILITIES) | held[1] & sum(1 << n for n in (TESTS_ONLY, *own))
+    _check(_capset(header, _Capabilities(kept, kept, testing << TESTS_ONLY)), "capset")
+    _check(_prctl(_PR_SET_KEEPCAPS, ctypes.c_ulong(testing), 0, 0, 0), "prctl")
     # Between fork and exec our children are in the sandbox with our descriptors. This closes their /proc entries.
     _check(_prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0), 0, 0, 0), "prctl")
+
+
+def keep_tests_only() -> None:
+    """Make TESTS_ONLY an ambient capability, which a program keeps though it is not root's."""
+    _check(_prctl(*map(ctypes.c_ulong, (_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, TESTS_ONLY, 0, 0))), "prctl")
+
+
+def system_call(name: str, number: int, *arguments: int) -> int:
+    return _check(_syscall(*map(ctypes.c_long, (number, *arguments))), name)
 
 
 def kill(process: str, number: int) -> None:
@@ -59,6 +94,7 @@ def kill(process: str, number: int) -> None:
     os.close(folder)
 
 
-def _check(result: int, action: str) -> None:
-    if result:
+def _check(result: int, action: str) -> int:
+    if result < 0:
         raise OSError(ctypes.get_errno(), f"{action}: {os.strerror(ctypes.get_errno())}")
+    return result

@@ -1,6 +1,7 @@
 """A sandbox's processes, as its own /proc shows them."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from longrein.sandboxes.supervisor import linux
 from longrein.sandboxes.supervisor.pace import read, stat
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_BOUNDS = re.compile(rb"^State:\t[^Z].*^CapBnd:\t(\w+)", re.MULTILINE | re.DOTALL)
 
 
 class Entry(NamedTuple):
@@ -59,6 +61,12 @@ def unlinked(processes: Iterable[Entry]) -> UnlinkedBytes:
     with suppress(OSError), open("/proc/sysvipc/shm", "rb") as listing:
         segments = sum(int(line.split()[-2]) for line in listing.readlines()[1:])
     return UnlinkedBytes(sum(memory.values()) + segments, sum(disk.values()))
+
+
+def of_tests() -> list[int]:
+    """The processes that the tests have started, and that have not ended."""
+    found = ((pid, _BOUNDS.search(read(f"/proc/{pid}/status"))) for pid in pids() if pid != 1)
+    return [pid for pid, bounds in found if bounds and int(bounds[1], 16) >> linux.TESTS_ONLY & 1]
 
 
 def kill_tree(root: int) -> None:

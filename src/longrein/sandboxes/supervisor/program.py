@@ -4,6 +4,7 @@ import fcntl
 import os
 import subprocess
 import termios
+from collections.abc import Callable
 
 from longrein.sandboxes.supervisor import processes, users
 from longrein.sandboxes.supervisor.wire import Spawn
@@ -12,7 +13,7 @@ TERMINAL_SIZE = (40, 160)
 
 
 class Program:
-    def __init__(self, spawn: Spawn, workdir: str, *, one_user: bool) -> None:
+    def __init__(self, spawn: Spawn, workdir: str, before_exec: Callable[[], None] | None, *, one_user: bool) -> None:
         """Start it. If that fails, its output says why and its status is a shell's: 127 or 126."""
         self.tty = spawn["streams"] == "tty"
         self._child: subprocess.Popen[bytes] | None = None
@@ -46,7 +47,7 @@ class Program:
                 user=user.uid if switch else None,
                 group=user.gid if switch else None,
                 extra_groups=user.groups if switch else None,
-                preexec_fn=_take_terminal if self.tty else None,
+                preexec_fn=_take_terminal if self.tty else before_exec if switch else None,
             )
         except (OSError, ValueError) as error:
             self._failure = 127 if isinstance(error, FileNotFoundError) else 126

@@ -22,7 +22,7 @@ class Watchdog:
         """Call this before joining the sandbox, while the host's paths still hold."""
         self._launch = launch
         writes = launch["launcher"]["writes"]
-        self._writes = os.open(writes, os.O_RDONLY) if writes else None
+        self.writes = os.open(writes, os.O_RDONLY) if writes else None
         self._image_size = self._in_folders()
         self._room = self._free()
         self.disk_was_full = False
@@ -45,7 +45,7 @@ class Watchdog:
 
     def check_room(self) -> None:
         """All sandboxes share the disk, which may be smaller than what each is allowed."""
-        if self._writes is None or (free := self._free()) > max(_FULL, self._room // 8):
+        if self.writes is None or (free := self._free()) > max(_FULL, self._room // 8):
             return
         self.disk_was_full |= free <= _FULL
         due = free <= _FULL or time.monotonic() >= self.next_poll
@@ -54,9 +54,9 @@ class Watchdog:
             raise SandboxEnded("it filled the disk of sandbox.scratch")
 
     def _free(self) -> int:
-        if self._writes is None:
+        if self.writes is None:
             return 0
-        disk = os.statvfs(self._writes)
+        disk = os.statvfs(self.writes)
         return disk.f_bavail * disk.f_frsize
 
     def _check_memory(self, table: list[processes.Entry]) -> bool:
@@ -86,14 +86,14 @@ class Watchdog:
         self._next_walk = began + 50 * (time.monotonic() - began)
 
     def _written(self, unlinked: processes.UnlinkedBytes) -> int:
-        return 0 if self._writes is None else self._in_folders() - self._image_size + unlinked.disk
+        return 0 if self.writes is None else self._in_folders() - self._image_size + unlinked.disk
 
     def _in_folders(self) -> int:
-        if self._writes is None:
+        if self.writes is None:
             return 0
         blocks = {}
         with suppress(OSError):  # The sandbox is changing the tree as we walk it.
-            for _, folders, files, parent in os.fwalk(dir_fd=self._writes):
+            for _, folders, files, parent in os.fwalk(dir_fd=self.writes):
                 for name in folders + files:
                     with suppress(OSError):
                         status = os.stat(name, dir_fd=parent, follow_symlinks=False)

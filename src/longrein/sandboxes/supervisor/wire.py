@@ -5,6 +5,7 @@ Each request has a socket of its own, so replies need no ids, and closing the so
 
 import array
 import json
+import os
 import socket
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
@@ -31,6 +32,23 @@ class Launch(TypedDict):
     memory: int
     processes: int
     disk: int
+    cores: list[int]
+    """Its CPU affinity."""
+
+
+class Isolation(TypedDict):
+    """How to set the tests apart in a running sandbox."""
+
+    workdir: str
+    folders: list[str]
+    """The folders that only the tests see. They start empty."""
+    size: int
+    """How many bytes each of them holds."""
+    cores: list[int]
+    pin: bool
+    """Whether the folders are yet to be kept from being renamed."""
+    own_network: bool
+    """Whether the sandbox will get a network that only the tests may use."""
 
 
 class Spawn(TypedDict):
@@ -44,6 +62,14 @@ class Spawn(TypedDict):
 
 def encode(message: object) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+def as_file(message: object) -> int:
+    """A descriptor from which a long message can be read."""
+    with open(os.memfd_create("message"), "wb") as file:
+        file.write(encode(message))
+        file.seek(0)
+        return os.dup(file.fileno())
 
 
 def send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
@@ -61,7 +87,7 @@ def receive(channel: socket.socket) -> tuple[Any, list[int]]:
     data, descriptors = b"", array.array("i")
     while not data.endswith(b"\n"):
         try:
-            piece, rights, _, _ = channel.recvmsg(2**16, socket.CMSG_SPACE(16), socket.MSG_CMSG_CLOEXEC)
+            piece, rights, _, _ = channel.recvmsg(2**16, socket.CMSG_SPACE(32), socket.MSG_CMSG_CLOEXEC)
         except ConnectionResetError:
             return None, []
         if not piece:
