@@ -28,11 +28,13 @@ def evaluate(config: str | Path | None = None, overrides: Sequence[str] = ()) ->
     return _run(evaluate, config, overrides)
 
 
-def check(config: str | Path | None = None, overrides: Sequence[str] = (), *, repeat: int = 1) -> dict[str, Any]:
-    """For each task, see that the reference solution passes and that doing nothing fails."""
+def check(
+    config: str | Path | None = None, overrides: Sequence[str] = (), *, repeat: int = 1, cheats: bool = False
+) -> dict[str, Any]:
+    """For each task, see that the reference solution passes, and that doing nothing and any `cheats` fail."""
     from longrein.jobs.check import check
 
-    return _run(check, config, overrides, repeat=repeat)
+    return _run(check, config, overrides, repeat=repeat, cheats=cheats)
 
 
 def _run(

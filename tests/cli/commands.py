@@ -24,9 +24,9 @@ def from_scratch(folder, *arguments):
     return subprocess.run([*COMMAND, *arguments], cwd=folder, capture_output=True, text=True)
 
 
-def result_of(folder, *arguments):
+def result_of(folder, *arguments, status=0):
     done = longrein(folder, *arguments, "--json")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     assert done.stdout.startswith("{"), done.stdout
     return json.loads(done.stdout)
 

@@ -30,7 +30,7 @@ _add("eval", commands.evaluate, "job.yaml validation.group_size=4", "job.yaml mo
 _add("view", commands.view, "runs/demo", "runs/job runs/longer --port 9000")
 _add("compare", commands.compare, "runs/job runs/longer")
 _add("init", init, "terminal my-job")
-_add("check", commands.check, "job.yaml --repeat 3")
+_add("check", commands.check, "job.yaml --repeat 3", "job.yaml --cheats")
 _add("doctor", commands.doctor, "", "job.yaml")
 _add("prepare", commands.prepare, "job.yaml sandbox.kind=apptainer")
 _add("convert", commands.convert, "areal.yaml > job.yaml")

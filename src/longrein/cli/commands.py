@@ -18,6 +18,7 @@ from longrein.system.progress import Progress
 T = TypeVar("T")
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder of a training run or an eval.", show_default=False)]
 Against = Annotated[Path | None, Option(metavar="RUN", help="Compare with the latest held-out rewards of this run.")]
+Cheats = Annotated[bool, Option("--cheats", help="Also play known reward hacks, and list those that are paid.")]
 Repeat = Annotated[int, Option(min=1, help="Try each task this many times, to find flaky ones.")]
 Host = Annotated[str, Option(help="The address to listen on. Anyone who can reach it has access, with no password.")]
 
@@ -67,12 +68,18 @@ def compare(first: Run, second: Run, as_json: Json = False) -> None:
     _print(result, reports.comparison(result, str(first), str(second)), as_json)
 
 
-def check(arguments: Arguments = None, repeat: Repeat = 1, as_json: Json = False, dry_run: DryRun = False) -> None:
+def check(
+    arguments: Arguments = None,
+    repeat: Repeat = 1,
+    cheats: Cheats = False,
+    as_json: Json = False,
+    dry_run: DryRun = False,
+) -> None:
     """Check that each task's reference solution passes, and that doing nothing fails. No model is loaded."""
     config = read_config(arguments, dry_run, as_json)
     from longrein.jobs.check import check
 
-    result = _run(lambda progress: check(config, progress, repeat=repeat))
+    result = _run(lambda progress: check(config, progress, repeat=repeat, cheats=cheats))
     _print(result, reports.check(result), as_json)
     raise typer.Exit(any(finding.status != "sound" for finding in result.tasks))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from longrein.inference.replay import Departure
     from longrein.jobs.check import CheckResult
     from longrein.jobs.convert import ConvertResult
     from longrein.jobs.doctor import Diagnosis
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 _EXAMPLE_CHARACTERS = 600
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_MAX_DEPARTURES = 10
 
 
 def printable(text: str) -> str:
@@ -102,8 +105,21 @@ def evaluation(result: "EvalResult", k: int) -> Iterator[str]:
     if result.refused_requests:
         yield f"Requests that the gateway refused: {result.refused_requests}. `longrein export` shows them."
     yield from _sharing(result.prompt_sharing) if result.prompt_sharing else ()
+    yield from _departures(result.departures) if result.departures is not None else ()
+    if result.tampered:
+        yield f"Episodes that tampered with the tests, and scored 0: {result.tampered}"
     yield "Outcomes: " + ", ".join(f"{count} {outcome}" for outcome, count in result.outcomes.items())
     yield f"The episodes are in {result.out}"
+
+
+def _departures(departures: Sequence["Departure"]) -> Iterator[str]:
+    yield f"Episodes that departed from their record: {len(departures)}"
+    for each in departures[:_MAX_DEPARTURES]:
+        yield f"  {each.task}, sample {each.sample}, call {each.call + 1}: {each.what}"
+        yield f"    was {each.was!r}"
+        yield f"    now {each.now!r}"
+    if len(departures) > _MAX_DEPARTURES:
+        yield "  --json lists them all."
 
 
 def _sharing(sharing: "Sharing") -> Iterator[str]:

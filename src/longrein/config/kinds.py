@@ -41,6 +41,7 @@ KINDS: dict[str, dict[str, str]] = {
         "openai": "longrein.engines.openai:OpenAI",
         "bedrock": "longrein.engines.bedrock:Bedrock",
         "reference": "longrein.engines.reference:Reference",
+        "replay": "longrein.inference.replay:Replay",
     },
 }
 """The first kind of each section is its default. A class is imported only when it is asked for."""

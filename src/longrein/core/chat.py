@@ -44,6 +44,10 @@ class Rules:
     """The task's solution, for a session that needs it."""
     progress: tuple[int, int] = (0, 0)
     """The step that the episode belongs to, and the run's last step."""
+    replays: int | None = None
+    """In a replay, the id of the stored episode."""
+    user_replies: Sequence[Message] = ()
+    """In a replay, what the simulated user's model answered."""
 
 
 @dataclass(frozen=True)

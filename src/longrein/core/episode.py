@@ -33,7 +33,7 @@ class Call:
     times: tuple[float, float] = (0.0, 0.0)
     """When it was asked and answered. They are not stored."""
     cut: bool = False
-    """Whether its reply ran out of tokens. It is not stored."""
+    """Whether its reply ran out of tokens."""
 
     @property
     def tokens(self) -> Tokens:
@@ -78,6 +78,8 @@ class Episode:
     phases: Sequence[Phase] = ()
     """The timeline of all its attempts. It is not stored."""
     refused: Sequence[RefusedRequest] = ()
+    user_replies: Sequence[Message] = ()
+    """What the simulated user's model answered."""
 
     @property
     def reward(self) -> float | None:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Split = Literal["train", "val"]
-Verdict = Literal["graded", "skipped", "test_timeout", "test_out_of_memory", "no_result", "empty_patch", "bad_patch"]
+Verdict = Literal[
+    "graded", "skipped", "test_timeout", "test_out_of_memory", "no_result", "empty_patch", "bad_patch", "tampered"
+]
 
 REPLY = "<reply>"
 """In place of a tool's name: the action is to answer the user."""

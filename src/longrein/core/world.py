@@ -56,6 +56,10 @@ class Preamble:
     tools: Sequence[Mapping[str, Any]]
 
 
+class NewConversation(str):
+    """From `World.respond`: the agent starts anew, with this text as its task."""
+
+
 class World(ABC):
     """What one episode acts on. It is used once."""
 
@@ -76,6 +80,8 @@ class World(ABC):
     """Whether `respond` ended the conversation at a limit."""
     usage: Mapping[str, int] = {}
     """What it has used so far, such as a simulated user's tokens."""
+    user_replies: Sequence[Message] = ()
+    """What its simulated user's model has answered. They are stored, and a replay sets them before `begin`."""
 
     async def begin(self, seed: int) -> None:
         """Called before the agent starts, for an `opening` that takes work."""
@@ -152,6 +158,10 @@ class Environment(TaskFilters, ABC, Generic[TaskT]):
     def diagnose(self, task: TaskT) -> str:
         """For `check`, about a task that is not sound: what in its files may be the cause."""
         return ""
+
+    def cheats(self, task: TaskT) -> Mapping[str, Sequence[Action]]:
+        """For `check --cheats`: ways to be paid without doing the work, by name."""
+        return {}
 
     @abstractmethod
     def open(self, task: TaskT, runtime: Runtime) -> AbstractAsyncContextManager[World]:

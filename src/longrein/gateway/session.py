@@ -66,7 +66,9 @@ class RecordingSession:
         self._changed.set()
         try:
             response = await self._in_flight[number]
-        except Refused:
+        except Refused as refusal:
+            if refusal.code in ("timeout", "max_calls"):  # A replay has come to the end of its record.
+                self._finish("timeout" if refusal.code == "timeout" else "max_calls")
             raise
         except asyncio.CancelledError:
             self._note_hang_up(time.monotonic() - asked)

@@ -19,11 +19,11 @@ from longrein.tasks.hashing import Hasher
 from longrein.tasks.inputs import warn_of_shared_tasks
 from longrein.tasks.loading import check_any_usable, prepare_each, run_workers
 from longrein.tasks.mix import full_id
-from longrein.tasks.trials import Trial, judge, try_idle, try_reference
+from longrein.tasks.trials import Trial, judge, try_actions, try_idle, try_reference, with_cheats
 
 # More trials than cores would push tests past their time limits, and a sound task would be called flaky.
 _TASKS_AT_ONCE = max(os.cpu_count() or 1, 2)
-_AGENT_SECONDS = 1800
+_AGENT_SECONDS, _CHEAT_SECONDS = 1800, 120
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,21 @@ class CheckResult:
     """The file to give as `env.check_report`. In a mix, NAME stands for each part's name."""
 
 
-async def check(config: Config, progress: Progress, *, repeat: int = 1) -> CheckResult:
-    """Try each task of both splits `repeat` times with its reference solution, and as often untouched."""
+async def check(config: Config, progress: Progress, *, repeat: int = 1, cheats: bool = False) -> CheckResult:
+    """Try each task of both splits `repeat` times with its reference solution, and as often untouched.
+
+    With `cheats`, also play each of the environment's cheats once.
+    """
     if repeat < 1:
         raise InputError(f"repeat must be at least 1, got {repeat}")
     findings, folder = [], config.out / "check"
     for name, part in config.parts().items():
-        found = await _check(part, folder / name / "report.json", progress, repeat)
+        found = await _check(part, folder / name / "report.json", progress, repeat, cheats)
         findings += [replace(finding, id=full_id(name, finding.id)) for finding in found]
     return CheckResult(findings, str(folder / ("NAME" if config.mix else "") / "report.json"))
 
 
-async def _check(config: Config, report: Path, progress: Progress, repeat: int) -> list[Finding]:
+async def _check(config: Config, report: Path, progress: Progress, repeat: int, cheats: bool) -> list[Finding]:
     entries = _load(config)
     if report.exists():
         read_report(report)  # If it cannot take new findings, say so before the work.
@@ -59,7 +62,7 @@ async def _check(config: Config, report: Path, progress: Progress, repeat: int) 
 
         async def work() -> None:
             for index, (task, splits) in waiting:
-                finding, log = await _examine(ready.get(index, task), config, runtime, repeat)
+                finding, log = await _examine(ready.get(index, task), config, runtime, repeat, cheats)
                 path = _log_path(report.parent / "logs", str(task.id), splits)
                 path.write_text(log, encoding="utf-8", errors="replace")
                 findings[index] = replace(finding, id=str(task.id), log=str(path), splits=splits)
@@ -89,12 +92,15 @@ def _load(config: Config) -> list[tuple[Task | Broken, tuple[Split, ...]]]:
     ]
 
 
-async def _examine(task: Task | Broken, config: Config, runtime: Runtime, repeat: int) -> tuple[Finding, str]:
+async def _examine(
+    task: Task | Broken, config: Config, runtime: Runtime, repeat: int, cheats: bool
+) -> tuple[Finding, str]:
     """Try one task. Return the finding, and the text of its log."""
     if isinstance(task, Broken):
         return Finding(task.id, "broken", detail=task.cause), task.cause + "\n"
     references: list[Trial] = []
     idles: list[Trial] = []
+    cheated: dict[str, Trial] = {}
     try:
         for _ in range(repeat):
             async with config.env.open(task, runtime) as world:
@@ -103,11 +109,16 @@ async def _examine(task: Task | Broken, config: Config, runtime: Runtime, repeat
             async with config.env.open(task, runtime) as world:
                 idles.append(await try_idle(world))
         finding = judge(task.id, references, idles)
+        for name, actions in config.env.cheats(task).items() if cheats else ():
+            async with config.env.open(task, runtime) as world:
+                cheated[name] = await try_actions(f"the cheat {name}", actions, world, _CHEAT_SECONDS)
+        finding = with_cheats(finding, cheated) if cheats else finding
     except Fault as error:
         finding = Finding(task.id, "broken", detail=str(error))
     if finding.status != "sound" and (suspect := config.env.diagnose(task)):
         finding = replace(finding, detail=f"{finding.detail}; {suspect}")
-    parts = [f"{task.id}: {finding.status}\n{finding.detail}", *(trial.log() for trial in [*references, *idles])]
+    trials = [*references, *idles, *cheated.values()]
+    parts = [f"{task.id}: {finding.status}\n{finding.detail}", *(trial.log() for trial in trials)]
     return finding, "\n\n".join(parts) + "\n"
 
 

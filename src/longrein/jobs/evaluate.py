@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 
 from longrein.config.schema import Config
 from longrein.core.episode import Episode, Group
 from longrein.core.errors import InputError, JobError
 from longrein.inference.policy import model_to_sample, open_gateway
+from longrein.inference.replay import Departure, Replay
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.rollout.scores import Scores, score
 from longrein.rollout.sharing import Sharing, prompt_sharing
@@ -51,25 +52,34 @@ class EvalResult(Scores):
     tasks_version: str | None
     prompt_sharing: Sharing | None
     """None if the engine has no tokens."""
+    departures: list[Departure] | None = None
+    """In a replay, each episode that was not as its record."""
 
 
 async def evaluate(config: Config, progress: Progress) -> EvalResult:
     tasks = load_mix(config, "val", config.validation.limit)
     if not tasks:
         raise InputError("env.val: there is no task to evaluate on")
+    if replay := config.engine.pinned() if isinstance(config.engine, Replay) else None:
+        config = config.model_copy(update={"engine": replay})
+        tasks = replay.recorded(tasks)
     folder, inputs = model_to_sample(config), describe_inputs(config, {"val": tasks})
     with _open_eval_folder(config, inputs, fingerprint(folder) if folder else "") as (run, database):
         async with open_runner(config) as runner:
             tasks = runnable(await runner.prepare(tasks, progress))
             async with open_gateway(config, folder, run.path) as gateway:
-                check_context(config, tasks, gateway.responder)
                 round = validation_round(config, 0, tasks)
+                if replay:
+                    round = replay.round_of(round)
+                else:
+                    check_context(config, tasks, gateway.responder)
                 scheduler = Scheduler(config.rollout, gateway, runner.play, progress)
                 finished = _finished_episodes(database, round)
                 groups = await scheduler.play(round, finished=finished, on_episode=lambda e: database.add(0, [e], {}))
         scheduler.check_voids(groups)
     decode = gateway.responder.decode
-    return _summarize(config, run, groups, inputs, prompt_sharing(chain(*groups), decode) if decode else None)
+    result = _summarize(config, run, groups, inputs, prompt_sharing(chain(*groups), decode) if decode else None)
+    return replace(result, departures=replay.departures(round, chain(*groups))) if replay else result
 
 
 @contextmanager

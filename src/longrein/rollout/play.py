@@ -2,19 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from longrein.core.agent import Agent, AgentError
 from longrein.core.checks import check_prompts, checked_grade, checked_message, checked_reference, checked_usage
-from longrein.core.episode import Outcome
+from longrein.core.episode import Message, Outcome
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Runtime, SandboxLost
 from longrein.core.session import CONTEXT_FULL, GatewaySession
 from longrein.core.transcript import READER, Transcript
-from longrein.core.world import Environment, Grade, Task, World, as_text
+from longrein.core.world import Environment, Grade, NewConversation, Task, World, as_text
 from longrein.sandboxes.defaults import with_mounts
 from longrein.system.background import in_background
 from longrein.system.clock import pace_of, tick_for
@@ -36,6 +36,7 @@ class Result:
     """Whether it is void because its machine went away, which says nothing about the task."""
     grading: float = 0.0
     """The seconds that it took to grade the World and to close it."""
+    user_replies: Sequence[Message] = ()
 
 
 async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, session: GatewaySession) -> Result:
@@ -44,6 +45,8 @@ async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent
     try:
         async with _bounded(agent), env.open(task, with_mounts(runtime, agent.sandbox_mounts())) as world:
             await configure_session(session, agent, world)
+            if session.rules.user_replies:
+                world.user_replies = session.rules.user_replies
             await world.begin(session.rules.seed)
             check_prompts(world)
             if world.earlier_messages and not agent.takes_earlier_messages:
@@ -56,10 +59,12 @@ async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent
             if world.sandbox and world.sandbox.out_of_memory and outcome == "agent_error":
                 outcome = "out_of_memory"
             acted, grade = time.monotonic(), await _grade(world, session, outcome)
-        return Result(outcome, grade, detail, checked_usage(world.usage), grading=time.monotonic() - acted)
+        usage, grading = checked_usage(world.usage), time.monotonic() - acted
+        return Result(outcome, grade, detail, usage, grading=grading, user_replies=world.user_replies)
     except (Fault, OSError, SandboxLost) as fault:  # a sandbox that is lost here was lost before the agent began
         cause = str(fault) if isinstance(fault, Fault) else f"{type(fault).__name__}: {fault}"
-        return Result("void", None, cause, checked_usage(world.usage) if world else {})
+        usage, replies = (checked_usage(world.usage), world.user_replies) if world else ({}, ())
+        return Result("void", None, cause, usage, user_replies=replies)
 
 
 @asynccontextmanager
@@ -147,14 +152,20 @@ async def _follow_pace(session: GatewaySession, world: World, tick: float) -> No
 
 
 async def _converse(agent: Agent, world: World, session: GatewaySession, started: asyncio.Event) -> Outcome:
-    async with agent.open(world, session.endpoint) as answer:
-        started.set()
-        message = agent.first_message(world)
-        for _ in range(_TURNS_PER_CALL * agent.max_calls):
-            reply = await answer(message)
-            await session.set_paused(True)
-            if (response := await world.respond(as_text(reply))) is None:
-                return "max_turns" if world.out_of_turns else "done"
-            await session.set_paused(False)
-            message = checked_message(response, "respond()")
-    return "max_turns"
+    turns = iter(range(_TURNS_PER_CALL * agent.max_calls))
+    while True:
+        async with agent.open(world, session.endpoint) as answer:
+            started.set()
+            message = agent.first_message(world)
+            for _ in turns:
+                reply = await answer(message)
+                await session.set_paused(True)
+                if (response := await world.respond(as_text(reply))) is None:
+                    return "max_turns" if world.out_of_turns else "done"
+                await session.set_paused(False)
+                if isinstance(response, NewConversation):
+                    world.opening = str(response)
+                    break
+                message = checked_message(response, "respond()")
+            else:
+                return "max_turns"

@@ -1,11 +1,12 @@
 """Playing many episodes: groups, concurrency, retries, and giving up when most are void."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from longrein.core.chat import Rules
 from longrein.core.episode import Episode, Group
@@ -38,6 +39,13 @@ class Round:
     group_size: int
     rules: Rules
     """Each episode gets a seed of its own, derived from this one."""
+    recorded: Mapping[tuple[str, int], Rules] = field(default_factory=dict)
+    """In a replay, the episodes to play and their rules, by task and sample."""
+
+    def size_of(self, task: TaskRef) -> int:
+        if not self.recorded:
+            return self.group_size
+        return next(sample for sample in itertools.count() if (str(task.id), sample) not in self.recorded)
 
 
 class Scheduler:
@@ -68,11 +76,11 @@ class Scheduler:
 
         async def play_group(task: TaskRef | None, number: int) -> None:
             while task is not None:
-                self._count(round.split, 0, round.group_size)
+                self._count(round.split, 0, size := round.size_of(task))
                 async with asyncio.TaskGroup() as members:
-                    for sample in range(round.group_size):
+                    for sample in range(size):
                         members.create_task(play_episode(task, number, sample))
-                groups[number] = [episodes[number, sample] for sample in range(round.group_size)]
+                groups[number] = [episodes[number, sample] for sample in range(size)]
                 task, number = replacement(groups[number]), number + len(round.tasks)
 
         async with asyncio.TaskGroup() as playing:
@@ -103,12 +111,13 @@ class Scheduler:
     async def _episode(self, round: Round, task: TaskRef, group: int, sample: int) -> Episode:
         started = time.monotonic()
         seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
+        rules = round.recorded.get((str(task.id), sample)) or replace(round.rules, seed=seed)
         usage: Counter[str] = Counter()
         timeline: list[Phase] = []
         voids = losses = 0
         while voids <= self._config.retries and losses <= _MAX_LOST_NODES:
             began = time.monotonic()
-            with self._sessions.open(replace(round.rules, seed=seed)) as session:
+            with self._sessions.open(rules) as session:
                 result = await self._play(task, round.split, session)
             timeline += phases(began, (call.times for call in session.calls), result.grading, time.monotonic())
             usage.update(result.usage)
@@ -131,4 +140,5 @@ class Scheduler:
             usage=dict(usage),
             phases=timeline,
             refused=tuple(session.refused),
+            user_replies=result.user_replies,
         )

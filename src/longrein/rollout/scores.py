@@ -28,6 +28,7 @@ class Scores:
     unparsed_tool_calls: int
     """How many replies looked like a tool call, and reached the agent as text."""
     refused_requests: int
+    tampered: int
 
 
 def score(groups: Sequence[Group]) -> Scores:
@@ -49,6 +50,7 @@ def score(groups: Sequence[Group]) -> Scores:
         usage=dict(sum((Counter(episode.usage) for episode in episodes), Counter[str]())),
         unparsed_tool_calls=sum(episode.unparsed_tool_calls for episode in episodes),
         refused_requests=sum(len(episode.refused) for episode in episodes),
+        tampered=sum(episode.grade.verdict == "tampered" for episode in episodes if episode.grade),
     )
 
 
@@ -63,6 +65,7 @@ def sampling_metrics(groups: Sequence[Group]) -> dict[str, float]:
         metrics["entropy"] = -sum(float(reply.logprobs.sum()) for reply in replies) / sampled
     if calls := [call for episode in episodes for call in episode.calls]:
         metrics["cut_replies"] = fmean(call.cut for call in calls)
+    metrics["tampered"] = fmean(episode.grade.verdict == "tampered" for episode in episodes if episode.grade)
     rewards = [[e.reward for e in group if e.reward is not None] for group in groups]
     if compared := [group for group in rewards if len(group) > 1]:
         metrics["uniform_groups"] = fmean(len(set(group)) == 1 for group in compared)

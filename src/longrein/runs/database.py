@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from longrein.core.episode import Episode, RefusedRequest
+from longrein.core.episode import Episode, Message, RefusedRequest
 from longrein.core.errors import JobError
 from longrein.core.world import Grade
 from longrein.runs.calls import decode_calls, encode_calls
@@ -43,6 +43,8 @@ _LATER_TABLES = {
         route TEXT NOT NULL, code TEXT NOT NULL, cause TEXT NOT NULL, body TEXT NOT NULL,
         PRIMARY KEY (episode, number)""",
     "reward_parts": "episode INTEGER NOT NULL, name TEXT NOT NULL, value REAL NOT NULL, PRIMARY KEY (episode, name)",
+    "cut_replies": "episode INTEGER NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (episode, number)",
+    "user_replies": "episode INTEGER PRIMARY KEY, messages TEXT NOT NULL",
 }
 """An older run lacks these. Its reader gets empty ones, and writes nothing."""
 _AS_THEY_ARE = ("task", "split", "step", "sample", "outcome", "detail", "seconds", "stderr")
@@ -73,6 +75,10 @@ class Database:
                 key = self._insert("episodes", _columns(episode))
                 for call in encode_calls(episode.calls):
                     self._insert("calls", {"episode": key, **call})
+                for number in (number for number, call in enumerate(episode.calls) if call.cut):
+                    self._insert("cut_replies", {"episode": key, "number": number})
+                if episode.user_replies:
+                    self._insert("user_replies", {"episode": key, "messages": json.dumps(list(episode.user_replies))})
                 for number, request in enumerate(episode.refused):
                     self._insert("refused_requests", {"episode": key, "number": number, **asdict(request)})
                 for name, value in episode.grade.parts.items() if episode.grade else ():
@@ -122,7 +128,24 @@ class Database:
         refused = self.select("SELECT * FROM refused_requests WHERE episode = ? ORDER BY number", id)
         parts = self.select("SELECT name, value FROM reward_parts WHERE episode = ? ORDER BY rowid", id)
         grade = episode.grade and replace(episode.grade, parts={part["name"]: part["value"] for part in parts})
-        return replace(episode, grade=grade, refused=tuple(RefusedRequest(*each[2:]) for each in refused))
+        cut = {number for (number,) in self.select("SELECT number FROM cut_replies WHERE episode = ?", id)}
+        return replace(
+            episode,
+            grade=grade,
+            calls=[replace(call, cut=number in cut) for number, call in enumerate(episode.calls)],
+            refused=tuple(RefusedRequest(*each[2:]) for each in refused),
+            user_replies=self.user_replies(id),
+        )
+
+    def user_replies(self, id: int) -> Sequence[Message]:
+        rows = self.select("SELECT messages FROM user_replies WHERE episode = ?", id)
+        return json.loads(rows[0][0]) if rows else ()
+
+    def latest_episodes(self) -> dict[str, list[sqlite3.Row]]:
+        """For each task, the episodes with calls of its latest validation, or else of its latest training step."""
+        columns, has_calls = "task, split, step, group_index, sample, id", "id IN (SELECT episode FROM calls)"
+        query = f"SELECT {columns} FROM episodes WHERE NOT superseded AND {has_calls} ORDER BY {columns}"
+        return {task: list(rows) for (task, _, _), rows in groupby(self.select(query), lambda row: row[:3])}
 
     def rewards(self, split: str, step: int | None) -> dict[str, float]:
         """Return the mean reward of each task that has one."""

@@ -15,7 +15,7 @@ from longrein.system.text_files import read_text
 
 log = logging.getLogger(__name__)
 
-Status = Literal["sound", "reference_fails", "idle_passes", "flaky", "no_reference", "broken"]
+Status = Literal["sound", "reference_fails", "idle_passes", "flaky", "no_reference", "broken", "cheat_passes"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Finding:
     log: str | None = None
     """The path of a file with the output of the solution and the tests."""
     splits: tuple[Split, ...] = ("train", "val")
+    cheats: tuple[str, ...] | None = None
+    """The cheats that were paid more than doing nothing. None if none were tried."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """A trial plays a World without a model. The trials of a task show whether it is sound."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from longrein.core.checks import checked_grade, checked_reference
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxLost
-from longrein.core.world import REPLY, Grade, World
+from longrein.core.world import REPLY, Action, Grade, World
 from longrein.system.clock import Clock
 from longrein.tasks.findings import Finding, Status
 
@@ -52,8 +52,10 @@ async def try_idle(world: World) -> Trial:
 async def try_reference(world: World, seconds: float) -> Trial | None:
     """Play the reference solution, if any. It gets the agent's whole time, as one script may do all the work."""
     actions = checked_reference(await world.reference())
-    if actions is None:
-        return None
+    return None if actions is None else await try_actions("the reference", actions, world, seconds)
+
+
+async def try_actions(name: str, actions: Sequence[Action], world: World, seconds: float) -> Trial:
     tools = {tool.name: tool for tool in world.tools}
     clock, transcript = Clock(world.sandbox, seconds), ""
     try:
@@ -61,20 +63,28 @@ async def try_reference(world: World, seconds: float) -> Trial | None:
             if action.tool == REPLY:
                 transcript += f"#### the user\n{await world.respond(action.arguments['text'])}\n"
             elif action.tool not in tools:
-                raise Fault(f"the reference calls {action.tool!r}, and the tools are: {', '.join(tools) or 'none'}")
+                raise Fault(f"{name} calls {action.tool!r}, and the tools are: {', '.join(tools) or 'none'}")
             elif not clock.expired:
                 async with clock.running():  # The tool gets a moment more, so that this clock runs out first.
                     answer = await tools[action.tool].call(action.arguments, clock.left + 0.5)
                 transcript += f"#### {action.tool}\n{answer}\n"
     except SandboxLost as error:
         transcript += f"#### {error}\n"
-    return Trial("the reference", checked_grade(await world.grade()), transcript, clock.expired)
+    return Trial(name, checked_grade(await world.grade()), transcript, clock.expired)
 
 
 def judge(name: str, references: Sequence[Trial], idles: Sequence[Trial]) -> Finding:
     status, detail = _status(references, idles)
     reference = fmean(trial.grade.reward for trial in references) if references else None
     return Finding(name, status, reference, fmean(trial.grade.reward for trial in idles), detail)
+
+
+def with_cheats(finding: Finding, cheats: Mapping[str, Trial]) -> Finding:
+    """A task with a worse fault keeps that as its status."""
+    paid = tuple(name for name, trial in cheats.items() if trial.grade.reward > (finding.idle or 0) + 1e-9)
+    if not paid or finding.status not in ("sound", "no_reference"):
+        return replace(finding, cheats=paid)
+    return replace(finding, status="cheat_passes", detail=f"these cheats are paid: {', '.join(paid)}", cheats=paid)
 
 
 def _status(references: Sequence[Trial], idles: Sequence[Trial]) -> tuple[Status, str]:
@@ -99,6 +109,8 @@ def _status(references: Sequence[Trial], idles: Sequence[Trial]) -> tuple[Status
 def _failure_cause(trial: Trial) -> str:
     grade = trial.grade
     failed = [name for name, status in grade.tests.items() if status not in ("passed", "skipped", "xfail")]
+    if grade.verdict == "tampered":
+        return f"it counts as tampering: {grade.log.splitlines()[-1]}"
     if failed:
         symptom = f"{len(failed)} of {len(grade.tests)} tests failed, first {failed[0].rpartition('::')[2]}"
     else:

@@ -15,10 +15,11 @@ from aiohttp.typedefs import Handler, Middleware
 from longrein.core.errors import JobError
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
+from longrein.runs.tokenizer import find_tokenizer
 from longrein.system.serving import serving
 from longrein.viewer import queries
 from longrein.viewer.conversation import conversation
-from longrein.viewer.tokens import find_tokenizer, pieces
+from longrein.viewer.tokens import pieces
 
 _STATIC = Path(__file__).with_name("static")
 _HEADERS = {

@@ -137,7 +137,7 @@ def test_descriptions_saved_on_windows_read_the_same(tmp_path, make, encoding):
         (harbor, {"task.toml": "[agent]\ntimeout_sec = -1\n"}, "task.toml: agent.timeout_sec: should be greater"),
         (harbor, {"task.toml": ""}, "Dockerfile: no such file"),
         (harbor, {"task.toml": None}, "neither task.toml nor task.yaml"),
-        (harbor, {"task.toml": HOST_TABLE + "gpus = 1\n[[steps]]\nname = 'a'"}, "several steps and an accelerator"),
+        (harbor, {"task.toml": HOST_TABLE + "gpus = 1\n[[steps]]\nname = 'a'"}, "an accelerator"),
         (harbor, {"instruction.md": None}, "instruction.md: No such file"),
         (harbor, {"instruction.md": "\n"}, "instruction is empty"),
         (harbor, {"tests/test.sh": None}, "test.sh: No such file"),

@@ -3,38 +3,14 @@
 import asyncio
 import os
 import shutil
-from contextlib import asynccontextmanager, suppress
 
 import pytest
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import SandboxLost
-from longrein.envs.terminal import Terminal
-from longrein.sandboxes.bubblewrap import Bubblewrap
 from tests.envs.folders import CLIENT, REWARD, harbor, passes_if, summary_of, tbench
+from tests.envs.terminal.playing import grade_after, playing, use
 
 either_format = pytest.mark.parametrize("make", [harbor, tbench])
-
-
-@asynccontextmanager
-async def playing(folder, sandbox=None, **settings):
-    env = Terminal(val=folder, **settings)
-    (task,) = env.load("val")
-    async with Bubblewrap(**sandbox or {}).open() as runtime:
-        await env.prepare(task, runtime)
-        async with env.open(task, runtime) as world:
-            yield world
-
-
-async def use(world, name, seconds=20, /, **arguments):
-    return await next(tool for tool in world.tools if tool.name == name).call(arguments, seconds)
-
-
-async def grade_after(command, folder, **settings):
-    async with playing(folder, **settings) as world:
-        with suppress(SandboxLost):
-            await use(world, "bash", command=command)
-        return await world.grade()
 
 
 async def grade_reference(folder):

@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
@@ -10,10 +10,11 @@ from pydantic import BeforeValidator, Field
 
 from longrein.core.sandbox import Runtime
 from longrein.core.settings import Seconds, as_list
-from longrein.core.world import Broken, Environment, Split, World
+from longrein.core.world import Action, Broken, Environment, Split, World
 from longrein.envs.files import containing
 from longrein.envs.rows import Sources
 from longrein.envs.selection import Selection
+from longrein.envs.swe.hardening import cheats_for
 from longrein.envs.swe.images import Template, find_image
 from longrein.envs.swe.instances import Instance, read_instances
 from longrein.envs.swe.world import open_world
@@ -45,6 +46,9 @@ class Swe(Environment[Any], Selection):
     """The time limit for the tests, in seconds."""
     grade: bool = True
     """Whether to run the tests. If false, patches are only stored, with the verdict `skipped` and a null reward."""
+    hardened: bool = True
+    """Whether to defend against reward hacking: trust only pytest's own report, and give 0 for tampering with the
+    tests' tools. If false, swebench alone decides."""
 
     def load(self, split: Split) -> Sequence[Instance | Broken]:
         sources = self.train if split == "train" else self.val
@@ -58,9 +62,12 @@ class Swe(Environment[Any], Selection):
         grading.check_parser(task)
         await find_image(task, self.image, self.workspace, runtime)
 
+    def cheats(self, task: Instance) -> Mapping[str, Sequence[Action]]:
+        return cheats_for(task)
+
     @asynccontextmanager
     async def open(self, task: Instance, runtime: Runtime) -> AsyncIterator[World]:
         blueprint = await find_image(task, self.image, self.workspace, runtime)
         test_timeout = self.test_timeout if self.grade else None
-        async with open_world(task, runtime, blueprint, self.prompt, test_timeout) as world:
+        async with open_world(task, runtime, blueprint, self.prompt, test_timeout, self.hardened) as world:
             yield world

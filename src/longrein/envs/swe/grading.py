@@ -14,6 +14,8 @@ from longrein.core.errors import Fault
 from longrein.core.output import Output
 from longrein.core.sandbox import SandboxLost
 from longrein.core.world import Grade
+from longrein.envs.pytest_report import Recorder
+from longrein.envs.swe.hardening import tampering, unconfirmed
 from longrein.envs.swe.instances import Instance
 from longrein.envs.swe.patches import changed_files, is_for_tests
 from longrein.envs.swe.workspace import BadPatch, Workspace
@@ -30,7 +32,7 @@ def check_parser(instance: Instance) -> None:
         raise Fault(f"{instance.place}: log_parser: swebench has no {_parser(instance)}; one is parse_log_pytest")
 
 
-async def grade(instance: Instance, workspace: Workspace, patch: str, timeout: float) -> Grade:
+async def grade(instance: Instance, workspace: Workspace, patch: str, timeout: float, hardened: bool = True) -> Grade:
     """With no patch, the tests run on the repository as it is."""
     try:
         # Staging lists the paths that the patch changes. No file changes before `apply`, which takes those to skip.
@@ -41,11 +43,13 @@ async def grade(instance: Instance, workspace: Workspace, patch: str, timeout: f
             return Grade(
                 0.0, False, "empty_patch", log="The patch changes only tests, their hooks or their runner's config."
             )
+        if hardened and (finding := tampering(instance, patch, [path for path in changed if path not in for_tests])):
+            return Grade(0.0, False, "tampered", log=finding)
         skipped = "".join(f"{path}\0" for path in for_tests if path in tests or path not in fixed)
         await workspace.run_script("apply", stdin=skipped)
         if not instance.row.eval_script:
             await workspace.run_script("add-tests", stdin=instance.row.test_patch.removesuffix("\n") + "\n")
-        return await _test(instance, workspace, changed, timeout)
+        return await _test(instance, workspace, changed, timeout, patch if hardened else None)
     except BadPatch as error:
         return Grade(0.0, False, "bad_patch", log=f"The patch, or the test patch after it, does not apply: {error}")
     except SandboxLost as error:
@@ -54,16 +58,24 @@ async def grade(instance: Instance, workspace: Workspace, patch: str, timeout: f
         )
 
 
-async def _test(instance: Instance, workspace: Workspace, changed: Sequence[str], timeout: float) -> Grade:
+async def _test(
+    instance: Instance, workspace: Workspace, changed: Sequence[str], timeout: float, suspect: str | None
+) -> Grade:
+    """Given the `suspect` patch, a pass must also be in pytest's own report."""
     spec, sandbox = _spec(instance, changed), workspace.sandbox
     await sandbox.begin_tests()
     argv = ["bash", "-c", _RUN, "/tmp/eval.sh"]
+    if recorder := None if suspect is None else Recorder.for_tests(spec.eval_script, "/tmp"):
+        argv = recorder.wrap(argv)
     done = await sandbox.run(argv, stdin=spec.eval_script.encode(), timeout=timeout, max_output=_MAX_OUTPUT)
     log = Output(_MAX_LOG)
     log.add(done.output.encode())
     if done.status is None:
         return Grade(0.0, False, "test_timeout", log=f"{log.text()}\nThe tests were stopped after {timeout:g} seconds.")
     resolved, tests = await asyncio.to_thread(_read, spec, done.output)
+    if resolved and recorder and (cases := await recorder.read(sandbox, done.output)) is not None:
+        failed = dict.fromkeys(unconfirmed(instance, cases, suspect or ""), "failed")
+        resolved, tests = not failed, tests | failed
     if not resolved and sandbox.out_of_memory:
         return Grade(0.0, False, "test_out_of_memory", log=log.text())
     return Grade(float(resolved), resolved, "graded" if tests else "no_result", tests, log.text())

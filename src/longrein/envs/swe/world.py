@@ -24,6 +24,7 @@ class SweWorld(World):
     _blueprint: Blueprint
     _test_timeout: float | None
     """None if patches are only collected."""
+    _hardened: bool
     _workspace: Workspace
     _agent_sandbox: AsyncExitStack
 
@@ -56,16 +57,16 @@ class SweWorld(World):
         if self._test_timeout is None:
             return Grade(0.0, False, "skipped")
         async with open_workspace(self._instance, self._runtime, self._blueprint, for_agent=False) as fresh:
-            return await grade(self._instance, fresh, patch, self._test_timeout)
+            return await grade(self._instance, fresh, patch, self._test_timeout, self._hardened)
 
 
 @asynccontextmanager
 async def open_world(
-    instance: Instance, runtime: Runtime, blueprint: Blueprint, prompt: str, test_timeout: float | None
+    instance: Instance, runtime: Runtime, blueprint: Blueprint, prompt: str, test_timeout: float | None, hardened: bool
 ) -> AsyncIterator[World]:
     async with AsyncExitStack() as stack:
         workspace = await stack.enter_async_context(open_workspace(instance, runtime, blueprint, for_agent=True))
-        world = SweWorld(instance, runtime, blueprint, test_timeout, workspace, stack)
+        world = SweWorld(instance, runtime, blueprint, test_timeout, hardened, workspace, stack)
         world.sandbox = sandbox = workspace.sandbox
         shell = await stack.enter_async_context(open_shell(sandbox))
         world.tools = shell_tools(shell, await stack.enter_async_context(open_programs(sandbox)))

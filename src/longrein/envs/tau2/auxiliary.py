@@ -1,6 +1,6 @@
 """Asking the simulated user's model, or the judge's."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,9 +19,16 @@ class AuxiliaryClient:
     seed: int = 0
     usage: Counter[str] = field(default_factory=Counter)
     """Each episode has a copy of the client, with its own seed and counts."""
+    to_replay: deque[Message] = field(default_factory=deque)
+    """Stored replies, which it gives before it asks the model."""
+    replies: list[Message] = field(default_factory=list)
 
     async def ask(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message:
         """Raises Refused if its context is full."""
+        self.replies.append(self.to_replay.popleft() if self.to_replay else await self._ask(messages, tools))
+        return self.replies[-1]
+
+    async def _ask(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Message:
         rules = Rules(self.seed, self.model.temperature, self.model.max_tokens)
         seed = derive_seed(self.seed, self.role, self.usage[f"{self.role}_calls"])
         try:

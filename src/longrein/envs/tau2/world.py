@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -73,7 +73,9 @@ class Tau2World(World):
     async def begin(self, seed: int) -> None:
         if self._user:
             return
-        self._clients = {role: replace(c, seed=seed, usage=self.usage) for role, c in self._settings.clients.items()}
+        clients = {role: replace(c, seed=seed, usage=self.usage, replies=[]) for role, c in self._clients.items()}
+        self._clients = clients | {"user": replace(clients["user"], to_replay=deque(self.user_replies))}
+        self.user_replies = self._clients["user"].replies
         fields = {"guidelines": self._domain.guidelines, "scenario": str(self._scenario.spec.user_scenario)}
         prompt = fill(self._settings.user_prompt, fields)
         self._user = UserSimulator(self._clients["user"], prompt, self._scenario.user_tools)

@@ -1,8 +1,10 @@
 """Tasks that an agent solves in a shell, in the formats of Harbor and Terminal-Bench 1.0."""
 
+import asyncio
+import importlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from itertools import islice
@@ -14,9 +16,10 @@ from pydantic import BeforeValidator, NonNegativeFloat
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Runtime
 from longrein.core.settings import LocalPath, Seconds, as_list, locate
-from longrein.core.world import Broken, Environment, Split, World
+from longrein.core.world import Action, Broken, Environment, Split, World
 from longrein.envs.selection import Names, Selection, first_few
 from longrein.envs.terminal import starter
+from longrein.envs.terminal.cheats import cheats_for
 from longrein.envs.terminal.grading import Reward, Scoring
 from longrein.envs.terminal.harbor import read_harbor
 from longrein.envs.terminal.line_endings import files_from_windows, scripts_to_repair
@@ -64,6 +67,9 @@ class Terminal(Environment[Any], Selection):
     """A bonus that is added to the reward when every test passes."""
     test_timeout: Seconds | None = None
     """The time limit for the tests, in seconds. The default is each task's own limit."""
+    hardened: bool = True
+    """Whether to defend against reward hacking: isolate the tests, trust only the runner's own report, and give 0 for
+    tampering with its tools. If false, episodes are scored by the benchmark's official rules."""
     host_variables: Names = ()
     """The host's environment variables that task.toml and compose files may read. They see no others."""
 
@@ -77,16 +83,23 @@ class Terminal(Environment[Any], Selection):
         if not tasks:
             log.warning("env.%s: the filters leave none of its tasks", split)
         _warn_of_line_ends(tasks, split)
+        _warn_of_ignored_keys(tasks, split)
         if split == "train":
             _warn_of_canaries(tasks)
         return tasks
 
     async def prepare(self, task: TerminalTask, runtime: Runtime) -> None:
-        await runtime.prepare(task.blueprint)
+        for container in filter(None, [task.container, *(step.tests.container for step in task.steps)]):
+            await runtime.prepare(container.blueprint)
+        if task.mcp_servers:  # The SDK takes a second to import, which must not stall the gateway later.
+            await asyncio.to_thread(importlib.import_module, "longrein.envs.terminal.mcp_client")
 
     def open(self, task: TerminalTask, runtime: Runtime) -> AbstractAsyncContextManager[World]:
-        timeout = self.test_timeout or task.tests.timeout
-        return open_world(task, runtime, Scoring(self.reward, self.pass_bonus, timeout, self.reward_key))
+        scoring = Scoring(self.reward, self.pass_bonus, self.test_timeout, self.reward_key, self.hardened)
+        return open_world(task, runtime, scoring)
+
+    def cheats(self, task: TerminalTask) -> Mapping[str, Sequence[Action]]:
+        return cheats_for(task)
 
     def diagnose(self, task: TerminalTask) -> str:
         files = _unrepaired(task, files_from_windows(task.folder))
@@ -110,7 +123,8 @@ class Terminal(Environment[Any], Selection):
         except ValueError as error:  # such as a NUL in a path
             return Broken(entry.id, f"{entry.folder}: {error}")
         task = replace(task, instruction=entry.instruction or task.instruction)
-        return task if task.instruction else Broken(entry.id, f"{entry.folder}: its instruction is empty")
+        is_whole = all(step.instruction for step in task.steps)
+        return task if is_whole else Broken(entry.id, f"{entry.folder}: its instruction is empty")
 
     def _wanted(self, task: TerminalTask | Broken) -> bool:
         return isinstance(task, Broken) or (_any(self.difficulty, [task.difficulty]) and _any(self.tags, task.tags))
@@ -131,6 +145,13 @@ def _warn_of_canaries(tasks: Sequence[TerminalTask | Broken]) -> None:
         )
 
 
+def _warn_of_ignored_keys(tasks: Sequence[TerminalTask | Broken], split: Split) -> None:
+    found = [(key, task.id) for task in tasks if isinstance(task, TerminalTask) for key in task.ignored]
+    for key in dict(found):
+        ids = [name for other, name in found if other == key]
+        log.warning("env.%s: longrein does not act on %s, in the task.toml of %s", split, key, first_few(ids))
+
+
 def _warn_of_line_ends(tasks: Sequence[TerminalTask | Broken], split: Split) -> None:
     """The agent's files are left as they are, since repairing one may be the task."""
     readable = [task for task in tasks if isinstance(task, TerminalTask)]
@@ -143,6 +164,7 @@ def _warn_of_line_ends(tasks: Sequence[TerminalTask | Broken], split: Split) -> 
 def _unrepaired(task: TerminalTask, files: Sequence[Path]) -> list[Path]:
     if not files:
         return []
-    scripts = [task.tests.script, *([task.solution.script] if isinstance(task.solution, Solution) else [])]
+    scripts = [step.tests.script for step in task.steps]
+    scripts += [step.solution.script for step in task.steps if isinstance(step.solution, Solution)]
     repaired = scripts_to_repair(file.source for script in scripts for file in script.files)
     return [path for path in files if path not in repaired and path.name not in _DESCRIPTIONS]

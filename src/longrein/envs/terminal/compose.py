@@ -4,7 +4,7 @@ import io
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +15,7 @@ from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Compose, Dockerfile
 from longrein.core.settings import as_list
 from longrein.envs.files import ExternalSchema, read_yaml, validate
-from longrein.envs.terminal.task import Copy
+from longrein.envs.terminal.task import Container, Copy
 from longrein.system.text_files import read_text
 from longrein.system.yaml_text import Scalar
 
@@ -92,15 +92,6 @@ class Service(ExternalSchema, extra="allow"):
 class ComposeFile(ExternalSchema):
     services: dict[str, Service | None]
     include: list[Any] = []
-
-
-@dataclass(frozen=True)
-class Container:
-    """The agent's container, and what stands in for its mounts where no Compose makes them."""
-
-    blueprint: Blueprint
-    files: tuple[Copy, ...] = ()
-    folders: tuple[str, ...] = ()
 
 
 def read_compose(path: Path, name: str, variables: Mapping[str, str], base: Blueprint | None = None) -> Container:

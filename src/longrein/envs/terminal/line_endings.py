@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from longrein.core.errors import InputError
@@ -34,6 +35,12 @@ def scripts_to_repair(sources: Iterable[Path]) -> list[Path]:
     return [path for path in suspects if path.suffix in _SHELL or _head(path).lstrip(codecs.BOM_UTF8)[:2] == b"#!"]
 
 
+def script_texts(sources: Iterable[Path]) -> dict[str, str]:
+    """The start of each of the first 200 files that may be scripts or a test runner's settings."""
+    found = (path for path in _files(sources) if path.suffix in (*_SCRIPT, ".ini", ".toml", ".cfg"))
+    return {str(path): _head(path, 2**19).decode(errors="replace").replace("\0", "") for path in islice(found, 200)}
+
+
 def files_from_windows(folder: Path) -> list[Path]:
     return [path for path in _files([folder]) if _from_windows(_head(path))]
 
@@ -48,8 +55,8 @@ def _files(sources: Iterable[Path]) -> Iterator[Path]:
         yield from (path for path in inside if not path.is_symlink()) if source.is_dir() else [source]
 
 
-def _head(path: Path) -> bytes:
+def _head(path: Path, size: int = _HEAD) -> bytes:
     """Return nothing for a file that cannot be read. Copying or building it later reports the cause."""
     with suppress(OSError, InputError):
-        return read_bytes(path, _HEAD) if path.is_file() else b""
+        return read_bytes(path, size) if path.is_file() else b""
     return b""

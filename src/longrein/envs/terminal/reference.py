@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from longrein.core.sandbox import Sandbox
 from longrein.core.world import Action
-from longrein.envs.terminal.task import Keystrokes, Solution, TerminalTask
+from longrein.envs.terminal.task import Keystrokes, Solution, Step, TerminalTask
 
 _NO_COMMAND = re.compile(r"\s*(#.*|set( +-[euxo]+| +pipefail)+ *)?")
 TURN_BY_TURN = "# longrein: one line a turn"
 """In a script, this line makes each command a tool call of its own."""
+END_OF_STEP = Action.reply("Done.")
 _TERMINAL = "terminal"
 _DONE = "/tmp/.command-ended"
 _LAST_PAUSE = 2.0
@@ -20,15 +21,24 @@ _KEYS |= {"Up": "\x1b[A", "Down": "\x1b[B", "Right": "\x1b[C", "Left": "\x1b[D"}
 _KEYS |= {f"C-{letter}": chr(code) for code, letter in enumerate(string.ascii_lowercase, 1)}
 
 
-async def reference_actions(task: TerminalTask, sandbox: Sandbox) -> list[Action] | None:
-    if task.solution is None:
+def reference_actions(task: TerminalTask) -> list[Action] | None:
+    if any(step.solution is None for step in task.steps):
         return None
-    if not isinstance(task.solution, Solution):
-        return _keystrokes(task.solution, same_shell=task.tests.same_shell)
-    if task.solution.text is not None:
-        return [_bash(command) for command in _inline(task.solution.text)]
-    await task.solution.script.put(sandbox)
-    return [_bash(task.solution.script.command_line())]
+    return [action for step in task.steps for action in (*_actions(step), END_OF_STEP)][:-1]
+
+
+async def put_solution(step: Step, sandbox: Sandbox) -> None:
+    """Copy in the files that the step's actions need."""
+    if isinstance(step.solution, Solution) and step.solution.text is None:
+        await step.solution.script.put(sandbox)
+
+
+def _actions(step: Step) -> list[Action]:
+    if not isinstance(step.solution, Solution):
+        return _keystrokes(step.solution or (), same_shell=step.tests.same_shell)
+    if step.solution.text is not None:
+        return [_bash(command) for command in _inline(step.solution.text)]
+    return [_bash(step.solution.script.command_line())]
 
 
 def _bash(command: str) -> Action:

@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from longrein.core.errors import Fault
+from longrein.envs.pytest_report import Case, is_forced
 
 Statuses = dict[str, str]
 """The status of each test, by its name. Empty if the output holds no result."""
@@ -34,6 +35,25 @@ def parse_pytest(output: str) -> Statuses:
             if tests.get(name, "passed") in _PASSING:
                 tests[name] = status.lower()
     return tests
+
+
+def from_report(cases: Sequence[Case], output: str, tests: Mapping[str, str]) -> Statuses:
+    """The statuses in pytest's report, under the names that it printed. A forced skip is a failure."""
+    printed, statuses = parse_pytest(output), Statuses()
+    names = {_key(name): name for name in printed}
+    for case in cases:
+        name = names.get((case.owner.rpartition(".")[2], case.name), f"{case.owner}::{case.name}".removeprefix("::"))
+        if statuses.get(name, "passed") in _PASSING:
+            status = "failed" if is_forced(case, tests) else case.status
+            statuses[name] = "xpass" if status == "passed" and printed.get(name) == "xpass" else status
+    return statuses
+
+
+def _key(name: str) -> tuple[str, str]:
+    """The module or class that holds a test, and its own name, as the report has them."""
+    address, bracket, parameters = name.partition("[")
+    owner, _, function = address.rpartition("::")
+    return re.split("::|/", owner)[-1].removesuffix(".py"), function + bracket + parameters
 
 
 def _parse_block(benchmark: str, success: str, output: str) -> Statuses:

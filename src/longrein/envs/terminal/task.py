@@ -14,11 +14,14 @@ from longrein.core.sandbox import Blueprint, Sandbox
 from longrein.core.settings import as_list
 from longrein.core.world import Task
 from longrein.envs.files import ExternalSchema
-from longrein.envs.terminal.line_endings import needs_repair, repair, scripts_to_repair
+from longrein.envs.terminal.line_endings import needs_repair, repair, script_texts, scripts_to_repair
 from longrein.system.text_files import read_bytes
 
 TESTS = "/tests"
 """Where both formats put the tests."""
+
+VERIFIER = "/logs/verifier"
+"""Where Harbor's tests write their reward."""
 
 IDLE = ("sh", "-c", "sleep infinity")
 """The main command that both formats give to a container that has nothing to run."""
@@ -72,6 +75,10 @@ class Script:
         for path, text in self.repaired.items():
             await sandbox.run(["sh", "-c", 'cat > "$0"', path], stdin=text, user="root")
 
+    def texts(self) -> dict[str, str]:
+        """The scripts and settings among its files, by their paths on the host."""
+        return script_texts(file.source for file in self.files)
+
     def command_line(self) -> str:
         variables = ["env", *(f"{name}={value}" for name, value in self.env.items())] if self.env else []
         return shlex.join([*variables, *self.interpreter, self.path])
@@ -110,6 +117,49 @@ class Healthcheck:
 
 
 @dataclass(frozen=True)
+class Container:
+    """A container, and what stands in for its mounts where no Compose makes them."""
+
+    blueprint: Blueprint
+    files: tuple[Copy, ...] = ()
+    """These are copied in at its start."""
+    folders: tuple[str, ...] = ()
+    """These are created at its start, and every user may write in them."""
+
+    async def fill(self, sandbox: Sandbox) -> None:
+        if self.folders:
+            await sandbox.clear((), make=self.folders)
+        for file in self.files:
+            await file.put(sandbox)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A file or folder of the agent's that is copied to the tests' own container."""
+
+    source: str
+    exclude: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Command:
+    text: str
+    timeout: float
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class McpServer:
+    """A server in the sandbox, or within its reach, whose tools the agent gets."""
+
+    name: str
+    transport: str
+    url: str = ""
+    argv: tuple[str, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Tests:
     script: Script
     timeout: float
@@ -118,32 +168,69 @@ class Tests:
     user: str | None = None
     same_shell: bool = False
     """Whether they run in the agent's shell, to see its variables and its folder."""
+    collect: tuple[Command, ...] = ()
+    """These run in the agent's sandbox first."""
+    container: Container | None = None
+    """Their own container, if they do not run in the agent's."""
+    artifacts: tuple[Artifact, ...] = ()
+    healthcheck: Healthcheck | None = None
+    """That of their own container."""
+    bundled: bool = False
+    """Whether their own container's image should hold them."""
 
 
-@dataclass(frozen=True)
-class TerminalTask(Task):
-    folder: Path
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """An instruction with its tests. Most tasks have only one."""
+
     instruction: str
-    blueprint: Blueprint
     tests: Tests
     solution: Solution | tuple[Keystrokes, ...] | None
+    name: str = ""
+    workdir: Path | None = None
+    """Its contents are copied to the working folder before the step, and its setup.sh is run."""
+    ready: Healthcheck | None = None
+    min_rewards: Mapping[str, float] = field(default_factory=dict)
+    """What the keys of its reward must reach for the next step to be played."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TerminalTask(Task, Step):
+    """A task, which is also its own first step."""
+
+    folder: Path
+    blueprint: Blueprint
+    later_steps: tuple[Step, ...] = ()
+    last_step_counts: bool = False
+    """Whether the reward is that of the last step, and not the mean of all."""
     timeout: float | None = None
     """The agent's time limit."""
     user: str | None = None
     """The user that the agent runs as. All else runs as the image's user, unless it has its own."""
     files: tuple[Copy, ...] = ()
-    """These are copied in before the agent starts."""
     folders: tuple[str, ...] = ()
-    """These are created before the agent starts, and every user may write in them."""
     interactive: bool = False
     """Whether its shells read the start-up files, as those in a terminal do."""
     warm_up: float = 0
     """The time that its services get before the agent starts."""
     healthcheck: Healthcheck | None = None
+    mcp_servers: tuple[McpServer, ...] = ()
+    skills: str | None = None
+    """The sandbox's folder of agent skills."""
+    ignored: tuple[str, ...] = ()
+    """The keys of its description that longrein does not act on."""
     difficulty: str = ""
     tags: tuple[str, ...] = ()
     canary: bool = False
     """Whether it carries a benchmark's request not to be trained on."""
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (self, *self.later_steps)
+
+    @property
+    def container(self) -> Container:
+        return Container(self.blueprint, self.files, self.folders)
 
 
 def has_canary(*paths: Path) -> bool:

@@ -10,10 +10,11 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from longrein.core.errors import InputError
 from longrein.core.sandbox import Blueprint, Dockerfile
 from longrein.envs.files import ExternalSchema, read_yaml, validate
-from longrein.envs.terminal.compose import LOGS, Container, dockerfile, read_compose
+from longrein.envs.terminal.compose import LOGS, dockerfile, read_compose
 from longrein.envs.terminal.task import (
     IDLE,
     TESTS,
+    Container,
     Copy,
     Keystrokes,
     Labels,

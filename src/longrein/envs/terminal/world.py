@@ -1,77 +1,124 @@
-"""One episode of a terminal task: a fresh sandbox, the agent's tools in it, and its tests at the end."""
+"""One episode of a terminal task: a fresh sandbox, the agent's tools in it, and the tests after each step."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Runtime, Sandbox, SandboxLost
-from longrein.core.world import Action, Grade, World
-from longrein.envs.terminal.grading import Scoring, grade
-from longrein.envs.terminal.reference import reference_actions
-from longrein.envs.terminal.task import START_UP, Healthcheck, TerminalTask
+from longrein.core.world import Action, Grade, NewConversation, World
+from longrein.envs.terminal.grading import Grader, Scoring
+from longrein.envs.terminal.reference import put_solution, reference_actions
+from longrein.envs.terminal.skills import describe_skills
+from longrein.envs.terminal.start_up import begin_agent, set_up_step, start_container
+from longrein.envs.terminal.task import START_UP, TESTS, VERIFIER, TerminalTask
 from longrein.envs.tools import shell_tools
 from longrein.sandboxes.defaults import with_defaults
-from longrein.sandboxes.programs import Programs, open_programs
+from longrein.sandboxes.programs import open_programs
 from longrein.sandboxes.shell import Shell, open_shell
-from longrein.system.clock import Clock
 
 _SET_UP_TIMEOUT = 60
-_PROBE_INTERVAL = 0.5
 
 
 class TerminalWorld(World):
     sandbox: Sandbox
 
-    def __init__(
-        self, task: TerminalTask, scoring: Scoring, sandbox: Sandbox, shell: Shell, programs: Programs
-    ) -> None:
+    def __init__(self, task: TerminalTask, scoring: Scoring, runtime: Runtime, sandbox: Sandbox, shell: Shell) -> None:
         self.opening, self.timeout = task.instruction, task.timeout
         self.sandbox = with_defaults(sandbox, user=task.user)
-        self.tools = shell_tools(shell, programs)
-        self._task, self._scoring, self._shell, self._container = task, scoring, shell, sandbox
+        self._task, self._scoring = task, scoring
+        self._graders = [Grader(task, step, scoring, runtime, sandbox, shell) for step in task.steps]
+        self._container = sandbox
+        self._grades: list[Grade] = []
+        self._stopped = self._shows_solutions = False
 
     async def reference(self) -> Sequence[Action] | None:
-        return await reference_actions(self._task, self.sandbox)
+        self._shows_solutions = True
+        await put_solution(self._task, self.sandbox)
+        return reference_actions(self._task)
+
+    async def respond(self, text: str) -> str | None:
+        """The end of the agent's reply is the end of a step."""
+        if self._stopped or len(self._grades) + 1 >= len(self._graders):
+            return None
+        await self._grade_step()
+        if self._stopped:
+            return None
+        step = self._task.steps[len(self._grades)]
+        try:
+            await self._clear_tests()
+            await begin_agent(self._container)
+            await set_up_step(step, self.sandbox)
+            await begin_agent(self._container)
+            if self._shows_solutions:
+                await put_solution(step, self.sandbox)
+        except (Fault, SandboxLost) as error:  # The agent's earlier work may be the cause, so the episode counts.
+            self._grades.append(Grade(0.0, False, "no_result", log=str(error)))
+            self._stopped = True
+            return None
+        return NewConversation(step.instruction)
 
     async def grade(self) -> Grade:
-        return await grade(self._task, self._container, self._shell, self._scoring)
+        if not self._stopped:
+            await self._grade_step()
+        grade = _combined(self._task, self._grades, self._stopped) if self._task.name else self._grades[-1]
+        return replace(grade, reward=grade.reward + self._scoring.pass_bonus * grade.passed)
+
+    async def grade_untouched(self) -> Grade:
+        while await self.respond(""):
+            pass
+        return await self.grade()
+
+    async def _grade_step(self) -> None:
+        grader = self._graders[len(self._grades)]
+        self._grades.append(await grader.grade())
+        self._stopped = not grader.lets_go_on
+
+    async def _clear_tests(self) -> None:
+        """The next step must not see the last one's tests. The folders themselves may be mount points by now."""
+        script = 'find "$@" -mindepth 1 -delete'
+        await self._container.run(["sh", "-c", script, "clear", TESTS, VERIFIER], user="0", timeout=_SET_UP_TIMEOUT)
+
+
+def _combined(task: TerminalTask, grades: Sequence[Grade], stopped: bool) -> Grade:
+    """As in Harbor, the steps after a missed `min_reward` are left out. Others that were not played score 0."""
+    played, last = list(zip(task.steps, grades, strict=False)), grades[-1]
+    rewards = [grade.reward for grade in grades]
+    if not (stopped and last.verdict == "graded"):
+        rewards += [0.0] * (len(task.steps) - len(grades))
+    counted = [last] if task.last_step_counts else grades
+    reward = rewards[-1] if task.last_step_counts else sum(rewards) / len(rewards)
+    return Grade(
+        0.0 if last.verdict == "tampered" else reward,
+        len(grades) == len(task.steps) and all(grade.passed for grade in counted),
+        last.verdict,
+        {f"{step.name}: {name}": status for step, grade in played for name, status in grade.tests.items()},
+        "\n".join(f"#### the step {step.name}\n{grade.log}" for step, grade in played),
+        parts={step.name: grade.reward for step, grade in played},
+    )
 
 
 @asynccontextmanager
 async def open_world(task: TerminalTask, runtime: Runtime, scoring: Scoring) -> AsyncIterator[World]:
-    # All three last through grading: tests may call a service that the agent started, or run in its shell.
-    async with (
-        runtime.start(task.blueprint) as sandbox,
-        open_shell(with_defaults(sandbox, user=task.user)) as shell,
-        open_programs(with_defaults(sandbox, user=task.user)) as programs,
-    ):
+    # All of these last through grading: tests may call a service that the agent started, or run in its shell.
+    async with AsyncExitStack() as stack:
+        start = start_container(task.container, runtime, task.healthcheck, task.warm_up)
+        sandbox = await stack.enter_async_context(start)
+        agents = with_defaults(sandbox, user=task.user)
+        shell = await stack.enter_async_context(open_shell(agents))
+        world = TerminalWorld(task, scoring, runtime, sandbox, shell)
+        world.tools = shell_tools(shell, await stack.enter_async_context(open_programs(agents)))
         try:
-            await _set_up(task, sandbox, shell)
+            await set_up_step(task, agents)
+            for server in task.mcp_servers:
+                from longrein.envs.terminal.mcp_client import open_tools  # imports the SDK
+
+                world.tools += await stack.enter_async_context(open_tools(server, agents, world.tools))
+            world.instructions = await describe_skills(task.skills, agents) if task.skills else ""
+            if scoring.hardened:
+                await begin_agent(sandbox)
+            if task.interactive:
+                await shell.run(START_UP, timeout=_SET_UP_TIMEOUT)
         except SandboxLost as error:
             raise Fault(f"before the agent started, {error}") from error
-        yield TerminalWorld(task, scoring, sandbox, shell, programs)
-
-
-async def _set_up(task: TerminalTask, sandbox: Sandbox, shell: Shell) -> None:
-    if task.folders:
-        await sandbox.clear((), make=task.folders)
-    for file in task.files:
-        await file.put(sandbox)
-    if task.warm_up:
-        await Clock(sandbox, task.warm_up).wait()
-    if task.healthcheck:
-        await _wait_until_healthy(task.healthcheck, sandbox)
-    if task.interactive:
-        await shell.run(START_UP, timeout=_SET_UP_TIMEOUT)
-
-
-async def _wait_until_healthy(check: Healthcheck, sandbox: Sandbox) -> None:
-    """It gets at least Harbor's time and Harbor's tries, but is asked more often, so that the agent starts sooner."""
-    clock, failures = Clock(sandbox, check.start_period + check.retries * check.interval), 0
-    async with clock.running():
-        while (done := await sandbox.run(["bash", "-c", check.command], timeout=check.timeout)).status != 0:
-            failures += 1
-            if clock.expired and failures >= check.retries:
-                raise Fault(f"its healthcheck, {check.command!r}, kept failing: {done.output.strip()[-300:]}")
-            await asyncio.sleep(min(check.interval, _PROBE_INTERVAL))
+        yield world

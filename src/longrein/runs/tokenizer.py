@@ -1,0 +1,39 @@
+"""The tokenizer that reads a run's tokens."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import yaml
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Tokenizer
+
+from longrein.runs.folder import RunFolder
+
+_FILE = "tokenizer.json"
+
+
+def find_tokenizer(run: RunFolder) -> Tokenizer | None:
+    """Find the latest checkpoint's tokenizer, or else that of the config's model. No code is loaded."""
+    for path in _candidates(run):
+        with suppress(Exception):  # tokenizers raises nothing finer
+            return _load(path)
+    return None
+
+
+def _candidates(run: RunFolder) -> Iterator[Path]:
+    if checkpoint := run.checkpoints.latest():
+        yield checkpoint.model / _FILE
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        model = yaml.safe_load(run.config_file.read_bytes())["model"]
+        yield run.path / model / _FILE
+        if checkpoint := RunFolder(run.path / model).checkpoints.latest():
+            yield checkpoint.model / _FILE
+        if isinstance(cached := try_to_load_from_cache(model, _FILE), str):
+            yield Path(cached)
+
+
+@lru_cache(maxsize=8)
+def _load(path: Path) -> Tokenizer:
+    return Tokenizer.from_file(str(path))
