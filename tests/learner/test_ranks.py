@@ -83,6 +83,7 @@ def assert_close(found, expected, bound=1e-4):
     assert (found - expected).norm() < bound * expected.norm()
 
 
+WHOLE, SPLIT = {"reshard_after_forward": False}, {"devices": 2, "context_parallel": 2}
 UNEVEN = {
     "trees": random_batch(1, calls=12),
     "a long path and a short one": random_batch(2, calls=1, scale=9) + random_batch(3, calls=1),
@@ -98,13 +99,19 @@ UNEVEN = {
         ("qwen2", "trees", {"kl": 0.1, "minibatches": 3}),
         *((name, "trees", {}) for name in ("qwen3_moe", "gemma2", "qwen3_next", "phi3-longrope", "opt")),
         ("granitemoehybrid", "trees", {"gradient_checkpointing": True}),
+        *(("qwen3", batch, WHOLE) for batch in UNEVEN),
+        ("qwen3_moe", "trees", {**WHOLE, "kl": 0.1, "minibatches": 2, "gradient_checkpointing": True}),
+        ("qwen3_next", "trees", {**WHOLE, "lora": {"rank": 3}, "kl": 0.1}),
+        *((name, "trees", SPLIT) for name in ("qwen3", "gemma2", "gpt_oss", "qwen3_5_moe_text", "nemotron_h", "lfm2")),
+        ("qwen3_5_text", "a long path and a short one", {**SPLIT, "gradient_checkpointing": True, "token_budget": 40}),
+        ("qwen3_next", "a rank with nothing", {**SPLIT, **WHOLE, "lora": {"rank": 3}, "kl": 0.1, "token_budget": 1}),
         ("qwen3_5_text", "a long path and a short one", {"lora": {"rank": 3}}),
     ],
 )
 def test_two_ranks_give_the_gradient_of_one(places, model, tmp_path, name, batch, changes):
     loss = Ppo(kl=changes.get("kl", 0))
-    one = Learner(config(**changes), model(name), loss=loss)
-    two = Ranks(places, config(**changes), model(name), 0, None, 0, loss)
+    one = Learner(config(**changes | {"context_parallel": 1}), model(name), loss=loss)
+    two = Ranks(places, config(**{"devices": 2, **changes}), model(name), 0, None, 0, loss)
     assert np.abs(two.logprobs(UNEVEN[batch]) - one.logprobs(UNEVEN[batch])).max() < 1e-4
     for _ in range(2 if "lora" in changes else 1):  # half of an adapter has no gradient at first
         assert two.step(UNEVEN[batch]) == pytest.approx(one.step(UNEVEN[batch]), rel=1e-3, abs=1e-6)

@@ -87,6 +87,12 @@ class LearnerConfig(Settings):
     """The limit on training-inference mismatch: the run stops if the mean logprob gap is larger than this."""
     devices: MayChange[PositiveInt | Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]] = 1
     """The number of ranks, or a list of this machine's device ids. FSDP shards the model over them."""
+    context_parallel: MayChange[PositiveInt] = 1
+    """Context parallelism (Ulysses): the number of ranks that share each path and each micro-batch. It must divide the
+    number of ranks, and the model's key heads."""
+    reshard_after_forward: MayChange[bool | None] = None
+    """Whether FSDP frees each layer after use (ZeRO-3). If false, weights and gradients stay whole through a batch, so
+    no rank waits for another's micro-batches. By default they stay only if the accelerator has room for them."""
     runner: MayChange[Literal["local", "ray"]] = "local"
     """Where the ranks run: `local` is this machine, and `ray` is a Ray cluster."""
     lora: Lora | None = None
@@ -123,6 +129,9 @@ class LearnerConfig(Settings):
             raise ValueError("Ray chooses the devices, so give their count")
         if isinstance(self.devices, tuple) and len(set(self.devices)) < len(self.devices):
             raise ValueError("devices names an id twice")
+        if len(self.device_ids) % self.context_parallel:
+            ranks = len(self.device_ids)
+            raise ValueError(f"context_parallel ({self.context_parallel}) must divide the number of devices ({ranks})")
         return self
 
     @property

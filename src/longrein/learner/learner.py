@@ -4,7 +4,6 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -22,6 +21,7 @@ from longrein.core.errors import JobError
 from longrein.core.loss import Loss
 from longrein.core.tokens import Logprobs
 from longrein.learner.config import LearnerConfig
+from longrein.learner.minibatches import minibatches
 from longrein.learner.objective import MinibatchLoss, Objective
 from longrein.learner.passes import run_pass
 from longrein.learner.plan import Plan
@@ -153,7 +153,7 @@ class Learner:
         if self._teacher and not self._is_sft:
             untempered = [replace(example, call=replace(example.call, temperature=1.0)) for example in batch]
             batch = _with(batch, "teacher_logprobs", self._pass(self._teacher, untempered)[0])
-        first, *later = _minibatches(batch, 1 if self._is_sft else self._config.minibatches)
+        first, *later = minibatches(batch, self._config, self._version)
         old = [self.logprobs(part) for part in later]  # the first minibatch's come with its own pass
         own, reported = self._backward(first)
         logprobs = np.concatenate([own, *old])
@@ -229,14 +229,6 @@ class Learner:
 
     def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path) -> None:
         save_file(dict(tensors), path)
-
-
-def _minibatches(batch: Sequence[Example], count: int) -> list[list[Example]]:
-    """Runs of whole episodes, which so keep their shared prefixes. Each stands for the batch, so its weights grow."""
-    episodes = [list(calls) for _, calls in groupby(batch, lambda example: example.episode)]
-    count = min(count, len(episodes))
-    bounds = pairwise(len(episodes) * number // count for number in range(count + 1))
-    return [[replace(e, weight=e.weight * count) for calls in episodes[a:b] for e in calls] for a, b in bounds]
 
 
 def _with(batch: Sequence[Example], field: str, logprobs: Logprobs) -> list[Example]:

@@ -15,6 +15,7 @@ from longrein.core.errors import JobError
 from longrein.learner import sizing
 from longrein.learner.config import LearnerConfig
 from longrein.learner.plan import Plan
+from longrein.models.architecture import check_context_parallel
 from longrein.models.device import free_memory, release_memory, uses_host_memory
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Planner:
     def __init__(self, config: LearnerConfig, model: Model, device: torch.device, dtype: torch.dtype) -> None:
         self._config, self._model, self._device, self._dtype = config, model, device, dtype
         self.shape = sizing.Shape.read(model.folder)
+        check_context_parallel(config.context_parallel, model.folder)
         self._ceiling: int | None = None
         """The room that is left to later plans, once one has run out of memory."""
         self.latest: Plan | None = None
@@ -57,10 +59,13 @@ class Planner:
         rows = min(max(room // (_LOGITS_SHARE * sizing.LOGIT_BYTES * self.shape.vocabulary), 16), _MOST_ROWS)
         fitting = []
         for checkpointing, offload in self._means():
-            plans = [Plan(n, min(rows, n), checkpointing, offload) for n in [*range(least, most, _LEAST), most]]
+            plans = [
+                Plan(n, min(rows, -(-n // config.context_parallel)), checkpointing, offload)
+                for n in [*range(least, most, _LEAST), most]
+            ]
             if count := bisect_right(plans, room, key=lambda plan: self.needs(plan, longest)):
                 fitting.append(plans[count - 1])
-                if fitting[-1].budget >= min(most, longest, _EFFICIENT if checkpointing else longest):
+                if fitting[-1].budget >= min(most, longest, self._efficient if checkpointing else longest):
                     return fitting[-1]
         return max(fitting, key=lambda plan: plan.budget, default=plans[0])
 
@@ -68,15 +73,32 @@ class Planner:
         """On a device of this size, for a large batch: the plan, and the estimated bytes by their use."""
         state = sizing.state(self.shape, self._config, self._dtype)
         room = None if uses_host_memory(self._device) else int(USABLE * (memory - state))
-        plan = self.plan(longest, _MOST, room)
-        return plan, {"state": state, **sizing.working(self.shape, self._config, plan, longest, self._dtype)}
+        whole = 0 if self.reshards(longest, _MOST, room) else sizing.unsharded(self.shape, self._config, self._dtype)
+        plan = self.plan(longest, _MOST, room and room - whole)
+        return plan, {"state": state + whole, **sizing.working(self.shape, self._config, plan, longest, self._dtype)}
+
+    def reshards(self, longest: int, tokens: int, room: int | None) -> bool:
+        """Whether FSDP must free each layer after use. It need not if that leaves room for a plan that is as fast."""
+        if len(self._config.device_ids) == 1 or self._config.reshard_after_forward is not None:
+            return self._config.reshard_after_forward is not False or len(self._config.device_ids) == 1
+        if room is None:
+            return True
+        left = room - sizing.unsharded(self.shape, self._config, self._dtype)
+        best, tight = self.plan(longest, tokens, room), self.plan(longest, tokens, left)
+        is_slower = tight.offload > best.offload or tight.budget < min(best.budget, self._efficient)
+        return is_slower or self.needs(tight, longest) > left
+
+    def reshards_for(self, batch: Sequence[Example]) -> bool:
+        lengths = _lengths(batch) or [1]
+        return self.reshards(max(lengths), sum(lengths), self._room())
 
     def needs(self, plan: Plan, longest: int) -> int:
         return sum(sizing.working(self.shape, self._config, plan, longest, self._dtype).values())
 
-    def plan_for(self, batch: Sequence[Example]) -> Plan:
-        lengths = _lengths(batch)
-        self.latest = self.plan(max(lengths), sum(lengths), self._room())
+    def plan_for(self, batch: Sequence[Example], reshards: bool = True) -> Plan:
+        lengths, room = _lengths(batch), self._room()
+        whole = 0 if reshards else sizing.unsharded(self.shape, self._config, self._dtype)
+        self.latest = self.plan(max(lengths), sum(lengths), room and room - whole)
         log.debug("The learner takes %s.", self.latest)
         return self.latest
 
@@ -105,6 +127,10 @@ class Planner:
                 f"learner: its weights, gradients and optimiser state need about {needed / 1e9:.1f} GB on each device, "
                 "and that much is not free. Take learner.lora, raise learner.devices, or take a smaller model"
             ) from None
+
+    @property
+    def _efficient(self) -> int:
+        return _EFFICIENT * self._config.context_parallel
 
     def _means(self) -> list[tuple[bool, bool]]:
         """Whether to checkpoint and whether to offload, from the fastest pair to the leanest."""

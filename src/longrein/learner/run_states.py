@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from longrein.core.tokens import Indices
 from longrein.learner.tree import TokenTree
@@ -18,7 +19,9 @@ from longrein.models.recurrent import Mix, Mixer, Segment, State, scan
 class RunStates:
     """Segments end at forks and where runs do, so a node's state is the same in both of its forward passes."""
 
-    def __init__(self, tree: TokenTree, runs: Sequence[range]) -> None:
+    def __init__(self, tree: TokenTree, runs: Sequence[range], pieces: int = 1) -> None:
+        """With several `pieces`, a run keeps the activations of only one piece at a time, and recomputes them."""
+        self._piece = -(-max(map(len, runs)) // pieces) if pieces > 1 else None
         starts = [run.start for run in runs]
         self._parents = {start: start - 1 for start in starts} | dict(zip(tree.starts, tree.parents, strict=True))
         self._ends = np.array(list(self._parents.values()))
@@ -43,9 +46,8 @@ class RunStates:
                 del states[later]
 
     def _segments(self, nodes: Indices) -> list[Segment]:
-        pieces = np.split(
-            nodes, 1 + np.flatnonzero(np.isin(nodes[:-1], self._ends) | np.isin(nodes[1:], list(self._parents)))
-        )
+        cuts = np.isin(nodes[:-1], self._ends) | np.isin(nodes[1:], list(self._parents))
+        pieces = np.split(nodes, 1 + np.flatnonzero(cuts | (nodes[1:] % self._piece == 0) if self._piece else cuts))
         return [Segment(self._parents.get(int(p[0]), int(p[0]) - 1), int(p[-1]), len(p)) for p in pieces]
 
     def _store(self, segments: Sequence[Segment], mixer: Mixer, hidden: Tensor) -> Tensor:
@@ -57,8 +59,10 @@ class RunStates:
         return output
 
     def _train(self, segments: Sequence[Segment], mixer: Mixer, hidden: Tensor) -> Tensor:
-        stored = self._stored[mixer]
-        output = scan(mixer.trainable_step, hidden, segments, ChainMap(new := dict[int, State](), stored))
+        stored, step = self._stored[mixer], mixer.trainable_step
+        if self._piece and torch.is_grad_enabled():
+            step = partial(checkpoint, step, use_reentrant=False, preserve_rng_state=False)
+        output = scan(step, hidden, segments, ChainMap(new := dict[int, State](), stored))
         owed = [(new[node][name], leaf.grad) for node in new if node in stored for name, leaf in stored[node].items()]
         result: Tensor = _HandOver.apply(output, [gradient for _, gradient in owed], *(state for state, _ in owed))  # type: ignore[no-untyped-call]
         return result

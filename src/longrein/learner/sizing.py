@@ -77,9 +77,16 @@ def gradients(shape: Shape, config: LearnerConfig) -> int:
     return 4 * _trained(shape, config) // len(config.device_ids)
 
 
+def unsharded(shape: Shape, config: LearnerConfig, dtype: torch.dtype) -> int:
+    """What a rank holds besides, if the layers and their gradients are not resharded between passes."""
+    layers = shape.layers * shape.layer_weights
+    return dtype.itemsize * layers + 4 * (_trained(shape, config) if config.lora else layers)
+
+
 def working(shape: Shape, config: LearnerConfig, plan: Plan, longest: int, dtype: torch.dtype) -> dict[str, int]:
     """Bytes by their use, beside the state, at the peak of a pass whose longest path has `longest` tokens."""
-    b, run = dtype.itemsize, plan.budget
+    b, ranks = dtype.itemsize, config.context_parallel
+    run = -(-plan.budget // ranks)
     residual = b if config.lora or len(config.device_ids) > 1 else 4
     normed = 2 * shape.hidden + shape.queries + shape.keys
     mixed = (1 + shape.visits) * shape.hidden + shape.queries + shape.keys
@@ -87,17 +94,20 @@ def working(shape: Shape, config: LearnerConfig, plan: Plan, longest: int, dtype
     """What one layer keeps of one token for its backward pass."""
     attention = (token - b * 4 * shape.inner) * (shape.queries + shape.keys) // normed
     recurrent = token - attention + shape.mixer_bytes
-    kept = shape.attention_layers * token + (shape.layers - shape.attention_layers) * recurrent
     layer = run * b * (2 * shape.inner + 4 * shape.hidden)
+    if ranks > 1 and shape.mixer_bytes:  # A mixer keeps the input of all the run's tokens, and is recomputed in pieces.
+        recurrent += ranks * b * shape.hidden - shape.mixer_bytes
+        layer = max(layer, run * (shape.mixer_bytes + 3 * ranks * b * shape.hidden))
+    kept = shape.attention_layers * token + (shape.layers - shape.attention_layers) * recurrent
     if plan.checkpointing:
         kept = shape.layers * residual * shape.hidden + shape.attention_layers * b * shape.queries
         layer += run * max(token, recurrent)
     head = run * 3 * residual * shape.hidden + plan.logit_rows * shape.vocabulary * LOGIT_BYTES
+    path = longest * (2 * shape.keys * (8 + 2 * b) + 2 * b * shape.queries)
     return {
         "weight copies": _weight_copies(shape, config, plan, b),
         "activations": run * kept + max(layer, head),
-        "path": longest * (2 * shape.keys * (8 + 2 * b) + 2 * b * shape.queries)
-        + (0 if plan.offload else context(shape, longest, dtype)),
+        "path": (path + (0 if plan.offload else context(shape, longest, dtype))) // ranks,
     }
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from longrein.core.tokens import Indices, common_prefix
 from longrein.learner.context import Context
+from longrein.learner.context_parallel import ContextGroup
 from longrein.learner.head import Head
 from longrein.learner.plan import Plan
 from longrein.learner.run_attention import RunAttention
@@ -27,16 +28,18 @@ from longrein.models.device import upload
 from longrein.models.recurrent import Mix
 
 
-def backward_tree(head: Head, tree: TokenTree, batch_tokens: TokenBatch, plan: Plan) -> None:
+def backward_tree(head: Head, tree: TokenTree, batch_tokens: TokenBatch, plan: Plan, ranks: ContextGroup) -> None:
     """Add the loss's gradient to the model's weights."""
     runs = tree.split(plan.budget)
-    walk = _Walk(head, tree, plan, runs)
+    walk = _Walk(head, tree, plan, runs, ranks)
     for run in reversed(runs):
-        _backward(head, walk.forward(run), run, batch_tokens.within(run))
+        here = batch_tokens.within(run)
+        rows, owners = np.divmod(here.node - run.start, ranks.size)
+        _backward(head, walk.forward(run), rows[owners == ranks.rank], here[owners == ranks.rank])
 
 
-def _backward(head: Head, hidden: Tensor, run: range, batch_tokens: TokenBatch) -> None:
-    gradient = head.backward(hidden, batch_tokens.node - run.start, batch_tokens)
+def _backward(head: Head, hidden: Tensor, rows: Indices, batch_tokens: TokenBatch) -> None:
+    gradient = head.backward(hidden, rows, batch_tokens)
     if hidden.requires_grad:
         hidden.backward(gradient)
 
@@ -44,11 +47,12 @@ def _backward(head: Head, hidden: Tensor, run: range, batch_tokens: TokenBatch) 
 class _Walk:
     """Moves the context from one run to the one before it."""
 
-    def __init__(self, head: Head, tree: TokenTree, plan: Plan, runs: Sequence[range]) -> None:
+    def __init__(self, head: Head, tree: TokenTree, plan: Plan, runs: Sequence[range], ranks: ContextGroup) -> None:
         self._head, self._tree, self._plan, self._device = head, tree, plan, head.network.device
         deepest = max(len(tree.path(run.start)) - 1 for run in runs)
         self._context = Context(deepest, torch.device("cpu") if plan.offload else self._device)
-        self._states, self._starts = RunStates(tree, runs), [run.start for run in runs]
+        self._states, self._starts = RunStates(tree, runs, ranks.size), [run.start for run in runs]
+        self._ranks = ranks
         self._nodes: Indices = np.arange(0)
         """Those of the context."""
 
@@ -91,7 +95,7 @@ class _Walk:
         return paths.attend(queries, keys, values, scoring)
 
     def _forward_tree(self, new: Indices, paths: Paths, attend: Attend, mix: Mix) -> Tensor:
+        ranks, tokens = self._ranks, upload(self._tree.tokens[new], self._device).long()
+        attend, mix = ranks.attend(attend, len(new), self._head.dtype), ranks.mix(mix, len(new))
         with self._head.autocast():
-            return self._head.network.forward_tree(
-                upload(self._tree.tokens[new], self._device).long(), paths.positions, attend, mix
-            )
+            return self._head.network.forward_tree(ranks.own(tokens), ranks.own(paths.positions), attend, mix)

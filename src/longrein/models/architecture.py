@@ -53,6 +53,20 @@ def why_no_tree(config: Any) -> str | None:
     return "its positions depend on the length of the sequence" if length_matters(config) else None
 
 
+def check_context_parallel(degree: int, folder: Path) -> None:
+    """Raises InputError if the model's attention heads cannot be shared out among this many ranks."""
+    if degree == 1:
+        return
+    config = meta_model(folder).config
+    if reason := why_no_tree(config):
+        raise InputError(f"learner.context_parallel: it needs a model that takes the token tree, but {reason}")
+    if (key_heads := attention_heads(config.get_text_config())[1]) % degree:
+        allowed = ", ".join(str(n) for n in range(1, key_heads + 1) if key_heads % n == 0)
+        raise InputError(
+            f"learner.context_parallel: {degree} does not divide the model's key heads; take one of {allowed}"
+        )
+
+
 def length_matters(config: Any) -> bool:
     """Whether a token's state depends on how long the sequence is that it comes in."""
     kinds = _rope_types(config)

@@ -42,7 +42,8 @@ class MemoryEstimate:
             f"This machine holds contexts of {longest:,} tokens"
         )
         if self._overflows(self.context):
-            raise InputError(f"{found}. Raise learner.devices, take learner.lora, or lower rollout.max_context")
+            advice = "Raise learner.devices or its context_parallel, take learner.lora, or lower rollout.max_context"
+            raise InputError(f"{found}. {advice}")
         return found
 
     def on_host(self, context: int) -> dict[str, int]:
@@ -54,7 +55,8 @@ class MemoryEstimate:
         is_copied = self._ranks == 1 and (self._config.learner.lora or not is_shared)
         checkpoint = 4 * self._shape.weights if is_copied else 0
         if not is_shared:
-            offloaded = local_ranks * sizing.context(self._shape, context, self._dtype) if plan.offload else 0
+            paths = -(-local_ranks // self._config.learner.context_parallel)
+            offloaded = paths * sizing.context(self._shape, context, self._dtype) if plan.offload else 0
             return {"offloaded paths": offloaded, "writing a checkpoint": checkpoint, "Python": processes}
         working = max(sum(rank.values()) - rank["state"], checkpoint)
         return {

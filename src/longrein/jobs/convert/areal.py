@@ -138,8 +138,8 @@ def _engine(source: Source) -> tuple[Json, Json]:
         raise source.error("allocation_mode", "expected an engine's and a trainer's part, as in sglang:d2p1t2+d4p1t1")
     kind, (sampler, trainer) = found[1], ({a: int(n) for a, n in re.findall(r"(\w)(\d+)", found[n])} for n in (2, 3))
     ranks, args = math.prod(size for axis, size in trainer.items() if axis != "e"), []
-    if ranks > trainer.get("d", 1):
-        source.notes.append(f"The learner shards its weights over all {ranks} devices, and never divides a sequence.")
+    if ranks > trainer.get("d", 1) * trainer.get("c", 1):
+        source.notes.append(f"The learner has no tensor or pipeline parallelism. FSDP shards it over {ranks} devices.")
     for name in sorted(_VALUES):
         if (value := source.take(f"{kind}.{name}", int | float)) is not None:
             args += [f"--{name.replace('_', '-')}", str(value)]
@@ -152,7 +152,7 @@ def _engine(source: Source) -> tuple[Json, Json]:
         source.notes.append("longrein starts servers on its own machine only. Name those on others as engine.urls.")
     source.agree("cluster.n_gpus_per_node", (replicas * each + ranks) / max(nodes, 1))
     engine = {"kind": kind, "replicas": replicas, "tensor_parallel": each, "args": args, "env": env}
-    return engine, {"devices": ranks, "runner": "ray" if nodes > 1 else None}
+    return engine, {"devices": ranks, "context_parallel": trainer.get("c"), "runner": "ray" if nodes > 1 else None}
 
 
 def _rollout(source: Source) -> Json:

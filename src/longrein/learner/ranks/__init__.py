@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,8 @@ from longrein.core.engine import Model, Weights
 from longrein.core.errors import JobError
 from longrein.core.tokens import Logprobs
 from longrein.learner.config import LearnerConfig
+from longrein.learner.minibatches import minibatches
+from longrein.learner.ranks.partition import shares_of
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Ranks:
         """The arguments after `places` are those of a Learner."""
         assert model.out
         self._ranks, self._version, self._dump = places.ranks, version, model.out / "tensors"
+        self._config = config
         joining = enumerate(zip(places.ranks, places.device_ids, strict=True))
         self._await(
             [rank.call("join", places.init_method, n, len(self._ranks), model, id) for n, (rank, id) in joining]
@@ -59,12 +62,12 @@ class Ranks:
         log.info("Ranks of the learner: %d.", len(self._ranks))
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
-        metrics: dict[str, float] = self._all("step", _without_messages(batch))
+        metrics: dict[str, float] = self._in_shares("step", batch, minibatches(batch, self._config, self._version))
         self._version += 1
         return metrics
 
     def logprobs(self, batch: Sequence[Example]) -> Logprobs:
-        logprobs: Logprobs = self._all("logprobs", _without_messages(batch))
+        logprobs: Logprobs = self._in_shares("logprobs", batch, [batch])
         return logprobs
 
     def weights(self) -> Weights:
@@ -93,6 +96,12 @@ class Ranks:
             return load_tensors(path)
         finally:
             shutil.rmtree(self._dump, ignore_errors=True)
+
+    def _in_shares(self, method: str, batch: Sequence[Example], passes: Sequence[Sequence[Example]]) -> Any:
+        """`passes` are the parts of the batch that are computed one after another. Each is divided among all ranks."""
+        size = self._config.context_parallel
+        shares = shares_of(batch, passes, len(self._ranks) // size)
+        return self._await([rank.call(method, shares[number // size]) for number, rank in enumerate(self._ranks)])
 
     def _all(self, method: str, *arguments: Any) -> Any:
         return self._await([rank.call(method, *arguments) for rank in self._ranks])
@@ -135,7 +144,3 @@ class _Dumped(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._tensors)
-
-
-def _without_messages(batch: Sequence[Example]) -> list[Example]:
-    return [replace(example, call=replace(example.call, messages=(), tools=())) for example in batch]

@@ -1,23 +1,32 @@
-"""One rank of a sharded learner. Every rank gets the same calls with the same arguments, and gives the same answers."""
+"""One rank of a sharded learner. Every rank gets the same calls, and gives the same answers.
+
+A batch comes with the prompts of only this rank's share. The other replies come too, since a loss may read them all.
+"""
 
 import re
 import shutil
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
 from longrein.algorithms.examples import Example
 from longrein.core.engine import Model
+from longrein.core.errors import InputError
+from longrein.learner.config import LearnerConfig
+from longrein.learner.context_parallel import ALONE, ContextGroup
 from longrein.learner.learner import Learner
 from longrein.learner.objective import Objective
 from longrein.learner.passes import run_pass
+from longrein.learner.plan import Plan
 from longrein.learner.ranks.network import ShardedNetwork
-from longrein.learner.ranks.partition import partition
 from longrein.learner.tensors import full_tensor, is_rank_zero, part_path
 from longrein.learner.token_batch import Scores
 from longrein.models.device import upload
@@ -25,6 +34,16 @@ from longrein.models.network import Network
 
 
 class ShardedLearner(Learner):
+    def __init__(self, config: LearnerConfig, *arguments: Any) -> None:
+        """Neighbouring ranks form a context group, so that its all-to-alls stay within a machine."""
+        super().__init__(config, *arguments)
+        self._context_group = ALONE
+        if (size := config.context_parallel) > 1:
+            if self.why_no_tree:
+                raise InputError(f"learner.context_parallel: it needs the token tree, but {self.why_no_tree}")
+            mesh = init_device_mesh(self.network.device.type, (dist.get_world_size() // size, size))
+            self._context_group = ContextGroup(size, dist.get_rank() % size, mesh.get_group(1))
+
     def write(self, folder: Path) -> None:
         """For an engine that is a server."""
         write = self.weights().write
@@ -42,19 +61,27 @@ class ShardedLearner(Learner):
         self, network: Network, batch: Sequence[Example], objective: Objective | None = None, entropy: bool = False
     ) -> Scores:
         assert isinstance(network, ShardedNetwork)
-        ranks = dist.get_world_size()
-        share = partition((example.call.tokens[:-1] for example in batch), ranks)[dist.get_rank()]
-        bounds = np.cumsum([0, *(len(example.call.reply.ids) for example in batch)])
+        share = [number for number, example in enumerate(batch) if len(example.call.prompt)]
+        own, bounds = [batch[number] for number in share], np.cumsum([0, *(len(e.call.reply.ids) for e in batch)])
         scores = np.zeros((1 + entropy, bounds[-1]), np.float32)
-        if share:
-            own = [batch[number] for number in share]
-            places = np.concatenate([np.arange(bounds[number], bounds[number + 1]) for number in share])
-            objective = objective and _for_share(objective, upload(places, network.device), ranks)
-            # A rank cannot start again alone, so running out of memory ends the job.
-            scores[:, places] = run_pass(network, self._dtype, own, self.planner.plan_for(own), objective, entropy)
-        network.finish()
+        dist.all_reduce(reshards := torch.tensor(int(self.planner.reshards_for(own))))
+        plan = self._agree(self.planner.plan_for(own, bool(reshards))) if share else None
+        with network.batch(reshards=bool(reshards), with_gradient=objective is not None):
+            if plan:
+                places = np.concatenate([np.arange(bounds[number], bounds[number + 1]) for number in share])
+                objective = objective and _for_share(objective, upload(places, network.device), dist.get_world_size())
+                # A rank cannot start again alone, so running out of memory ends the job.
+                scores[:, places] = run_pass(network, self._dtype, own, plan, objective, entropy, self._context_group)
         dist.all_reduce(torch.from_numpy(scores))
         return scores
+
+    def _agree(self, plan: Plan) -> Plan:
+        """The ranks of a context group have the same share, but may not have the same free memory."""
+        if (ranks := self._context_group).size == 1:
+            return plan
+        dist.all_gather_object(plans := [plan] * ranks.size, plan, ranks.group)
+        fields = zip(*map(astuple, plans), strict=True)
+        return Plan(*(pick(values) for pick, values in zip((min, min, max, max), fields, strict=True)))
 
     def _save_weights(self, folder: Path, dtype: torch.dtype, tied: Container[str]) -> None:
         """A file for each layer. transformers writes only on the first rank."""

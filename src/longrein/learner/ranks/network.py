@@ -1,13 +1,15 @@
 """A Network that FSDP2 shards over ranks.
 
 Each pass gathers every layer, so all ranks must take the same passes in the same order, though their trees differ. They
-vote before each, and a rank that needs another kind, or none, takes an idle pass on one token.
+vote before each, and a rank that needs another kind, or none, takes an idle pass on one token. Where the layers can
+stay gathered through a batch, the ranks meet only at its start and its end.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from longrein.core.engine import Model
+from longrein.learner.ranks.experts import ExpertShards
 from longrein.learner.run_attention import RunAttention
 from longrein.models.architecture import decoder_layers
 from longrein.models.attention import Attend, Paths, Scoring
@@ -36,7 +39,9 @@ class ShardedNetwork(Network):
         """Until `settle`, the weights are the mapped files."""
         self._root: Any = None
         self._target, self._frozen, self._precision = device, frozen, precision
-        super().__init__(model, torch.device("cpu"), None)
+        self._experts, self._in_lockstep = ExpertShards(device), True
+        with self._experts.taking():
+            super().__init__(model, torch.device("cpu"), None)
 
     def settle(self) -> None:
         """A layer at a time is read, and cut down to this rank's part."""
@@ -44,10 +49,11 @@ class ShardedNetwork(Network):
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         for layer in reversed(decoder_layers(self.module)):
             fully_shard(self._widen(layer), mesh=mesh, mp_policy=MixedPrecisionPolicy(self._precision, torch.float32))
+            self._experts.restore(layer)
         # The embeddings and the output layer stay gathered through a pass, so the head needs no rank but its own.
         self._root = fully_shard(self._widen(root), mesh=mesh, reshard_after_forward=False)
         self._dummy_pass(_Pass.FORWARD)  # FSDP notes at the first pass which weights are trained
-        self.finish()
+        self._root.reshard()
 
     def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None) -> Tensor:
         return self._in_step(partial(super().forward_tree, tokens, positions, attend, mix))
@@ -55,10 +61,26 @@ class ShardedNetwork(Network):
     def forward_sequence(self, tokens: Tensor) -> Tensor:
         return self._in_step(partial(super().forward_sequence, tokens))
 
-    def finish(self) -> None:
-        """Keep step until every rank is through with its batch."""
-        self._synchronize(_Pass.NONE)
+    @contextmanager
+    def batch(self, *, reshards: bool, with_gradient: bool) -> Iterator[None]:
+        """Every rank must enter it, and then takes as many passes as it needs."""
+        if not reshards:
+            self._set_lockstep(False)
+            self._dummy_pass(_Pass.FORWARD)
+        yield
+        if reshards:
+            self._synchronize(_Pass.NONE)
+        else:
+            self._set_lockstep(True)
+            self._dummy_pass(_Pass.WITH_GRADIENT if with_gradient else _Pass.FORWARD)  # It reduces, and reshards.
         self._root.reshard()
+
+    def _set_lockstep(self, wanted: bool) -> None:
+        self._in_lockstep = wanted
+        self._root.set_requires_gradient_sync(wanted)
+        self._root.set_reshard_after_backward(wanted)
+        for layer in cast(list[Any], decoder_layers(self.module)):
+            layer.set_reshard_after_forward(wanted)
 
     def _widen(self, module: nn.Module) -> nn.Module:
         for weight in module.parameters():
@@ -69,7 +91,8 @@ class ShardedNetwork(Network):
     def _in_step(self, forward: Callable[[], Tensor]) -> Tensor:
         if self._root is None:
             return forward()
-        self._synchronize(_Pass.WITH_GRADIENT if torch.is_grad_enabled() else _Pass.FORWARD)
+        if self._in_lockstep:
+            self._synchronize(_Pass.WITH_GRADIENT if torch.is_grad_enabled() else _Pass.FORWARD)
         return self._gathered(forward)
 
     def _synchronize(self, wanted: _Pass) -> None:
