@@ -1,4 +1,4 @@
-# SmolLM2 on the starter through stock mini-swe-agent, on a laptop. This config has not yet been shown to learn.
+# SmolLM2 learns the starter through stock mini-swe-agent, on a laptop. docs/performance.md has the results.
 #   longrein train examples/mini-swe-agent.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -29,5 +29,5 @@ learner:
     steps: 6
     lr: 5.0e-5
 
-validation: {every: 13, group_size: 1}
+validation: {every: 13, group_size: 1, limit: 64}
 checkpoint: {every: 3, keep: 1}
