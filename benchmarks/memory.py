@@ -28,12 +28,19 @@ SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "m
 MODELS = {
     "qwen3": SHAPE,
     "qwen3_moe": {**SHAPE, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
+    "qwen3_5_text": SHAPE
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
 }
 CASES = [
     ("qwen3", 2048, {"devices": 2}),
     ("qwen3", 8192, {"devices": 2}),
     ("qwen3", 2048, {"devices": 2, "lora": {"rank": 16}}),
     ("qwen3_moe", 2048, {"devices": 2}),
+    *(
+        (name, 8192, {"devices": 2, "context_parallel": ranks, "token_budget": 4096})
+        for name in ("qwen3", "qwen3_5_text")
+        for ranks in (1, 2)
+    ),
 ]
 
 
@@ -55,7 +62,9 @@ def peak(model, config, length):
         before, highest = most(), 0
         ranks = Ranks(places, config, model, 0, None, 0)
         ranks.step([example(0, 8)])
-        step = thread.submit(ranks.step, [example(seed, length) for seed in config.device_ids])
+        step = thread.submit(
+            ranks.step, [example(seed, length) for seed in config.device_ids[:: config.context_parallel]]
+        )
         while not step.done():
             highest = max(highest, most())
             time.sleep(0.02)

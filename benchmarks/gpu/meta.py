@@ -29,6 +29,10 @@ class MetaGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         options = options or {}
+        if any(hasattr(kind, "placements") for kind in types):
+            return NotImplemented  # A sharded tensor comes back as its local part.
+        if torch._guards.active_fake_mode():  # It is finding the shape of such a tensor.
+            return function(*arguments, **options)
         self.calls[function.overloadpacket.__name__] += 1
         on_gpu = any(isinstance(part, torch.Tensor) and part.is_meta for part in arguments)
         if on_gpu and (result := self._on_host(function, arguments, options)) is not None:
@@ -64,6 +68,13 @@ class MetaGpu(TorchDispatchMode):
             self.live += storage.nbytes()
             self.peak, self.largest = max(self.peak, self.live), max(self.largest, storage.nbytes())
             weakref.finalize(storage, self._forget, id(storage))
+
+    def resize(self, storage, size, resize=torch.UntypedStorage.resize_):
+        """FSDP frees a layer in this way, which no dispatch mode sees."""
+        resize(storage, size)
+        if id(storage) in self._sizes:
+            self.live += size - self._sizes[id(storage)]
+            self._sizes[id(storage)], self.peak = size, max(self.peak, self.live)
 
     def _forget(self, key):
         self.live -= self._sizes.pop(key)
@@ -117,6 +128,7 @@ def meta_gpu(memory):
         "torch.nn.functional.linear": _linear,
         "torch.autocast": lambda device_type, *rest, **options: autocast("cpu", *rest, **options),
         "longrein.learner.sizing.Shape.read": _disable_current_modes()(Shape.read),  # its model is not on the GPU
+        "torch.UntypedStorage.resize_": lambda storage, size: gpu.resize(storage, size),
         "torch.equal": lambda *_: True,
         "torch.optim.adam._device_dtype_check_for_fused": lambda *_, **__: None,
     }

@@ -20,7 +20,8 @@ SHAPES = {
     | {"tie_word_embeddings": True},
     "Qwen3-8B": _QWEN3
     | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
-    "Qwen3.5-9B": {"model_type": "qwen3_5_text"},  # the defaults of transformers are this model's
+    "Qwen3.5-9B": {"model_type": "qwen3_5_text"},  # the defaults of transformers are this model's, and the next one's
+    "Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe_text"},
     "small": {"model_type": "qwen3", **_SMALL},
     "small hybrid": {"model_type": "qwen3_5_text", **_SMALL, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2},

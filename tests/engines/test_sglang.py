@@ -23,7 +23,11 @@ KINDS = {"/generate": api.GenerateRequest, "/abort_request": api.AbortRequest,
          "/update_weights_from_disk": api.UpdateWeightsFromDiskRequest,
          "/load_lora_adapter": api.LoadLoraAdapterRequest, "/unload_lora_adapter": api.UnloadLoraAdapterRequest,
          "/release_memory_occupation": api.ReleaseMemoryOccupationRequest,
-         "/resume_memory_occupation": api.ResumeMemoryOccupationRequest}
+         "/resume_memory_occupation": api.ResumeMemoryOccupationRequest,
+         "/init_weights_update_group": api.InitWeightsUpdateGroupRequest,
+         "/destroy_weights_update_group": api.DestroyWeightsUpdateGroupRequest,
+         "/begin_weight_update": api.BeginWeightUpdateRequest, "/end_weight_update": api.EndWeightUpdateRequest,
+         "/update_weights_from_distributed": api.UpdateWeightsFromDistributedRequest}
 heard, flags = json.load(sys.stdin)
 assert {route for route, _ in heard} == set(KINDS)
 for route, body in heard:
@@ -73,9 +77,10 @@ async def test_a_reply_that_met_nan_logits_is_a_fault(model):
 
 @pytest.mark.engines
 async def test_sglang_itself_accepts_our_requests_and_flags(settings, server, model):
-    for rank in (None, 8):
-        async with settings.open(replace(model, lora_rank=rank)) as engine:
-            await engine.replicas[0].sleep()
+    for rank, transfer in ((None, "files"), (8, "files"), (None, "broadcast")):
+        async with settings.model_copy(update={"transfer": transfer}).open(replace(model, lora_rank=rank)) as engine:
+            if transfer == "files":
+                await engine.replicas[0].sleep()
             await engine.update(changed(model, 1, rank)[0])
             await engine.generate(PROMPT, Sampling(3, 0.7, 0.9, 2**62, frozenset({2}), ("ab",)))
             await engine.replicas[0].api.score(PROMPT, 5)

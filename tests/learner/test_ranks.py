@@ -16,37 +16,44 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from benchmarks.gpu.workloads import Long
+from benchmarks.idle import idle_share
+from longrein.algorithms.examples import Example
 from longrein.algorithms.losses import Ppo
-from longrein.core.errors import JobError
+from longrein.core.errors import InputError, JobError
 from longrein.core.tokens import as_tokens
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
 from longrein.learner.ranks import Ranks
 from longrein.learner.ranks.local import local_ranks
-from longrein.learner.ranks.partition import partition
+from longrein.learner.ranks.partition import partition, shares_of
 from longrein.learner.tensors import load_tensors
-from longrein.learner.tree import TokenTree
+from longrein.learner.tree import TokenTree, depth_first
 from tests.batches import random_batch
 from tests.objectives import LOSSES, off_policy_batch
-from tests.tiny import reference_model
+from tests.tiny import reference_model, write_model
 
 pytestmark = pytest.mark.integration
 
 
-@pytest.fixture(scope="module")
-def places():
-    """The tests share two processes, which meet only once."""
+def rejoining(places):
+    """Processes that serve several learners, and meet only once."""
 
     def call(own, joined, method, *arguments):
         if method == "join" and not joined:
             joined.append(own(method, *arguments))
         return joined[0] if method == "join" else own(method, *arguments)
 
+    for rank in places.ranks:
+        rank.call = partial(call, rank.call, [])
+    return places
+
+
+@pytest.fixture(scope="module")
+def places():
     importable = {"PYTHONPATH": str(Path(__file__).parents[2])}  # A rank loads a loss from these tests.
     with patch.dict(os.environ, importable), local_ranks([0, 1]) as places:
-        for rank in places.ranks:
-            rank.call = partial(call, rank.call, [])
-        yield places
+        yield rejoining(places)
 
 
 @pytest.fixture
@@ -171,6 +178,42 @@ def test_a_dead_rank_is_named_though_the_other_waits_for_it(places, model):
         ranks.step(UNEVEN["trees"])
 
 
+def test_four_ranks_give_the_gradient_of_one_and_resume_under_another_split(model, tmp_path):
+    start, batches = model("qwen3_5_text"), [random_batch(seed, calls=9) for seed in range(2)]
+    write_model("qwen3_5_text", folder := tmp_path / "wide", num_key_value_heads=4)
+    start, before = replace(start, folder=folder), None
+    one = Learner(config(), start)
+    with local_ranks(range(4)) as places:
+        for step, size in enumerate([4, 2]):
+            four = Ranks(rejoining(places), config(devices=4, context_parallel=size), start, step, None, 0)
+            if before:
+                four.restore(before / "optimizer.safetensors")
+            for learner in (four, one):
+                learner.step(batches[step])
+            before = saved(four, tmp_path / f"four-{step}")
+            assert_close(gradient(before), gradient(saved(one, tmp_path / f"one-{step}")), [1e-4, 1e-3][step])
+            start = replace(start, folder=before / "model")
+
+
+@pytest.mark.parametrize(("name", "cause"), [("qwen3", "take one of 1, 2"), ("opt", "takes the token tree")])
+def test_a_degree_that_the_model_cannot_take_is_refused(model, name, cause):
+    with pytest.raises(InputError, match=cause):
+        Learner(config(devices=4, context_parallel=4), model(name))
+
+
+def test_a_rank_gets_only_the_prompts_of_its_share_of_each_minibatch():
+    batch = random_batch(0, calls=12)
+    shares = shares_of(batch, [batch[:6], batch[6:]], 2)
+    owned = np.array([[len(example.call.prompt) > 0 for example in share] for share in shares])
+    assert (owned.sum(0).tolist(), owned[:, :6].any(1).all(), owned[:, 6:].any(1).all()) == ([1] * 12, True, True)
+
+
+@pytest.mark.parametrize("kind", ["append", "comb"])
+def test_with_whole_layers_eight_ranks_idle_less_than_a_tenth_of_the_time(kind):
+    batch = [Example(call, 1, 1) for calls in Long(spread=0.5).sequences(kind, 150_000) for call in calls]
+    assert idle_share(batch, 1, reshards=False) < 0.1
+
+
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=7), st.integers(1, 3))
 def test_no_other_cut_of_the_tree_has_a_smaller_largest_share(sequences, ranks):
     sequences = [as_tokens(sequence) for sequence in sequences]
@@ -181,5 +224,6 @@ def test_no_other_cut_of_the_tree_has_a_smaller_largest_share(sequences, ranks):
     def largest(shares):
         return max(len(TokenTree.of([sequences[n] for n in share])) for share in shares if share)
 
+    order = [number for _, _, numbers in depth_first(sequences) for number in numbers]
     cuts = itertools.combinations_with_replacement(range(len(order) + 1), ranks - 1)
-    assert largest(shares) == min(largest([order[a:b] for a, b in itertools.pairwise([0, *c, None])]) for c in cuts)
+    assert largest(shares) <= min(largest([order[a:b] for a, b in itertools.pairwise([0, *c, None])]) for c in cuts)

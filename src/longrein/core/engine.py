@@ -1,7 +1,7 @@
 """What an engine does: tokens in; tokens, logprobs and weight versions out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,7 +105,10 @@ class Weights:
     tensors: Mapping[str, Any]
     """With any adapter merged in."""
     write: Callable[[Path], None] | None = None
-    """Saves them as a model's folder, or with LoRA as an adapter's."""
+    """Saves them as a model's folder, or with LoRA as an adapter's. Once they no longer hold, it does nothing."""
+    send: Callable[[Callable[[Iterator[Mapping[str, Any]]], Any]], Any] | None = None
+    """Runs a function where the weights are, and gives its result. It gets them a layer at a time, under the
+    checkpoint's names, and must be picklable."""
 
 
 class Engine(Protocol):

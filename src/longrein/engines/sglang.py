@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.servers import Servers
 from longrein.engines.servers.api import Api, Http, Part, Served, ServerError, sampling_params
+from longrein.engines.servers.broadcast import Group, Post, Receiver
 
 _ACTIVATIONS = 0.1
 """The share of a device that SGLang needs beside the weights and the cache, which --mem-fraction-static counts."""
@@ -39,7 +41,21 @@ class Sglang(Servers):
         return "Start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB."
 
 
+class _Receiver(Receiver):
+    def open(self, device: Any) -> tuple[Group, Post]:
+        from longrein.engines.servers.groups import TorchGroup  # imports torch
+
+        group = TorchGroup(self.name, 1 + self.workers, address := self.our_address(), device)
+        place = {"master_address": address, "master_port": group.port, "rank_offset": 1, "world_size": 1 + self.workers}
+        return group, ("/init_weights_update_group", {**place, "group_name": self.name, "backend": group.backend})
+
+    def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> Post:
+        bucket = {"names": names, "dtypes": dtypes, "shapes": shapes, "load_format": "flattened_bucket"}
+        return "/update_weights_from_distributed", {**bucket, "group_name": self.name, "flush_cache": True}
+
+
 class _Api:
+    broadcast_fix = "It needs SGLang 1.0 or later, which must be able to connect to the learner's first rank."
     control_fix = "Name each SGLang server itself and not a router, and start it without --api-key or --admin-api-key."
     adapter_fix = "For LoRA, start SGLang with --enable-lora, --max-lora-rank and --lora-target-modules all."
 
@@ -100,6 +116,21 @@ class _Api:
     async def load(self, folder: Path) -> None:
         request = {"model_path": str(folder), "flush_cache": True, "abort_all_requests": True}
         await self.http("/update_weights_from_disk", request)
+
+    async def receiver(self, name: str) -> Receiver:
+        match await self.http("/server_info", seconds=30):
+            case {"tp_size": int(workers)}:
+                return _Receiver(self.http.root, name, workers)
+        raise ServerError("/server_info has no tp_size", 200)
+
+    async def begin_update(self, seconds: float) -> None:
+        await self.http("/begin_weight_update", {}, seconds)
+
+    async def end_update(self, seconds: float) -> None:
+        await self.http("/end_weight_update", {}, seconds)
+
+    async def leave(self, name: str) -> None:
+        await self.http("/destroy_weights_update_group", {"group_name": name}, 10)
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self.http("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})

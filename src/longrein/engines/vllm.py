@@ -1,16 +1,20 @@
 """The vLLM engine: how to start its server, and which routes sample and sync weights."""
 
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.servers import Servers
 from longrein.engines.servers.api import Api, Http, Part, Served, ServerError, sampling_params
+from longrein.engines.servers.broadcast import Group, Post, Receiver
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """All that --max-lora-rank takes."""
+_NCCL = '{"backend":"nccl"}'
 
 
 class Vllm(Servers):
@@ -31,6 +35,8 @@ class Vllm(Servers):
         if rank := model.lora_rank:
             arguments += ["--enable-lora", "--max-lora-rank", str(next((n for n in _RANKS if n >= rank), rank))]
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        elif self.transfer == "broadcast" and not model.colocation:
+            arguments += ["--weight-transfer-config", _NCCL]
         if model.fp32_lm_head:
             arguments += ["--hf-overrides", '{"head_dtype": "float32"}']
         if model.colocation:
@@ -41,7 +47,21 @@ class Vllm(Servers):
         return "Start vLLM with --logprobs-mode processed_logprobs."
 
 
+class _Receiver(Receiver):
+    def open(self, device: Any) -> tuple[Group, Post]:
+        from longrein.engines.servers.groups import NcclGroup  # imports torch
+
+        group = NcclGroup(1 + self.workers, device)
+        info = {"nccl_unique_id_b64": b64encode(group.id).decode(), "rank_offset": 1, "world_size": 1 + self.workers}
+        packing = {"packed": True, "packed_buffer_size_bytes": 2**40}  # So each request is one broadcast.
+        return group, ("/init_weight_transfer_engine", {"init_info": info | packing})
+
+    def announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> Post:
+        return "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
+
+
 class _Api:
+    broadcast_fix = f"It needs NCCL, and vLLM 0.32 or later, started with --weight-transfer-config '{_NCCL}'."
     control_fix = "Start vLLM with VLLM_SERVER_DEV_MODE=1."
     adapter_fix = "For LoRA, start vLLM with --enable-lora, --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
 
@@ -104,6 +124,23 @@ class _Api:
         await self.http("/pause?mode=abort&clear_cache=true", {})
         await self.http("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         await self.http("/resume", {})
+
+    async def receiver(self, name: str) -> Receiver:
+        match await self.http("/get_world_size", seconds=30):
+            case {"world_size": int(workers)}:
+                return _Receiver(self.http.root, name, workers)
+        raise ServerError("/get_world_size gave no world_size", 200)
+
+    async def begin_update(self, seconds: float) -> None:
+        await self.http("/pause?mode=abort&clear_cache=true", {}, seconds)
+        await self.http("/start_weight_update", {}, seconds)
+
+    async def end_update(self, seconds: float) -> None:
+        await self.http("/finish_weight_update", {}, seconds)
+        await self.http("/resume", {}, seconds)
+
+    async def leave(self, name: str) -> None:
+        """It has only one group, which the next replaces."""
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self.http("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})

@@ -1,12 +1,14 @@
 """The learner: a batch in; metrics and new weights out."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+import threading
+from collections import ChainMap
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -26,7 +28,7 @@ from longrein.learner.objective import MinibatchLoss, Objective
 from longrein.learner.passes import run_pass
 from longrein.learner.plan import Plan
 from longrein.learner.planner import Planner
-from longrein.learner.tensors import full_tensor, is_rank_zero, load_tensors, shard_like
+from longrein.learner.tensors import by_layer, full_tensor, is_rank_zero, load_tensors, shard_like
 from longrein.learner.token_batch import Scores, column, rollout_logprobs, rollout_versions
 from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
@@ -55,6 +57,7 @@ class Learner:
     ) -> None:
         """`initial` is the model that the run began with, if that is not `model`. With LoRA, `model` is that one."""
         self._config, self._version = config, version
+        self._stepping = threading.Lock()
         self._rl_loss: Loss = load(loss, Loss)
         device, self._dtype = choose(model.device, model.precision)
         tune(device)
@@ -82,8 +85,9 @@ class Learner:
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
         """An update for each minibatch. An empty batch changes nothing but the version."""
-        metrics = self._learn(batch) if batch else {}
-        self._version += 1
+        with self._stepping:
+            metrics = self._learn(batch) if batch else {}
+            self._version += 1
         if self._version == self._config.warm_steps:
             self._optimizer.state.clear()  # the moments of another loss would set the size of RL's first steps
         release_memory(self.network.device)
@@ -100,8 +104,7 @@ class Learner:
         return self._backward(batch)[0]
 
     def weights(self) -> Weights:
-        write = self._adapter.save if self._adapter else partial(self._save_model, dtype=self._dtype, served=True)
-        return Weights(self._version, self._tensors(), write)
+        return Weights(self._version, self._tensors(), partial(self._write, self._version), self._send)
 
     def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
         """Write a folder that transformers loads, the optimiser's state as a file, and the adapter if there is one."""
@@ -124,6 +127,21 @@ class Learner:
             key, _, name = entry.partition("/")
             weight = self._parameters[name]
             self._optimizer.state[weight][key] = shard_like(weight, tensor)
+
+    def _write(self, version: int, folder: Path) -> None:
+        write = self._adapter.save if self._adapter else partial(self._save_model, dtype=self._dtype, served=True)
+        with self._stepping:
+            if version == self._version:
+                write(folder)
+
+    def _send(self, sender: Callable[[Iterator[Mapping[str, Tensor]]], Any]) -> Any:
+        """Every rank gathers each layer, and the first one sends it."""
+        layers = by_layer(ChainMap(dict(self.network.buffers), cast(Any, self._tensors())))
+        buckets = (self.network.as_published(layer, self._dtype) for layer in layers)
+        result = sender(buckets) if is_rank_zero() else None
+        for _ in layers:
+            pass
+        return result
 
     def _load(self, model: Model, device: torch.device, dtype: torch.dtype) -> Network:
         return Network(model, device, dtype)

@@ -1,5 +1,7 @@
 """Tensors that may be sharded over ranks, and files that hold them whole."""
 
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,15 @@ def full_tensor(tensor: Any) -> Tensor:
     """Every rank must call it."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.detach()
+
+
+def by_layer(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Gathered a layer at a time. What is in no layer comes first."""
+    layers: dict[str, list[str]] = {"": []}
+    for name in tensors:
+        layers.setdefault(found[0] if (found := re.search(r"\.\d+\.", name)) else "", []).append(name)
+    for names in layers.values():
+        yield {name: full_tensor(tensors[name]) for name in names}
 
 
 def shard_like(weight: Any, tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils.logging import disable_progress_bar
 
@@ -31,7 +32,7 @@ class Network:
         module, self.unexpected = _load(model, dtype)
         self.module = module.to(device).eval()  # eval: dropout and router noise stay off
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
-        self._buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
+        self.buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
         first = {id(weight): name for name, weight in self.module.named_parameters()}
         self.tied = {name: first[id(weight)] for name, weight in parameters.items() if name != first[id(weight)]}
         self.config = self.module.config.get_text_config()
@@ -99,7 +100,13 @@ class Network:
         """Write these weights, by its parameters' names, as transformers does. Of the tied ones, only `tied`."""
         copies = {name: weight.to("cpu", dtype) for name, weight in weights.items()}
         copies |= {name: copies[first].clone() for name, first in self.tied.items() if name in tied and first in copies}
-        self.module.save_pretrained(folder, state_dict={**self._buffers, **copies})
+        self.module.save_pretrained(folder, state_dict={**self.buffers, **copies})
+
+    def as_published(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """What `save` would write of these, with each tied weight under all its names. They stay on the device."""
+        cast = {name: t.to(self.device, t.dtype if name in self.buffers else dtype) for name, t in weights.items()}
+        cast |= {name: cast[first] for name, first in self.tied.items() if first in cast}
+        return revert_weight_conversion(self.module, cast)
 
     def _separate_head(self) -> nn.Module | None:
         """The model's own forward, around a body that does nothing. Failing that, logits serve as hidden states."""

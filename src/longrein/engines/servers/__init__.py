@@ -1,4 +1,4 @@
-"""Inference servers as engines. longrein uses their stock HTTP API, and syncs weights through a shared folder."""
+"""Inference servers as engines. longrein uses their stock HTTP API, and syncs weights by files or by broadcast."""
 
 import hashlib
 import shutil
@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Self
+from typing import Literal, Self
 
 import aiohttp
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -41,6 +41,9 @@ class Servers(EngineConfig):
     """Extra environment variables for each server, as NAME=value."""
     python: MayChange[PathOrName | None] = None
     """The Python that has the engine installed. Use a separate one, since engines pin torch and transformers."""
+    transfer: MayChange[Literal["files", "broadcast"]] = "files"
+    """Weight sync: `files` goes through `folder`, and `broadcast` sends a layer at a time over NCCL. Adapters,
+    colocated servers and servers that rejoin always take files."""
     folder: MayChange[LocalPath | None] = None
     """The folder for weight sync, which holds at most two versions. The servers must see it at the same path. The
     default is the run folder, and /dev/shm is the fastest on one machine."""
@@ -80,7 +83,7 @@ class Servers(EngineConfig):
             session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
             servers: dict[str, Process | None] = {**dict.fromkeys(self.urls), **{p.url: p for p in processes}}
             replicas = [Replica(self.api(Http(session, url, self.timeout)), model, p) for url, p in servers.items()]
-            async with Pool(replicas, model, folder, self.timeout).running() as pool:
+            async with Pool(replicas, model, folder, self.timeout, self.transfer == "broadcast").running() as pool:
                 yield pool
 
     def _processes(self, model: Model) -> list[Process]:

@@ -10,6 +10,7 @@ import orjson
 
 from longrein.core.engine import Sampling
 from longrein.core.tokens import Tokens
+from longrein.engines.servers.broadcast import Receiver
 
 
 class ServerError(Exception):
@@ -41,9 +42,13 @@ class Http:
     url: str
     timeout: float
 
+    @property
+    def root(self) -> str:
+        return self.url.rstrip("/").removesuffix("/v1")
+
     async def __call__(self, route: str, body: Any = None, seconds: float | None = None) -> Any:
         """GET, or POST if there is a body. Gives JSON, or None for other text. Raises ServerError."""
-        url, limit = self.url.rstrip("/").removesuffix("/v1") + route, aiohttp.ClientTimeout(seconds or self.timeout)
+        url, limit = self.root + route, aiohttp.ClientTimeout(seconds or self.timeout)
         data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         method, headers = "POST" if data else "GET", {"Content-Type": "application/json"}
         try:
@@ -73,6 +78,7 @@ class Api(Protocol):
     control_fix: str
     """What to do if it lacks the routes that abort and load."""
     adapter_fix: str
+    broadcast_fix: str
 
     async def describe(self) -> Served: ...
 
@@ -95,6 +101,17 @@ class Api(Protocol):
 
     async def load(self, folder: Path) -> None:
         """Load new weights, and flush the prefix cache."""
+
+    async def receiver(self, name: str) -> Receiver:
+        """How to broadcast weights to it, in a group of this name."""
+
+    async def begin_update(self, seconds: float) -> None: ...
+
+    async def end_update(self, seconds: float) -> None:
+        """Finish a broadcast, so that it samples again, with no cached prefix."""
+
+    async def leave(self, name: str) -> None:
+        """Have it drop its end of a group."""
 
     async def load_adapter(self, name: str, folder: Path) -> None: ...
 

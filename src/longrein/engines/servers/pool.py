@@ -4,9 +4,9 @@ import asyncio
 import logging
 import shutil
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from longrein.core.engine import Model, Sample, Sampling, Weights
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.session import derive_seed
 from longrein.core.tokens import Tokens, as_tokens
+from longrein.engines.servers import broadcast
 from longrein.engines.servers.api import ServerError
 from longrein.engines.servers.replica import Replica, Version
 from longrein.system.background import in_background, in_own_thread
@@ -32,9 +33,15 @@ _MAX_STOP_TEXTS = 4
 
 
 class Pool:
-    def __init__(self, replicas: Sequence[Replica], model: Model, folder: Path, timeout: float) -> None:
+    def __init__(
+        self, replicas: Sequence[Replica], model: Model, folder: Path, timeout: float, broadcasts: bool = False
+    ) -> None:
         self.replicas, self._model, self._folder, self._timeout = replicas, model, folder, timeout
         self._base = self._current = Version(0, model.folder)
+        self._broadcasts = broadcasts and not model.lora_rank
+        self._unwritten: Weights | None = None
+        """The current weights, as long as they are in no files."""
+        self._writing, self._updated = asyncio.Lock(), asyncio.Event()
         self._affinity = LRUCache[int, Replica](2**16)
         self._rejoined, self._learner_idle = asyncio.Event(), asyncio.Event()
         self._learner_idle.set()
@@ -49,6 +56,7 @@ class Pool:
                 yield self
         finally:
             await asyncio.gather(*(replica.unload_adapter() for replica in self.replicas if not replica.process))
+            await asyncio.gather(*(replica.leave_group() for replica in self.replicas))
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> Sample:
         """Partial rollout: after a weight sync or a lost replica, the reply continues from its tokens so far."""
@@ -86,15 +94,15 @@ class Pool:
         return Sample(as_tokens(ids[:end]), np.array(logprobs[:end], np.float32), np.array(versions[:end], np.int32))
 
     async def update(self, weights: Weights) -> None:
-        assert weights.write
         version = Version(weights.version, self._folder / str(weights.version), bool(self._model.lora_rank))
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            await in_own_thread(weights.write, version.folder)  # sampling goes on
-        except OSError as error:
-            raise JobError(f"engine.folder: cannot write weights to {version.folder}: {error}") from None
-        previous, self._current = self._current, version
+        if not self._broadcasts:
+            await self._write(weights, version)  # sampling goes on
+        async with self._writing:
+            previous, self._current, self._unwritten = self._current, version, weights if self._broadcasts else None
         self._learner_idle.set()
+        self._updated.set()
+        if self._broadcasts:
+            await self._broadcast(weights, version, is_first=previous is self._base)
         live = [replica for replica in self.replicas if replica.version]
         for replica, failure in zip(live, await asyncio.gather(*map(self._sync_weights, live)), strict=True):
             if failure and failure.status and previous is self._base:
@@ -111,6 +119,42 @@ class Pool:
                     f"engine: {replica.url} shares a device with the learner, and cannot sleep: {failure}. "
                     "Name another device in engine.devices"
                 )
+
+    async def _write(self, weights: Weights, version: Version) -> None:
+        assert weights.write
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            await in_own_thread(weights.write, version.folder)
+        except OSError as error:
+            raise JobError(f"engine.folder: cannot write weights to {version.folder}: {error}") from None
+
+    async def _broadcast(self, weights: Weights, version: Version, *, is_first: bool) -> None:
+        """A replica is lost unless it gets all of the weights. A failure at the job's start is a mistake in set-up."""
+        assert weights.send
+        seconds = min(broadcast.TIMEOUT, self._timeout)
+        replicas = [replica for replica in self.replicas if replica.version and not replica.colocated]
+        async with AsyncExitStack() as stack:
+            for replica in replicas:
+                await stack.enter_async_context(replica.paused())
+            receivers = list(filter(None, await asyncio.gather(*(each.begin_update(seconds) for each in replicas))))
+            sender = partial(broadcast.broadcast, receivers, seconds)
+            failures = await in_own_thread(weights.send, sender) if receivers else {}
+            await asyncio.gather(*(replica.end_update(version, failures, seconds) for replica in replicas))
+        for replica in (replica for replica in replicas if is_first and replica.version is not version):
+            fix = f"{replica.api.broadcast_fix} Or set engine.transfer=files."
+            raise InputError(f"engine.transfer: {replica.url} takes no broadcast: {replica.cause}. {fix}")
+
+    async def _in_files(self) -> Version:
+        """The current weights, which are written now if need be. If the learner has moved on, the next ones."""
+        while True:
+            async with self._writing:
+                if self._unwritten:
+                    await self._write(self._unwritten, self._current)
+                    self._unwritten = None
+                if self._current.folder.exists() or not self._broadcasts:
+                    return self._current
+                self._updated.clear()
+            await self._updated.wait()
 
     def _end(self, ids: Sequence[int], start: int, sampling: Sampling) -> int:
         """The length at which the reply ends, or 0. A server cannot see a stop text that lies across two parts."""
@@ -178,9 +222,9 @@ class Pool:
                 if replica.version:
                     await replica.api.ping(min(_PING_TIMEOUT, self._timeout))
                 else:
-                    await self._rejoin(replica, restart=failures > 0)
+                    await self._rejoin(replica, restart=failures > 0 or replica.is_half_updated)
                 failures = 0
-            except (ServerError, InputError) as error:
+            except (ServerError, InputError, JobError) as error:
                 replica.mark_lost(str(error))
                 failures += bool(replica.process) and failures < 5
 
@@ -199,7 +243,7 @@ class Pool:
     async def _sync_weights(self, replica: Replica) -> ServerError | None:
         try:
             while replica.version is not self._current:
-                await replica.set_weights(self._current)
+                await replica.set_weights(await self._in_files())
         except ServerError as error:
             return error
         return None

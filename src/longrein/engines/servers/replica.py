@@ -8,7 +8,8 @@ import asyncio
 import json
 import logging
 import uuid
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault, InputError
 from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.core.tokens import Tokens
+from longrein.engines.servers import broadcast
 from longrein.engines.servers.api import Api, Part, Served, ServerError
 from longrein.engines.servers.launch import Process
 
@@ -49,6 +51,9 @@ class Replica:
         self._ready.set()
         self.colocated = bool(process and process.colocated)
         self._may_be_asleep = False
+        self._receiver: broadcast.Receiver | None = None
+        self.is_half_updated = False
+        """Whether a broadcast to it has begun and not ended."""
 
     async def generate(self, prompt: Tokens, sampling: Sampling) -> tuple[Part, int]:
         """Some tokens, and their version. Raises ServerError if the replica is lost."""
@@ -79,6 +84,11 @@ class Replica:
     async def handshake(self) -> None:
         """Check that this server can serve the job. Raises InputError if not, and ServerError if it is silent."""
         await self._wake()
+        await self.leave_group()
+        if self.is_half_updated:  # Its files will replace all the weights.
+            with suppress(ServerError):
+                await self.api.end_update(broadcast.TIMEOUT)
+            self.is_half_updated = False
         served = await self.api.describe()
         self._check_model(served)
         if served.context < self._model.context - _RESERVED:
@@ -97,10 +107,9 @@ class Replica:
 
     async def set_weights(self, version: Version, *, already_loaded: bool = False) -> None:
         """Abort the replies in flight, and load these weights. On a ServerError the replica is marked as lost."""
-        async with self._changing:
+        async with self.paused():
             if self.version is version:
                 return
-            self._ready.clear()
             try:
                 await self._drain()
                 await self._wake()
@@ -110,8 +119,47 @@ class Replica:
             except ServerError as error:
                 self.mark_lost(str(error))
                 raise
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """New requests wait, and nothing else changes its weights."""
+        async with self._changing:
+            self._ready.clear()
+            try:
+                yield
             finally:
+                if self.is_half_updated:
+                    self.mark_lost(self.cause or "its weight sync was interrupted")
                 self._ready.set()
+
+    async def begin_update(self, seconds: float) -> broadcast.Receiver | None:
+        """Abort the replies in flight, and get it ready for a broadcast. If that fails, it is marked as lost."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._drain()
+            self._receiver = self._receiver or await self.api.receiver(f"longrein-{uuid.uuid4().hex[:8]}")
+            self.is_half_updated = True
+            await self.api.begin_update(seconds)
+        except (ServerError, TimeoutError) as error:
+            self.mark_lost(str(error) or f"it did not abort its replies within {seconds:g} s")
+        return self._receiver if self.version else None
+
+    async def end_update(self, version: Version, failures: Mapping[str, str], seconds: float) -> None:
+        try:
+            if self.version and self._receiver:
+                if failure := failures.get(self._receiver.name):
+                    raise ServerError(failure)
+                await self.api.end_update(seconds)
+                self.version, self.is_half_updated = self.version and version, False
+        except ServerError as error:
+            self.mark_lost(str(error))
+
+    async def leave_group(self) -> None:
+        if receiver := self._receiver:
+            self._receiver = None
+            with suppress(ServerError):
+                await self.api.leave(receiver.name)
+            await asyncio.to_thread(broadcast.forget, receiver.name)
 
     async def sleep(self) -> ServerError | None:
         """Free its devices until the next `set_weights`. If that fails, mark it as lost and return the error."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -53,7 +54,8 @@ class Ranks:
         """The arguments after `places` are those of a Learner."""
         assert model.out
         self._ranks, self._version, self._dump = places.ranks, version, model.out / "tensors"
-        self._config = config
+        self._config, self._turn = config, threading.RLock()
+        """All ranks must get their calls in the same order."""
         joining = enumerate(zip(places.ranks, places.device_ids, strict=True))
         self._await(
             [rank.call("join", places.init_method, n, len(self._ranks), model, id) for n, (rank, id) in joining]
@@ -62,8 +64,10 @@ class Ranks:
         log.info("Ranks of the learner: %d.", len(self._ranks))
 
     def step(self, batch: Sequence[Example]) -> dict[str, float]:
-        metrics: dict[str, float] = self._in_shares("step", batch, minibatches(batch, self._config, self._version))
-        self._version += 1
+        with self._turn:
+            passes = minibatches(batch, self._config, self._version)
+            metrics: dict[str, float] = self._in_shares("step", batch, passes)
+            self._version += 1
         return metrics
 
     def logprobs(self, batch: Sequence[Example]) -> Logprobs:
@@ -71,7 +75,7 @@ class Ranks:
         return logprobs
 
     def weights(self) -> Weights:
-        return Weights(self._version, _Dumped(self), partial(self._all, "write"))
+        return Weights(self._version, _Dumped(self), partial(self._write, self._version), partial(self._all, "send"))
 
     def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None:
         self._all("save", model, optimizer, adapter)
@@ -97,14 +101,21 @@ class Ranks:
         finally:
             shutil.rmtree(self._dump, ignore_errors=True)
 
+    def _write(self, version: int, folder: Path) -> None:
+        with self._turn:
+            if version == self._version:
+                self._all("write", folder)
+
     def _in_shares(self, method: str, batch: Sequence[Example], passes: Sequence[Sequence[Example]]) -> Any:
         """`passes` are the parts of the batch that are computed one after another. Each is divided among all ranks."""
         size = self._config.context_parallel
         shares = shares_of(batch, passes, len(self._ranks) // size)
-        return self._await([rank.call(method, shares[number // size]) for number, rank in enumerate(self._ranks)])
+        with self._turn:
+            return self._await([rank.call(method, shares[n // size]) for n, rank in enumerate(self._ranks)])
 
     def _all(self, method: str, *arguments: Any) -> Any:
-        return self._await([rank.call(method, *arguments) for rank in self._ranks])
+        with self._turn:
+            return self._await([rank.call(method, *arguments) for rank in self._ranks])
 
     def _await(self, answers: Sequence[Future[Any]]) -> Any:
         """The first failure ends the wait, since the other ranks would wait for the one that failed."""

@@ -3,9 +3,8 @@
 A batch comes with the prompts of only this rank's share. The other replies come too, since a loss may read them all.
 """
 
-import re
 import shutil
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from longrein.learner.objective import Objective
 from longrein.learner.passes import run_pass
 from longrein.learner.plan import Plan
 from longrein.learner.ranks.network import ShardedNetwork
-from longrein.learner.tensors import full_tensor, is_rank_zero, part_path
+from longrein.learner.tensors import by_layer, is_rank_zero, part_path
 from longrein.learner.token_batch import Scores
 from longrein.models.device import upload
 from longrein.models.network import Network
@@ -49,6 +48,9 @@ class ShardedLearner(Learner):
         write = self.weights().write
         assert write
         write(folder)
+
+    def send(self, sender: Callable[[Iterator[Mapping[str, Tensor]]], Any]) -> Any:
+        return self._send(sender)
 
     def dump(self, path: Path) -> None:
         """For an engine in another process, by the parameters' own names."""
@@ -85,7 +87,7 @@ class ShardedLearner(Learner):
 
     def _save_weights(self, folder: Path, dtype: torch.dtype, tied: Container[str]) -> None:
         """A file for each layer. transformers writes only on the first rank."""
-        for number, part in enumerate(_by_layer(self._tensors())):
+        for number, part in enumerate(by_layer(self._tensors())):
             if is_rank_zero():
                 self.network.save(scratch := folder / "part", part, dtype, tied)
                 for path in sorted(scratch.glob("*.safetensors")):
@@ -96,7 +98,7 @@ class ShardedLearner(Learner):
     def _save_tensors(self, tensors: Mapping[str, Tensor], path: Path, dtype: torch.dtype | None = None) -> None:
         """The ranks take turns at the layers, and each writes once the others have theirs."""
         ranks, due = dist.get_world_size(), {}
-        for number, part in enumerate(_by_layer(tensors)):
+        for number, part in enumerate(by_layer(tensors)):
             if number % ranks == dist.get_rank():
                 due[part_path(path, number)] = {name: tensor.to("cpu", dtype) for name, tensor in part.items()}
             if number % ranks == ranks - 1:
@@ -107,15 +109,6 @@ class ShardedLearner(Learner):
 def _for_share(objective: Objective, places: Tensor, ranks: int) -> Objective:
     """`places` are those of a rank's tokens in the batch. FSDP averages the gradients, and we need their sum."""
     return lambda index, scores: ranks * objective(places[index], scores)
-
-
-def _by_layer(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Gathered a layer at a time. What is in no layer comes first."""
-    layers: dict[str, list[str]] = {"": []}
-    for name in tensors:
-        layers.setdefault(found[0] if (found := re.search(r"\.\d+\.", name)) else "", []).append(name)
-    for names in layers.values():
-        yield {name: full_tensor(tensors[name]) for name in names}
 
 
 def _write(files: dict[Path, dict[str, Tensor]]) -> None:

@@ -5,11 +5,18 @@ With its folder on PYTHONPATH, it starts as SGLang does.
 """
 
 import argparse
+import ast
 import asyncio
 import copy
+import dataclasses
+import logging
+import math
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 from aiohttp import web
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -19,18 +26,55 @@ def refusal(message):
     return web.json_response({"success": False, "error": {"message": message}}, status=400)
 
 
+class Updater:
+    """The receiving end of a broadcast, for tests that do not have SGLang's own."""
+
+    def init_weights_update_group(self, master_address, master_port, rank_offset, world_size, group_name, backend):
+        store = dist.TCPStore(master_address, master_port, world_size)
+        for prefix in (group_name, f"{group_name}/", "cpu/"):
+            store = dist.PrefixStore(prefix, store)
+        self.group = dist.ProcessGroupGloo(store, rank_offset, world_size)
+        return True, ""
+
+    def receive_weights_from_distributed(self, names, dtypes, shapes, group_name, load_format):
+        sizes = [math.prod(shape) * getattr(torch, dtype).itemsize for dtype, shape in zip(dtypes, shapes, strict=True)]
+        self.group.broadcast([data := torch.empty(sum(sizes), dtype=torch.uint8)]).wait()
+        parts = zip(names, dtypes, shapes, data.split(sizes), strict=True)
+        return [(name, part.view(getattr(torch, dtype)).view(shape)) for name, dtype, shape, part in parts]
+
+
+def sglangs_updater():
+    """The methods of SGLang's own WeightUpdater. Its module cannot be imported without CUDA, so they are cut out."""
+    root, names = Path(os.environ["SGLANG_SOURCE"], "srt"), {"torch": torch, "torch_release": (2, 13), "dist": dist}
+    names |= {"logger": logging.getLogger(), "dataclass": dataclasses.dataclass, "__name__": "__main__"}
+    names["NetworkAddress"] = lambda host, port: SimpleNamespace(to_tcp=lambda: f"tcp://{host}:{port}")
+    methods = ["init_weights_update_group", "receive_weights_from_distributed"]
+    methods += ["_receive_bucketed_weights_from_distributed"]
+    wanted = [*methods, "init_custom_process_group", "FlattenedTensorMetadata", "FlattenedTensorBucket"]
+    for file in ("utils/process_group", "weight_sync/tensor_bucket", "model_executor/*/weight_updater"):
+        for node in ast.walk(ast.parse(next(root.glob(f"{file}.py")).read_text())):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in wanted:
+                exec(f"from __future__ import annotations\n{ast.unparse(node)}", names)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    state = {"tp_rank": 0, "device": "cpu", "_model_update_group": {}}
+    return type("WeightUpdater", (), {name: names[name] for name in methods} | state)()
+
+
 class StandIn:
     def __init__(self, model_path, context_length=4096, enable_lora=False, untempered=False):
         self.path, self.context, self.lora, self.untempered = str(model_path), context_length, enable_lora, untempered
         self.model, self.tokenizer = self.read(model_path), AutoTokenizer.from_pretrained(model_path)
         self.adapters, self.running, self.heard, self.released = {}, [], [], False
+        self.updater, self.received = None, None
 
     def read(self, path):
         return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, local_files_only=True).eval()
 
     def app(self, without=()):
         posts = ["generate", "abort_request", "update_weights_from_disk", "load_lora_adapter", "unload_lora_adapter"]
-        posts += ["release_memory_occupation", "resume_memory_occupation", "tokenize"]
+        posts += ["release_memory_occupation", "resume_memory_occupation", "tokenize", "begin_weight_update"]
+        posts += ["init_weights_update_group", "update_weights_from_distributed", "end_weight_update"]
+        posts += ["destroy_weights_update_group"]
         app = web.Application()
         app.add_routes([web.get("/ready", self.ready), web.get("/server_info", self.server_info)])
         app.add_routes([web.post(f"/{name}", self.post) for name in posts if name not in without])
@@ -40,7 +84,7 @@ class StandIn:
         return web.Response()
 
     async def server_info(self, request):
-        return web.json_response({"model_path": self.path, "max_req_input_len": self.context - 6})
+        return web.json_response({"model_path": self.path, "max_req_input_len": self.context - 6, "tp_size": 1})
 
     async def post(self, request):
         self.heard.append((request.path, body := await request.json()))
@@ -118,6 +162,34 @@ class StandIn:
         except (OSError, ValueError) as error:
             return refusal(str(error))
         return web.json_response({"success": True, "message": "", "num_paused_requests": 0})
+
+    async def init_weights_update_group(self, **request):
+        self.updater = self.updater or (sglangs_updater() if "SGLANG_SOURCE" in os.environ else Updater())
+        succeeded, message = await asyncio.to_thread(self.updater.init_weights_update_group, **request)
+        return web.json_response({"success": True}) if succeeded else refusal(message)
+
+    async def destroy_weights_update_group(self, group_name):
+        return web.json_response({"success": True})
+
+    async def begin_weight_update(self):
+        if self.received is not None:
+            return refusal("a weight-update session is already open")
+        self.received = {}
+        return web.json_response({"success": True})
+
+    async def update_weights_from_distributed(self, flush_cache, **request):
+        self.received |= await asyncio.to_thread(self.updater.receive_weights_from_distributed, **request)
+        return web.json_response({"success": True})
+
+    async def end_weight_update(self):
+        """It takes whatever has come, as a real server has by then."""
+        if self.received is None:
+            return refusal("no weight-update session is open")
+        self.model, self.received = (
+            type(self.model).from_pretrained(None, config=self.model.config, state_dict=self.received),
+            None,
+        )
+        return web.json_response({"success": True})
 
     async def load_lora_adapter(self, lora_name, lora_path):
         if not self.lora or lora_name in self.adapters:
