@@ -1,8 +1,10 @@
 """Runs to look at."""
 
 import random
+from dataclasses import replace
 
 from longrein.core.chat import tool_call
+from longrein.core.episode import RefusedRequest
 from longrein.core.world import Grade
 from longrein.runs.folder import RunFolder
 from tests.records import call, episode
@@ -43,11 +45,20 @@ def write_run(path):
     """Its first episode branches. Of the held-out tasks, one is learned, one forgotten and one never solved."""
     run = RunFolder(path)
     with run.writing("train") as database:
+        run.write_config({"model": "tiny", "learner": {"steps": 2}})
         with run.checkpoints.writing(2) as checkpoint:
             tokenizer = write_tokenizer(checkpoint.model, "qwen3")
         grade = Grade(1, True, tests={MARKUP: "passed"}, log=f"1 passed {MARKUP}", patch=PATCH)
         best = episode(1, branching(tokenizer), task=MARKUP, grade=grade, detail=MARKUP, stderr=MARKUP)
         worst = episode(0, branching(tokenizer)[:1], task=MARKUP, sample=1, outcome="max_calls")
+        worst = replace(
+            worst,
+            calls=[replace(worst.calls[0], cut=True)],
+            grade=Grade(0, False, "tampered", {"test_later": "skipped"}, "ÉCHEC", parts={"style": 0.25}),
+            unanswered=[said("tool", "sudo: not found\n(exit status 127)")],
+            refused=[RefusedRequest(1, "/responses", "bad_request", "No such item.", "{}")],
+            advantage=-0.7,
+        )
         metrics = {"reward": 0.5, "seconds": 3, "sampling_seconds": 2, "learning_seconds": 1, "gap": 1e-6, "entropy": 1}
         database.add(1, [best, worst, episode(None, [], task=MARKUP, sample=2)], metrics)
         for step, rewards in ((0, [0, 1, 0]), (2, [1, 0, 0])):

@@ -1,12 +1,13 @@
 import pytest
+from selenium.webdriver import ActionChains, Keys
 
 from longrein.runs.folder import RunFolder
-from tests.records import episode
+from tests.records import call, episode
 from tests.viewer.browser import browsing
-from tests.viewer.sample import MARKUP, write_large_run, write_run
+from tests.viewer.sample import MARKUP, said, write_large_run, write_run
 
 pytestmark = pytest.mark.product
-OTHER = "<b>other"
+OTHER, LONG = "<b>other", "a-run-with-a-very-long-name-" * 3
 
 
 @pytest.fixture(scope="module")
@@ -14,12 +15,16 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     write_run(folder / "first")
     write_large_run(folder / OTHER, steps=30)
+    with RunFolder(folder / LONG).writing("train") as database:
+        for step in range(1, 1501):
+            database._insert("metrics", {"step": step, "name": "reward", "value": step != 700})
+        database.add(700, [episode(0, step=700), episode(1, step=701)], {})
     return folder
 
 
 @pytest.fixture(scope="module")
 def opened(folder):
-    with browsing(folder, "first", OTHER) as page:
+    with browsing(folder, "first", OTHER, LONG) as page:
         yield page
 
 
@@ -32,10 +37,28 @@ def page(opened):
     assert opened.driver.get_log("browser") == []
 
 
+def more(page, rows):
+    page.all("main button")[-1].click()
+    page.until(".list tbody tr", lambda found: len(found) == rows)
+
+
+def press(page, *keys):
+    ActionChains(page.driver).send_keys(*keys).perform()
+
+
+def focus(page, element):
+    page.driver.execute_script("arguments[0].focus()", element)
+
+
 def test_runs_are_overlaid_and_a_new_step_appears_by_itself(page, folder):
     page.go("curves")
-    assert page.texts(".wide .legendtext") == ["first, training", "first, held-out", f"{OTHER}, training"]
-    assert {"max_calls", "void", "sampling", "learning"} < set(page.texts(".legendtext"))
+    assert page.texts(".wide .legendtext") == [
+        "first, training",
+        "first, held-out",
+        f"{OTHER}, training",
+        f"{LONG}, training",
+    ]
+    assert {"passed", "failed: max_calls", "void", "sampling", "learning"} < set(page.texts(".legendtext"))
     page.until("#state", lambda texts: texts == ["step 1, 9 episodes"])
     with RunFolder(folder / OTHER).writing("train") as database:
         database.add(31, [episode(1, split="val", step=31)], {"val_reward": 0.7})
@@ -51,8 +74,7 @@ def test_a_cell_of_the_grid_leads_to_its_episodes(page):
 
 def test_episodes_are_paged_and_searched(page):
     page.go("episodes?run=1&split=train")
-    page.all("main button")[0].click()
-    page.until(".list tbody tr", lambda rows: len(rows) == 200)
+    more(page, 200)
     page.all("[name=text]")[0].send_keys("<1/7>\n")
     page.until("main p.quiet", lambda texts: texts == ["1 found in 3,000 of 3,000 episodes"])
     page.all(".list .name a")[0].click()
@@ -83,3 +105,126 @@ def test_the_best_and_the_worst_of_a_group_stand_side_by_side(page):
     best, worst = page.all("article")
     assert (best.text[:16], worst.text[:17]) == ("Best reward 1.00", "Worst reward 0.00")
     assert best.location["y"] == worst.location["y"]
+
+
+def test_it_opens_on_a_summary_whose_notices_lead_to_their_episodes(page):
+    page.go("")
+    assert "was stopped or died after step 1 of 2" in page.texts("#summary p")[0]
+    assert (page.texts(".figure"), len(page.texts(".score .quiet"))) == (["0.33", "0.33"], 2)
+    page.all("#summary li a")[1].click()
+    assert page.until(".list tbody td")[4] == "failed (max_calls, tampered)"
+
+
+def test_a_failed_episode_says_why(page):
+    page.go("episode?id=2")
+    assert "with the advantage -0.70" in page.texts(".story")[0]
+    assert page.texts(".unanswered pre") == ["sudo: not found\n(exit status 127)"]
+    assert {"style 0.25", "cut at its token limit", "refused request", "skipped"} < set(page.texts("article .tag"))
+    assert not page.all("article .tag.passed")
+
+
+def test_the_tree_leads_to_each_call_and_the_keyboard_reads_its_tokens(page):
+    page.go("episode?id=1")
+    page.driver.execute_script("localStorage.tokens = 'yes'")
+    page.go("episode?id=1")
+    assert (len({node.location["y"] for node in page.all(".nodes button")}), len(page.all(".nodes .fork"))) == (3, 2)
+    page.all(".nodes button")[1].send_keys(Keys.ENTER)
+    press(page, Keys.TAB, Keys.ARROW_RIGHT)
+    assert any(text.startswith("Token 2 of") and "logprob -0.500" in text for text in page.texts(".readout"))
+
+
+def test_the_place_in_a_long_list_lasts_through_back_a_reload_and_a_pasted_address(page):
+    page.go("episodes?run=1&split=train")
+    more(page, 200)
+    more(page, 300)
+    where = "return Math.round(document.querySelectorAll('.list tbody tr')[250].getBoundingClientRect().top)"
+    page.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", link := page.all(".list .name a")[250])
+    before = page.driver.execute_script(where)
+    link.click()
+    page.until("article")
+    for come_back in (
+        page.driver.back,
+        page.driver.refresh,
+        lambda: page.go(page.driver.current_url.partition("#")[2]),
+    ):
+        come_back()
+        page.until("main[aria-busy=false] .list tbody tr", lambda rows: len(rows) == 300)
+        assert page.driver.execute_script(where) == pytest.approx(before, abs=2)
+
+
+def test_filters_keep_the_focus_and_last_across_tabs(page):
+    page.go("episodes?run=1")
+    page.all("[name=first]")[0].send_keys("5")
+    press(page, Keys.TAB, "6", Keys.ENTER)
+    page.until("main p.quiet", lambda texts: texts == ["200 episodes of steps 5 to 6"])
+    assert page.driver.switch_to.active_element.get_attribute("name") == "last"
+    page.all("[name=task]")[0].send_keys("SK-5")
+    page.all("nav a")[2].click()
+    page.until(".grid")
+    page.all("nav a")[3].click()
+    page.until("main p.quiet", lambda texts: texts == ["100 episodes of steps 5 to 6"])
+
+
+def test_joined_steps_open_together_by_keyboard_and_the_zoom_lasts(page):
+    page.go("curves?run=2")
+    assert "steps are joined" in page.texts(".joined")[0]
+    page.driver.execute_script("Plotly.relayout(document.querySelector('.plot'), {'xaxis.range': [690, 710]})")
+    page.until("main", lambda _: "zoom0=690" in page.driver.current_url)
+    page.go(page.driver.current_url.partition("#")[2])
+    assert page.driver.execute_script("return document.querySelector('.plot').layout.xaxis.range") == [690, 710]
+    focus(page, page.all(".plot")[0])
+    press(page, Keys.END, Keys.PAGE_UP * 20)
+    assert f"{LONG}, training: 0.5 at steps 700 to 701" in page.texts(".readout")[0]
+    press(page, Keys.ENTER)
+    page.until("main p.quiet", lambda texts: texts == ["2 episodes of steps 700 to 701"])
+
+
+@pytest.mark.parametrize("order", ["newest", "best"])
+def test_a_search_keeps_up_with_a_live_run_or_says_that_it_is_behind(page, folder, order):
+    page.go(f"episodes?run=1&text=needle-{order}&order={order}")
+    with RunFolder(folder / OTHER).writing("train") as database:
+        database.add(40, [episode(1, [call([1], [2], messages=[said("assistant", f"needle-{order}")])], step=40)], {})
+    if order == "best":
+        page.until("main p:not([hidden])", lambda texts: any("is behind" in text for text in texts))
+        page.all("main button")[0].click()
+    page.until(".list tbody tr", lambda rows: len(rows) == 1)
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("episodes?first=1.5", "This cannot be shown: first: should be a valid integer"),
+        ("foo", 'There is no page "foo"'),
+        ("curves?run=9", 'There is no run "9"'),
+        ("episode?id=x", "This cannot be shown: id: should be a valid integer"),
+    ],
+)
+def test_a_bad_address_gets_a_plain_message(opened, place, message):
+    opened.go(place)
+    assert opened.until(".error")[0].startswith(message)
+    assert all(entry["source"] == "network" for entry in opened.driver.get_log("browser"))
+
+
+def test_more_stays_when_the_server_is_down(page):
+    page.go("episodes?run=1&split=train&last=30")
+    page.driver.execute_script("window.real = fetch; window.fetch = () => Promise.reject(new TypeError())")
+    page.all("main button")[-1].click()
+    assert "does not answer" in page.until(".error")[0]
+    page.driver.execute_script("window.fetch = window.real")
+    more(page, 200)
+    page.until(".error", lambda errors: not errors)
+
+
+def test_the_axes_follow_a_dark_theme_and_a_phone_needs_no_sideways_scrolling(page):
+    page.go("curves?run=2")
+    colour = "return document.querySelector('.plot').layout.font.color == getComputedStyle(document.body).color"
+    dark = {"features": [{"name": "prefers-color-scheme", "value": "dark"}]}
+    page.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", dark)
+    page.until("main", lambda _: page.driver.execute_script(colour))
+    phone = {"width": 375, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    page.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    for place in ("summary?run=2", "curves?run=2", "episodes", "group?id=1"):
+        page.go(place)
+        assert page.driver.execute_script("return document.documentElement.scrollWidth") <= 375
+    assert min(article.size["width"] for article in page.all("article")) > 340
+    page.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

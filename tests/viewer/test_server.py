@@ -3,7 +3,9 @@ import pytest
 
 from longrein import InputError
 from longrein.runs.folder import RunFolder
+from longrein.viewer import queries
 from longrein.viewer.server import open_viewer
+from longrein.viewer.summary import summary_of
 from tests.viewer.sample import MARKUP, write_large_run, write_run
 
 
@@ -28,6 +30,11 @@ async def test_curves_have_metrics_and_the_shares_of_outcomes(ask):
     curves = await ask("0/curves")
     assert (await ask("runs"), curves["val_reward"]["x"]) == (["a/run", "b/run"], [0, 2])
     assert [curves[f"outcome:{name}"]["y"] for name in ("done", "max_calls", "void")] == [[1 / 3]] * 3
+    assert {name for name in curves if name.startswith("result:")} == {
+        "result:passed",
+        "result:max_calls",
+        "result:void",
+    }
 
 
 async def test_the_grid_tells_solved_forgotten_and_never_solved(ask):
@@ -53,6 +60,14 @@ async def test_the_grid_tells_solved_forgotten_and_never_solved(ask):
         ({"text": "+    return", "last": 1}, [1]),
         ({"text": "🦄.\n"}, [2, 1]),
         ({"text": "l%d"}, []),
+        ({"text": "role"}, []),
+        ({"text": "e\u0301chec"}, [2]),
+        ({"text": "TEST_LATER"}, [2]),
+        ({"text": "exit status 127"}, [2]),
+        ({"text": "EARN"}, [7, 4]),
+        ({"task": "EARN"}, [7, 4]),
+        ({"flag": "cut"}, [2]),
+        ({"flag": "refused", "verdict": "tampered"}, [2]),
         ({"text": "' OR 1 --"}, []),
     ],
 )
@@ -85,6 +100,25 @@ async def test_superseded_episodes_are_not_listed(tmp_path):
         database.supersede_after(0)
     async with open_viewer([tmp_path], "127.0.0.1", 0) as url, aiohttp.request("GET", f"{url}api/0/episodes") as answer:
         assert (await answer.json())["total"] == 3
+    with RunFolder(tmp_path).reading() as database:
+        assert queries.state(database)["episodes"] == 3
+
+
+def test_the_summary_says_how_the_run_stands_and_what_needs_a_look(tmp_path):
+    with (run := RunFolder(write_run(tmp_path))).reading() as database:
+        assert summary_of(run, database)["status"] == "stopped"
+    with run.writing("train") as database:
+        database.add(2, [], {"seconds": 1, "entropy": 0.2, "gap": 0.05})
+        assert summary_of(run, database)["status"] == "running"
+    with run.reading() as database:
+        found = summary_of(run, database)
+        listed = [queries.episodes(database, queries.EpisodeQuery(**n["query"]))["rows"] for n in found["notices"][:4]]
+    assert (found["status"], [(each["step"], each["passed"]) for each in found["held_out"]]) == (
+        "finished",
+        [(0, 1), (2, 1)],
+    )
+    assert [[row["id"] for row in rows] for rows in listed] == [[3], [2], [2], [2]]
+    assert [notice["text"].split()[1] for notice in found["notices"][4:]] == ["entropy", "gap"]
 
 
 async def test_bad_requests_and_foreign_names_are_refused(ask, tmp_path):

@@ -70,7 +70,7 @@ class Episode:
     sample: int = 0
     """Its index within the group."""
     trained: bool = False
-    """Whether it was given to the learner."""
+    """Whether the filter kept it for the batch. It may still give no signal."""
     stderr: str = ""
     """The start and the end of the agent's standard error."""
     usage: Mapping[str, int] = field(default_factory=dict)
@@ -78,6 +78,12 @@ class Episode:
     phases: Sequence[Phase] = ()
     """The timeline of all its attempts. It is not stored."""
     refused: Sequence[RefusedRequest] = ()
+    unanswered: Sequence[Message] = ()
+    """The new messages of a last request that a limit left without a reply, such as the last command's output."""
+    advantage: float | None = None
+    """The mean over its calls, if it was in an RL batch."""
+    no_signal: str = ""
+    """Why a training episode added nothing to the gradient, if so."""
     user_replies: Sequence[Message] = ()
     """What the simulated user's model answered."""
 

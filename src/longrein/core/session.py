@@ -2,12 +2,13 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Rules
-from longrein.core.episode import Call, Outcome, RefusedRequest
+from longrein.core.episode import Call, Message, Outcome, RefusedRequest
 
 
 class GatewaySession(Protocol):
@@ -19,6 +20,8 @@ class GatewaySession(Protocol):
     """Where another machine can call its methods. The agent never learns it."""
     calls: list[Call]
     """The calls that were answered. Only the gateway's own machine has them."""
+    unanswered: Sequence[Message] = ()
+    """The new messages of a last request that a limit left without a reply."""
     refused: list[RefusedRequest]
     """The requests that were refused. Only the gateway's own machine has them."""
     was_called: bool

@@ -45,6 +45,9 @@ def _parse(body: bytes) -> Any:
         raise Refused(f"the request is not valid JSON: {error}") from None
 
 
+_TICKS = 10
+
+
 class Deadline(asyncio.Protocol):
     """Wraps aiohttp's protocol with a time limit, since it would wait for ever for the rest of a request."""
 
@@ -77,7 +80,14 @@ class Deadline(asyncio.Protocol):
         self._http.resume_writing()
 
     def _start(self) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(MAX_SECONDS, self._refuse)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(MAX_SECONDS / _TICKS, self._tick, _TICKS)
+
+    def _tick(self, left: int) -> None:
+        """The limit passes in ticks, so a time in which the gateway was too busy to read counts as only one."""
+        if left == 1:
+            self._refuse()
+        else:
+            self._timer = asyncio.get_running_loop().call_later(MAX_SECONDS / _TICKS, self._tick, left - 1)
 
     def _stop(self) -> None:
         if self._timer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -44,6 +45,8 @@ _CONTROLS = {
     for name in ("update_rules", "set_paused", "set_pace", "wait_for_limit", "transcript", "close")
 }
 _LONG_POLL_SECONDS = 20
+_YOUNG_OBJECTS = 50_000
+"""At Python's default threshold, the garbage collector takes a fifth of the time under thousands of episodes."""
 
 
 class Gateway:
@@ -65,6 +68,8 @@ class Gateway:
         app.router.add_post(f"/{{secret}}/control/{{method:{'|'.join(_CONTROLS)}}}", self._control)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=_HTTP_LOG, shutdown_timeout=1)
         await runner.setup()
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_YOUNG_OBJECTS, *thresholds[1:])
         try:
             assert runner.server
             with closing(await _listen(runner.server, config)) as server:
@@ -73,6 +78,7 @@ class Gateway:
                 self._url = (config.public_url or f"http://{host}:{port}").rstrip("/")
                 yield self
         finally:
+            gc.set_threshold(*thresholds)
             await runner.cleanup()
 
     def answered_by(self, responder: Responder) -> "Gateway":

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from longrein.core.agent import Endpoint
@@ -52,6 +53,7 @@ class RecordingSession:
         """Cancelling stops the generation and records nothing, so the agent's retry takes the call's place."""
         taken = self._answered | self._in_flight.keys()
         if len(taken) == self.rules.max_calls:
+            self._note_unanswered(request)
             self._finish("max_calls")
             raise Refused(f"The episode has made all its {self.rules.max_calls} model calls.", "max_calls")
         if self._end:
@@ -67,6 +69,7 @@ class RecordingSession:
         try:
             response = await self._in_flight[number]
         except Refused as refusal:
+            self._note_unanswered(request)
             if refusal.code in ("timeout", "max_calls"):  # A replay has come to the end of its record.
                 self._finish("timeout" if refusal.code == "timeout" else "max_calls")
             raise
@@ -147,6 +150,10 @@ class RecordingSession:
         for task in self._in_flight.values():
             task.cancel()
 
+    def _note_unanswered(self, request: Request) -> None:
+        if not self._end:
+            self.unanswered = list(takewhile(lambda said: said["role"] != "assistant", request.messages[::-1]))[::-1]
+
     def _note_hang_up(self, seconds: float) -> None:
         """Such a call is not among the episode's, and has stopped its clock, so it needs a limit of its own."""
         self._hang_ups += 1
@@ -170,7 +177,7 @@ class RecordingSession:
             tools = last.tools if last.tools == call.tools else call.tools
             call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
         self.calls.append(replace(call, prompt=self._prompts.hold(call.prompt)))
-        self.refusal, self._refusals = None, 0
+        self.refusal, self._refusals, self.unanswered = None, 0, ()
 
 
 def _with_first_call(response: Response) -> Response:

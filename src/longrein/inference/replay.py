@@ -8,7 +8,6 @@ from itertools import zip_longest
 from typing import Any
 
 import orjson
-import yaml
 from cachetools import LRUCache
 
 from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules
@@ -50,7 +49,7 @@ class Replay(ChatBackend):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Responder]:
         with self._folder.reading() as database:
-            yield _ReplayResponder(self._folder, database, self._stored_config())
+            yield _ReplayResponder(self._folder, database, self._folder.stored_config())
 
     def pinned(self) -> "Replay":
         """A folder of evals stands for its latest, which is about to be the replay itself."""
@@ -68,7 +67,7 @@ class Replay(ChatBackend):
 
     def round_of(self, round: Round) -> Round:
         """Each task gets the episodes of its latest validation, or else training step, with their seeds."""
-        seed, recorded = self._stored_config().get("seed", 0), {}
+        seed, recorded = self._folder.stored_config().get("seed", 0), {}
         with self._folder.reading() as database:
             latest = database.latest_episodes()
             for task in round.tasks:
@@ -78,7 +77,7 @@ class Replay(ChatBackend):
                         seed=derive_seed(seed, row["split"], row["step"], task.id, row["group_index"], row["sample"]),
                         progress=(row["step"], round.rules.progress[1]),
                         replays=row["id"],
-                        user_replies=database.user_replies(row["id"]),
+                        user_replies=database.messages("user_replies", row["id"]),
                     )
         return replace(round, recorded=recorded)
 
@@ -97,10 +96,6 @@ class Replay(ChatBackend):
             return RunFolder(self.run).readable()
         except InputError as error:
             raise InputError(f"engine.run: {error}") from None
-
-    def _stored_config(self) -> Mapping[str, Any]:
-        file = self._folder.config_file
-        return yaml.safe_load(file.read_bytes()) if file.is_file() else {}
 
 
 class _ReplayResponder(Responder):

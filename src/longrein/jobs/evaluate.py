@@ -17,7 +17,7 @@ from longrein.rollout.sharing import Sharing, prompt_sharing
 from longrein.rollout.uncertainty import Interval, mean_interval
 from longrein.runners import open_runner
 from longrein.runs.database import Database
-from longrein.runs.folder import RunFolder
+from longrein.runs.folder import UNFINISHED, RunFolder
 from longrein.runs.inputs import Inputs, read_inputs, write_inputs
 from longrein.system.progress import Progress
 from longrein.tasks.context_check import check_context
@@ -28,9 +28,6 @@ from longrein.tasks.rounds import validation_round
 from longrein.training.resume import check_config_unchanged, fingerprint
 
 log = logging.getLogger(__name__)
-
-_UNFINISHED = "unfinished"
-"""A file that holds the fingerprint of the model's weights."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ async def evaluate(config: Config, progress: Progress) -> EvalResult:
 def _open_eval_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[tuple[RunFolder, Database]]:
     """Open the folder of an unfinished eval with the same config, weights, tasks and code, or else a new one."""
     with ExitStack() as stack:
-        for mark in sorted(config.out.glob(f"eval-*/{_UNFINISHED}"), reverse=True):
+        for mark in sorted(config.out.glob(f"eval-*/{UNFINISHED}"), reverse=True):
             with suppress(InputError, JobError, FileNotFoundError):  # another config's, or still running
                 if mark.read_text() == weights:
                     check_config_unchanged(run := RunFolder(mark.parent), config)
@@ -100,9 +97,9 @@ def _open_eval_folder(config: Config, inputs: Inputs, weights: str) -> Iterator[
             database = stack.enter_context(run.writing("eval"))
         run.write_config(config.written())
         write_inputs(run.path, inputs)
-        (run.path / _UNFINISHED).write_text(weights)
+        (run.path / UNFINISHED).write_text(weights)
         yield run, database
-        (run.path / _UNFINISHED).unlink()
+        (run.path / UNFINISHED).unlink()
 
 
 def _finished_episodes(database: Database, round: Round) -> list[Episode]:

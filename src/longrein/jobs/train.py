@@ -64,9 +64,9 @@ async def train(config: Config, progress: Progress) -> TrainResult:
             check_config_unchanged(run, config)
         if initial and needs_initial:
             check_initial_model(run, initial)
-        run.write_config(config.written())
         learner_config = config.learner.with_total_steps(len(train_tasks), config.rollout.tasks_per_step)
         config = config.model_copy(update={"learner": learner_config})
+        run.write_config(config.written())
         await in_own_thread(run.checkpoints.recover, config.learner.steps)
         with open_trackers(config.tracking, run.path, config.written()) as track:
             records = Records(config, run, database, progress, track=track)

@@ -140,5 +140,6 @@ class Scheduler:
             usage=dict(usage),
             phases=timeline,
             refused=tuple(session.refused),
+            unanswered=session.unanswered,
             user_replies=result.user_replies,
         )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
@@ -44,6 +44,8 @@ _LATER_TABLES = {
         PRIMARY KEY (episode, number)""",
     "reward_parts": "episode INTEGER NOT NULL, name TEXT NOT NULL, value REAL NOT NULL, PRIMARY KEY (episode, name)",
     "cut_replies": "episode INTEGER NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (episode, number)",
+    "unanswered": "episode INTEGER PRIMARY KEY, messages TEXT NOT NULL",
+    "signals": "episode INTEGER PRIMARY KEY, advantage REAL, no_signal TEXT NOT NULL",
     "user_replies": "episode INTEGER PRIMARY KEY, messages TEXT NOT NULL",
 }
 """An older run lacks these. Its reader gets empty ones, and writes nothing."""
@@ -77,8 +79,12 @@ class Database:
                     self._insert("calls", {"episode": key, **call})
                 for number in (number for number, call in enumerate(episode.calls) if call.cut):
                     self._insert("cut_replies", {"episode": key, "number": number})
-                if episode.user_replies:
-                    self._insert("user_replies", {"episode": key, "messages": json.dumps(list(episode.user_replies))})
+                for table in ("user_replies", "unanswered"):
+                    if messages := list(getattr(episode, table)):
+                        self._insert(table, {"episode": key, "messages": orjson.dumps(messages).decode()})
+                if episode.advantage is not None or episode.no_signal:
+                    signal = {"advantage": episode.advantage, "no_signal": episode.no_signal}
+                    self._insert("signals", {"episode": key, **signal})
                 for number, request in enumerate(episode.refused):
                     self._insert("refused_requests", {"episode": key, "number": number, **asdict(request)})
                 for name, value in episode.grade.parts.items() if episode.grade else ():
@@ -134,12 +140,14 @@ class Database:
             grade=grade,
             calls=[replace(call, cut=number in cut) for number, call in enumerate(episode.calls)],
             refused=tuple(RefusedRequest(*each[2:]) for each in refused),
-            user_replies=self.user_replies(id),
+            user_replies=self.messages("user_replies", id),
+            unanswered=self.messages("unanswered", id),
+            **dict(next(iter(self.select("SELECT advantage, no_signal FROM signals WHERE episode = ?", id)), {})),
         )
 
-    def user_replies(self, id: int) -> Sequence[Message]:
-        rows = self.select("SELECT messages FROM user_replies WHERE episode = ?", id)
-        return json.loads(rows[0][0]) if rows else ()
+    def messages(self, table: Literal["user_replies", "unanswered"], id: int) -> Sequence[Message]:
+        rows = self.select(f"SELECT messages FROM {table} WHERE episode = ?", id)
+        return orjson.loads(rows[0][0]) if rows else ()
 
     def latest_episodes(self) -> dict[str, list[sqlite3.Row]]:
         """For each task, the episodes with calls of its latest validation, or else of its latest training step."""

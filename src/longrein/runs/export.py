@@ -20,6 +20,9 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "passed": None if episode.reward is None else episode.passed,
                 "reward": episode.reward,
                 "reward_parts": grade.parts if grade else {},
+                "advantage": episode.advantage,
+                "no_signal": episode.no_signal,
+                "unanswered": episode.unanswered,
                 "detail": episode.detail,
                 "stderr": episode.stderr,
                 "tests": grade.tests if grade else {},
@@ -29,7 +32,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "unparsed_tool_calls": episode.unparsed_tool_calls,
                 "refused_requests": list(map(asdict, episode.refused)),
                 "calls": [
-                    {**_content(call, messages), **_sampling(call), "trained": episode.trained}
+                    {**_content(call, messages), **_sampling(call), "cut": call.cut, "trained": episode.trained}
                     for call in episode.calls
                 ],
             }

@@ -4,11 +4,13 @@ import itertools
 import json
 import logging
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from longrein.core.errors import InputError, JobError
@@ -23,6 +25,10 @@ FORMAT = 1
 _MARKER, _CONFIG, _DATABASE, _LOG, _CHECKPOINTS = "run.json", "config.yaml", "run.sqlite", "log.txt", "checkpoints"
 _TRANSIENT = ("weights", "tensors")
 """Weights on their way to the engine."""
+_LOCK_SECONDS = 0.2
+"""A reader may be looking at the lock."""
+UNFINISHED = "unfinished"
+"""The file that marks an eval as not finished. It holds the fingerprint of the model's weights."""
 
 
 class RunFolder:
@@ -76,7 +82,7 @@ class RunFolder:
         """Hold the folder, which is made if need be, and keep longrein's log in it."""
         self._make()
         try:
-            lock = FileLock(self.path / "lock").acquire(blocking=False)
+            lock = FileLock(self.path / "lock").acquire(timeout=_LOCK_SECONDS)
         except Timeout:
             raise JobError(f"another job is running in {self.path}; wait for it, or take another `out`") from None
         with lock, explain_full_disk(self.path):
@@ -85,6 +91,25 @@ class RunFolder:
                 shutil.rmtree(self.path / name, ignore_errors=True)
             with closing(Database(self.path / _DATABASE, create=True)) as database, _logging_to(self.path / _LOG):
                 yield database
+
+    def is_in_use(self) -> bool:
+        """Whether a job is running in it. Asking changes nothing in the folder."""
+        try:
+            with (self.path / "lock").open("rb") as lock:
+                if sys.platform == "win32":  # There the file goes when its lock does.
+                    return True
+                import fcntl
+
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def stored_config(self) -> Mapping[str, Any]:
+        """As plain data, so that none of its code is imported."""
+        with suppress(OSError, yaml.YAMLError):
+            return yaml.safe_load(self.config_file.read_bytes()) or {}
+        return {}
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_atomically(self.config_file, dump({**config, "out": "."}).encode())

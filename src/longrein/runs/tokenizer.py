@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-import yaml
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
@@ -25,8 +24,8 @@ def find_tokenizer(run: RunFolder) -> Tokenizer | None:
 def _candidates(run: RunFolder) -> Iterator[Path]:
     if checkpoint := run.checkpoints.latest():
         yield checkpoint.model / _FILE
-    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-        model = yaml.safe_load(run.config_file.read_bytes())["model"]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        model = run.stored_config()["model"]
         yield run.path / model / _FILE
         if checkpoint := RunFolder(run.path / model).checkpoints.latest():
             yield checkpoint.model / _FILE

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING
 
 from longrein.algorithms.config import Algorithm
@@ -52,6 +54,7 @@ class Batches:
         batch = examples([[e for e in group if e.trained] for group in groups], algorithm.advantage, algorithm.loss)
         if not batch:
             log.warning("Step %d has nothing to train on: %s.", step, why_no_signal(groups, rollout.max_staleness))
+        groups = self._with_signals(groups, batch)
         return groups, await self.teacher_servers.scored(batch) if self.teacher_servers else batch
 
     async def sft_batch(self, step: int) -> Batch:
@@ -70,6 +73,30 @@ class Batches:
         if not (batch := sft_examples([episode for group in groups for episode in group if episode.trained])):
             log.warning("Step %d has nothing to train on: the teacher passed no episode that counts.", step)
         return groups, batch
+
+    def _with_signals(self, groups: Sequence[Group], batch: Sequence[Example]) -> list[Group]:
+        """Give each episode its advantage, or the reason why it is not in the batch."""
+        values, numbers = defaultdict[int, list[float]](list), count()
+        for example in batch:
+            values[example.episode].append(example.advantage)
+
+        def explained(episode: Episode, group: Group) -> Episode:
+            if episode.trained and (own := values[next(numbers)]):
+                return replace(episode, advantage=sum(own) / len(episode.calls))
+            return replace(episode, advantage=0.0 if episode.trained else None, no_signal=self._why_out(episode, group))
+
+        return [[explained(episode, group) for episode in group] for group in groups]
+
+    def _why_out(self, episode: Episode, group: Group) -> str:
+        if episode.reward is None:
+            return "it has no reward"
+        if staleness(episode) > self.config.rollout.max_staleness:
+            return "its weights are older than rollout.max_staleness allows"
+        if not self._is_trainable(episode):
+            return "algorithm.filter.ignore leaves it out"
+        if len({member.reward for member in group if self._is_trainable(member)}) == 1:
+            return "all rewards of its group are equal"
+        return "its reward equals its baseline" if episode.trained else "algorithm.filter leaves it out"
 
     def _draws(self, step: int) -> list[list[TaskRef]]:
         """The step's tasks, and spare ones for each replacement. Those have seeds of their own, so no epoch changes."""

@@ -1,48 +1,58 @@
 """What the page asks of a run's database. Each query is short, since a reader holds up the trainer's next write."""
 
+import json
 import time
 from collections import Counter, defaultdict
-from typing import Any, Literal
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
 
-import orjson
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from longrein.core.episode import Outcome
 from longrein.core.world import Split
 from longrein.runs.database import Database
+from longrein.viewer.search import Flag, containing, flagged, fold
 
 PAGE = 100
 _POINTS, _COLUMNS = 1000, 60
 """The most in a curve and in the grid. A longer run's steps are joined."""
 _SEARCH_SECONDS, _SEARCH_BATCH = 1.0, 200
 _ORDERS = {"newest": "+id DESC", "best": "reward DESC, id DESC", "worst": "reward IS NULL, reward, id DESC"}
-_LIVE = "FROM episodes WHERE superseded = 0"
-_SCORED = "verdict != 'skipped'"
+LIVE = "FROM episodes WHERE superseded = 0"
+SCORED = "verdict != 'skipped'"
 
 Json = dict[str, Any]
+Step = Annotated[int, Field(ge=0, lt=2**63)]
 Status = Literal["solved", "forgotten", "never solved"]
 
 
 def state(database: Database) -> Json:
     """Return a summary that changes whenever the run does, so that the page knows when to reload."""
-    [(episodes,)] = database.select("SELECT MAX(id) FROM episodes")
-    return {"episodes": episodes or 0, "step": max(database.metric("seconds"), default=0)}
+    [(episodes,)], [(newest,)] = (
+        database.select(f"SELECT COUNT(*) {LIVE}"),
+        database.select("SELECT MAX(id) FROM episodes"),
+    )
+    return {"episodes": episodes, "newest": newest or 0, "step": max(database.metric("seconds"), default=0)}
 
 
 def curves(database: Database) -> Json:
-    """Steps and values, by the metric's name. Outcomes are shares of the training episodes, or else of all."""
+    """By the metric's name: the values `y`, each the mean of the steps from `first` to `x`.
+
+    Outcomes are shares of the training episodes, or else of all. A result is `passed`, or else the outcome.
+    """
     [(width,)] = database.select("SELECT IFNULL(MAX(step), 0) / ? + 1 FROM metrics", _POINTS)
-    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    query = "SELECT name, MAX(step), AVG(value) FROM metrics GROUP BY name, step / ? ORDER BY 1, 2"
-    for name, step, value in database.select(query, width):
-        points[name].append((step, value))
-    counts: dict[int, Counter[str]] = defaultdict(Counter)
-    query = f"SELECT step, outcome, COUNT(*) {_LIVE} AND split = ? GROUP BY step, outcome"
-    for step, outcome, count in database.select(query, "train") or database.select(query, "val"):
-        counts[step // width * width][outcome] += count
-    for outcome in sorted({outcome for each in counts.values() for outcome in each}):
-        points[f"outcome:{outcome}"] = [(step, each[outcome] / each.total()) for step, each in counts.items()]
-    return {name: dict(zip("xy", zip(*values, strict=True), strict=True)) for name, values in points.items()}
+    points: dict[str, list[tuple[int, int, float]]] = defaultdict(list)
+    query = "SELECT name, MIN(step), MAX(step), AVG(value) FROM metrics GROUP BY name, step / ? ORDER BY 1, 2"
+    for name, first, last, value in database.select(query, width):
+        points[name].append((first, last, value))
+    counts, steps = defaultdict[int, Counter[str]](Counter), defaultdict[int, list[int]](list)
+    query = f"SELECT step, outcome, passed, COUNT(*) {LIVE} AND split = ? GROUP BY step, outcome, passed"
+    for step, outcome, passed, count in database.select(query, "train") or database.select(query, "val"):
+        counts[step // width].update({f"outcome:{outcome}": count, f"result:{'passed' if passed else outcome}": count})
+        steps[step // width].append(step)
+    for name in sorted({name for each in counts.values() for name in each}):
+        points[name] = [(min(steps[n]), max(steps[n]), 2 * each[name] / each.total()) for n, each in counts.items()]
+    return {name: dict(zip(("first", *"xy"), zip(*each, strict=True), strict=True)) for name, each in points.items()}
 
 
 class GridQuery(BaseModel):
@@ -54,14 +64,14 @@ class GridQuery(BaseModel):
 
 def grid(database: Database, wanted: GridQuery) -> Json:
     """A task is solved if an episode passed the last time that it was played, and forgotten if only an earlier one."""
-    query = f"SELECT task, step, SUM(passed), COUNT(*) {_LIVE} AND split = ? AND {_SCORED} GROUP BY step, task"
+    query = f"SELECT task, step, SUM(passed), COUNT(*) {LIVE} AND split = ? AND {SCORED} GROUP BY step, task"
     played: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
     for task, step, passed, count in database.select(f"{query} ORDER BY step", wanted.split):
         played[task].append((step, passed, count))
     steps = sorted({step for values in played.values() for step, _, _ in values})
     width = -(-len(steps) // _COLUMNS) or 1
     column = {step: place // width for place, step in enumerate(steps)}
-    statuses = {task: _status(values) for task, values in sorted(played.items()) if wanted.task.lower() in task.lower()}
+    statuses = {task: _status(values) for task, values in sorted(played.items()) if fold(wanted.task) in fold(task)}
     tasks = [task for task, status in statuses.items() if wanted.status in (None, status)]
     rows = []
     for task in tasks[wanted.offset : wanted.offset + PAGE]:
@@ -82,10 +92,15 @@ class EpisodeQuery(BaseModel):
     split: Split | None = None
     outcome: Outcome | None = None
     passed: bool | None = None
+    verdict: str | None = None
+    flag: Flag | None = None
     task: str | None = None
-    """An id, or with * and ? a glob."""
-    first: int | None = None
-    last: int | None = None
+    """An id, a part of one in any letter case, or with * and ? a glob."""
+    first: Step | None = None
+    last: Step | None = None
+    after: Step | None = None
+    until: Step | None = None
+    """With `after`, these bound the episodes' ids, so that a list stays as it is while the run goes on."""
     text: str = ""
     order: Literal["newest", "best", "worst"] = "newest"
     offset: NonNegativeInt = 0
@@ -97,41 +112,38 @@ def episodes(database: Database, wanted: EpisodeQuery) -> Json:
         "split = ?": wanted.split,
         "outcome = ?": wanted.outcome,
         "passed = ?": wanted.passed,
-        "task GLOB ?": wanted.task and wanted.task.replace("[", "[[]"),
+        "verdict = ?": wanted.verdict,
+        "task IN (SELECT value FROM json_each(?))": wanted.task and json.dumps(_tasks_named(database, wanted.task)),
         "step >= ?": wanted.first,
         "step <= ?": wanted.last,
+        "+id > ?": wanted.after,
+        "+id <= ?": wanted.until,
     }
     given = {test: value for test, value in tests.items() if value is not None}
-    query = f"SELECT id {' AND '.join([_LIVE, *given])} ORDER BY {_ORDERS[wanted.order]}"
+    query = f"SELECT id {' AND '.join([LIVE, *given])} ORDER BY {_ORDERS[wanted.order]}"
     ids = [id for (id,) in database.select(query, *given.values())]
     found, place, deadline = list[int](), wanted.offset, time.monotonic() + _SEARCH_SECONDS
     while place < len(ids) and len(found) < PAGE and (place == wanted.offset or time.monotonic() < deadline):
-        batch = ids[place : place + (_SEARCH_BATCH if wanted.text else PAGE)]
-        found += _containing(database, batch, wanted.text) if wanted.text else batch
+        batch = ids[place : place + (_SEARCH_BATCH if wanted.text or wanted.flag else PAGE)]
         place += len(batch)
+        batch = flagged(database, batch, wanted.flag) if wanted.flag else batch
+        found += containing(database, batch, wanted.text) if wanted.text else batch
     return {"rows": summaries(database, found), "total": len(ids), "next": place if place < len(ids) else None}
 
 
-def _containing(database: Database, ids: list[int], text: str) -> list[int]:
-    """Messages are stored as JSON, so there the text is looked for as JSON writes it."""
-    plain, quoted = (f"%{_escaped(each)}%" for each in (text, orjson.dumps(text).decode()[1:-1]))
-    columns = " OR ".join(f"{column} LIKE ?2 ESCAPE '!'" for column in ("task", "detail", "log", "patch", "stderr"))
-    said = "EXISTS (SELECT 1 FROM calls WHERE episode = episodes.id AND messages LIKE ?3 ESCAPE '!')"
-    query = f"SELECT id FROM episodes WHERE id IN (SELECT value FROM json_each(?1)) AND ({columns} OR {said})"
-    matching = {id for (id,) in database.select(query, str(ids), plain, quoted)}
-    return [id for id in ids if id in matching]
-
-
-def _escaped(text: str) -> str:
-    return text.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+def _tasks_named(database: Database, name: str) -> list[str]:
+    tasks = [task for (task,) in database.select(f"SELECT DISTINCT task {LIVE}")]
+    glob = fold(name).replace("[", "[[]") if {"*", "?"} & {*name} else f"*{fold(name).replace('[', '[[]')}*"
+    return [name] if name in tasks else [task for task in tasks if fnmatchcase(fold(task), glob)]
 
 
 def summaries(database: Database, ids: list[int]) -> list[Json]:
     query = f"""
         SELECT id, task, split, step, sample, outcome, verdict, passed, seconds, trained,
-            CASE WHEN {_SCORED} THEN reward END AS reward,
+            CASE WHEN {SCORED} THEN reward END AS reward,
             (SELECT COUNT(*) FROM calls WHERE episode = episodes.id) AS calls,
-            (SELECT TOTAL(LENGTH(reply)) / 4 FROM calls WHERE episode = episodes.id) AS tokens
+            (SELECT TOTAL(LENGTH(reply)) / 4 FROM calls WHERE episode = episodes.id) AS tokens,
+            EXISTS (SELECT 1 FROM calls WHERE episode = episodes.id AND LENGTH(logprobs)) AS sampled
         FROM episodes WHERE id IN (SELECT value FROM json_each(?))"""
     rows = {row["id"]: dict(row) for row in database.select(query, str(ids))}
     return [rows[id] for id in ids if id in rows]
@@ -140,5 +152,5 @@ def summaries(database: Database, ids: list[int]) -> list[Json]:
 def group(database: Database, id: int) -> list[Json]:
     """Return the episodes of this one's group, from the best reward down."""
     same_group = "(split, step, group_index) = (SELECT split, step, group_index FROM episodes WHERE id = ?)"
-    rows = database.select(f"SELECT id {_LIVE} AND {same_group} ORDER BY reward DESC, id", id)
+    rows = database.select(f"SELECT id {LIVE} AND {same_group} ORDER BY reward DESC, id", id)
     return summaries(database, [id for (id,) in rows])

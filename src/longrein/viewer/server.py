@@ -11,14 +11,16 @@ from typing import Any
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
+from pydantic import BaseModel, ValidationError
 
-from longrein.core.errors import JobError
+from longrein.core.errors import JobError, describe_invalid
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
 from longrein.runs.tokenizer import find_tokenizer
 from longrein.system.serving import serving
 from longrein.viewer import queries
 from longrein.viewer.conversation import conversation
+from longrein.viewer.summary import summary_of
 from longrein.viewer.tokens import pieces
 
 _STATIC = Path(__file__).with_name("static")
@@ -32,26 +34,37 @@ _HEADERS = {
 View = Callable[[RunFolder, Database, Mapping[str, str]], Any]
 
 
+class _Named(BaseModel):
+    id: queries.Step
+
+
+def _id(query: Mapping[str, str]) -> int:
+    return _Named.model_validate(query).id
+
+
 def _episode(run: RunFolder, database: Database, query: Mapping[str, str]) -> queries.Json:
-    if not (summary := queries.summaries(database, [id := int(query.get("id", ""))])):
+    if not (summary := queries.summaries(database, [id := _id(query)])):
         raise ValueError(f"there is no episode {id}")
     episode, tokenizer = database.episode(id), find_tokenizer(run)
     branches, turns = conversation(episode.calls)
     calls = [
         {"prompt": len(call.prompt), "tokens": list(pieces(call.reply, tokenizer)), "versions": call.reply.versions}
+        | {"cut": call.cut}
         for call in episode.calls
     ]
-    texts = {"detail": episode.detail, "stderr": episode.stderr, "grade": episode.grade}
+    names = ("detail", "stderr", "grade", "unanswered", "refused", "advantage", "no_signal")
+    texts = {name: getattr(episode, name) for name in names}
     tools = episode.calls[0].tools if episode.calls else []
     return {"summary": summary[0], **texts, "branches": branches, "turns": turns, "calls": calls, "tools": tools}
 
 
 _VIEWS: dict[str, View] = {
-    "state": lambda run, database, query: queries.state(database),
+    "state": lambda run, database, query: queries.state(database) | {"running": run.is_in_use()},
+    "summary": lambda run, database, query: summary_of(run, database),
     "curves": lambda run, database, query: queries.curves(database),
     "grid": lambda run, database, query: queries.grid(database, queries.GridQuery.model_validate(query)),
     "episodes": lambda run, database, query: queries.episodes(database, queries.EpisodeQuery.model_validate(query)),
-    "group": lambda run, database, query: queries.group(database, int(query.get("id", ""))),
+    "group": lambda run, database, query: queries.group(database, _id(query)),
     "episode": _episode,
 }
 
@@ -81,8 +94,12 @@ async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncItera
     async def view(request: web.Request) -> web.Response:
         query = {key: value for key, value in request.query.items() if value}
         try:
-            run, show = runs[int(request.match_info["run"])], _VIEWS[request.match_info["view"]]
+            if (number := int(request.match_info["run"])) >= len(runs):
+                raise ValueError(f"there is no run {number}")
+            run, show = runs[number], _VIEWS[request.match_info["view"]]
             return web.json_response(body=await asyncio.to_thread(_answer, run, show, query))
+        except ValidationError as error:
+            return web.Response(status=400, text=describe_invalid(error))
         except (ValueError, LookupError, OverflowError, JobError) as error:
             return web.Response(status=400, text=str(error))
 

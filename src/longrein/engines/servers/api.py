@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -52,7 +53,12 @@ class Http:
         data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         method, headers = "POST" if data else "GET", {"Content-Type": "application/json"}
         try:
-            async with self.session.request(method, url, data=data, headers=headers, timeout=limit) as answer:
+            request = partial(self.session.request, method, url, data=data, headers=headers, timeout=limit)
+            try:
+                answer = await request()
+            except aiohttp.ClientOSError:  # Under thousands of new connections, a server resets some.
+                answer = await request()
+            async with answer:
                 status, text = answer.status, await answer.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerError(f"{route} got no answer: {str(error) or 'it timed out'}") from None

@@ -1,9 +1,10 @@
 // One episode as a conversation, and the best and worst of a group side by side.
 
-import { address, ask, count, h, reward, SPLITS, standing } from "./page.js";
+import { address, ask, count, counted, h, here, OUTCOMES, reward, SPLITS, standing, stepping } from "./page.js";
+import { KINDS, tree } from "./tree.js";
 
 const LONG = 1500;
-const KINDS = { subagent: "A subagent or side call", compaction: "History compacted or replaced", edit: "History rewritten" };
+const TESTS = { passed: ".passed", failed: ".failed", error: ".failed" };
 const pretty = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 const fold = (title, open, ...children) => h("details", { open }, h("summary", {}, title), children);
 
@@ -12,8 +13,10 @@ function text(content) {
   return [h("pre", {}, content.slice(0, LONG)), fold(`${count(content.length - LONG)} more characters`, false, h("pre", {}, content.slice(LONG)))];
 }
 
+const chance = (logprob) => `logprob ${logprob.toFixed(3)}, probability ${Math.exp(logprob).toPrecision(2)}`;
+
 function token([piece, logprob]) {
-  const element = h("span.token", { title: `logprob ${logprob.toFixed(3)}, probability ${Math.exp(logprob).toPrecision(2)}` }, piece);
+  const element = h("span.token", { title: chance(logprob) }, piece);
   element.style.background = `rgb(234 88 12 / ${Math.min(0.75, -logprob / 6)})`;
   return element;
 }
@@ -23,8 +26,25 @@ function toolCall({ function: { name, arguments: given } }) {
   return h("div.tool-call", {}, h("strong", {}, name), Object.entries(given).map(argument));
 }
 
-/** `call` is given for a reply that the model gave here. Its tokens are made only once they come into sight. */
-function message(said, call) {
+/** The tokens are made only once they come into sight. The arrow keys, or a tap, read one's logprob. */
+function tokens(pieces) {
+  const [sampled, readout] = [h("pre.sampled", { role: "application", ariaLabel: "The reply's tokens" }), h("p.readout", { role: "status" })];
+  const make = () => sampled.children.length || pieces.forEach((piece) => sampled.append(token(piece)));
+  const sight = new IntersectionObserver((seen) => seen.some((entry) => entry.isIntersecting) && (sight.disconnect(), make()), { rootMargin: "1000px" });
+  sight.observe(sampled);
+  const go = stepping(sampled, () => pieces.length, (place) => {
+    make();
+    sampled.querySelector(".current")?.classList.remove("current");
+    sampled.children[place].classList.add("current");
+    readout.textContent = `Token ${place + 1} of ${pieces.length}, ${JSON.stringify(pieces[place][0])}: ${chance(pieces[place][1])}. The arrow keys move.`;
+  });
+  sampled.onclick = ({ target }) => target !== sampled && go([...sampled.children].indexOf(target));
+  sampled.onblur = () => readout.replaceChildren();
+  return [sampled, readout];
+}
+
+/** `call` is given for a reply that the model gave here. */
+function message(said, call, key) {
   const versions = call && [...new Set(call.versions)].join(", ");
   const facts = call?.tokens.length > 0 && `${call.versions.length} tokens after a prompt of ${count(call.prompt)}, weights ${versions}`;
   const parsed = h(
@@ -34,23 +54,22 @@ function message(said, call) {
     said.content && text(said.content),
     (said.tool_calls ?? []).map(toolCall),
   );
-  const sampled = facts && h("pre.sampled");
-  if (sampled) {
-    const sight = new IntersectionObserver((seen) => {
-      if (!seen.some((entry) => entry.isIntersecting)) return;
-      sight.disconnect();
-      for (const each of call.tokens) sampled.append(token(each));
-    }, { rootMargin: "1000px" });
-    sight.observe(sampled);
-  }
+  const sampled = facts && tokens(call.tokens);
   const role = ["system", "user", "assistant", "tool"].includes(said.role) ? said.role : "user";
   const unparsed = said.unparsed_tool_call && h("span.tag.failed", {}, "tool call did not parse");
-  const title = h("h3", {}, said.role, h("span.quiet", {}, said.name, facts), unparsed);
-  return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, {}, title, sampled, parsed);
+  const cut = call?.cut && h("span.tag.stopped", {}, "cut at its token limit");
+  const title = h("h3", {}, said.role, h("span.quiet", {}, said.name, facts), unparsed, cut);
+  return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, { key, tabIndex: -1 }, title, sampled, parsed);
 }
 
-function conversation({ branches, turns, calls }) {
+function refusal({ route, code, cause, body }) {
+  const title = h("h3", {}, h("span.tag.failed", {}, "refused request"), h("span.quiet", {}, `${route}, ${code}`));
+  return h("div.message.refused", {}, title, text(cause), fold("The request", false, h("pre", {}, body)));
+}
+
+function conversation({ summary, branches, turns, calls, refused, unanswered }) {
   const [parts, begun] = [[], new Set()];
+  const refusals = (answered) => refused.filter((each) => each.after_calls === answered).map(refusal);
   turns.forEach((turn, n) => {
     if (turn.branch !== turns[n - 1]?.branch) {
       const { kind, kept } = branches[turn.branch];
@@ -60,9 +79,11 @@ function conversation({ branches, turns, calls }) {
       begun.add(turn.branch);
     }
     const last = turn.messages.length - 1;
-    parts.at(-1).append(...turn.messages.map((said, place) => message(said, place === last ? calls[turn.call] : null)));
+    const messages = turn.messages.map((said, place) => message(said, place === last ? calls[turn.call] : null, `${summary.id}.${turn.call}.${last - place}`));
+    parts.at(-1).append(...refusals(turn.call), ...messages);
   });
-  return parts;
+  const unseen = unanswered.length > 0 && h("div.unanswered", {}, h("p.quiet", {}, "What came back last. A limit left it without a reply."), unanswered.map((said) => message(said)));
+  return [parts, unseen, refusals(turns.length)];
 }
 
 function patch(diff) {
@@ -73,29 +94,49 @@ function patch(diff) {
 
 function grading({ grade, detail, stderr }) {
   const tests = Object.entries(grade?.tests ?? {});
-  const test = ([name, status]) => h("div", {}, h(`span.tag.${["failed", "error"].includes(status) ? "failed" : "passed"}`, {}, status), name);
+  const test = ([name, status]) => h("div", {}, h(`span.tag${TESTS[status] ?? ""}`, {}, status), name);
   return [
     detail && fold("How it ended", true, text(detail)),
     grade?.patch && fold("Patch", true, patch(grade.patch)),
     tests.length > 0 && fold(`Tests (${tests.length})`, tests.length <= 20, tests.map(test)),
-    grade?.log && fold("Test output", grade.log.length < LONG, h("pre", {}, grade.log)),
+    grade?.log && fold("Test output", grade.log.length < LONG || !grade.passed, h("pre", {}, grade.log)),
+    grade && !grade.log && !tests.length && h("p.quiet", {}, "The grader gave the reward, and no output."),
     stderr && fold("The agent's standard error", false, h("pre", {}, stderr)),
   ];
 }
 
-function article(data, label) {
-  const { summary, tools } = data;
-  const facts = [summary.outcome, summary.verdict, `${summary.calls} call${summary.calls === 1 ? "" : "s"}`, `${count(summary.tokens)} tokens`];
-  facts.push(`${summary.seconds.toFixed(1)} s`, summary.trained && "trained on");
-  return h(
+function signal({ summary, advantage, no_signal }, members) {
+  if (summary.split !== "train") return "It is held out, so it was not trained on.";
+  if (no_signal) return `It gave no signal: ${no_signal}.`;
+  if (advantage !== null) return `It was trained on, with the advantage ${advantage > 0 ? "+" : ""}${advantage.toFixed(2)}.`;
+  if (!summary.trained) return "It was not trained on.";
+  if (!summary.sampled) return "It is a demonstration for the warm start.";
+  const isUniform = new Set(members.filter((each) => each.trained).map((each) => each.reward)).size === 1;
+  return `This run stored no advantages. ${isUniform ? "All rewards of its group are equal, which by default gives no signal." : "It was trained on."}`;
+}
+
+function article(data, members, label) {
+  const { summary, tools, grade } = data;
+  const facts = [summary.verdict !== "graded" && summary.verdict, counted(summary.calls, "call"), counted(summary.tokens, "token"), `${summary.seconds.toFixed(1)} s`];
+  const parts = Object.entries(grade?.parts ?? {}).map(([name, value]) => h("span.tag.part", {}, `${name} ${reward(value)}`));
+  const open = (call) => {
+    const reply = element.querySelector(`[data-key="${summary.id}.${call}.0"]`);
+    reply?.closest("details")?.setAttribute("open", "");
+    reply?.focus({ preventScroll: true });
+    reply?.scrollIntoView({ block: "center" });
+  };
+  const element = h(
     "article",
     {},
-    h("p", {}, label && h("strong", {}, `${label} `), h(`span.tag.${standing(summary)}`, {}, `reward ${reward(summary.reward)}`),
+    h("p", {}, label && h("strong", {}, `${label} `), h(`span.tag.${standing(summary)}`, {}, `reward ${reward(summary.reward)}`), parts,
       h("span.quiet", {}, facts.filter(Boolean).join(", "))),
+    h("p.story", {}, `${OUTCOMES[summary.outcome] ?? summary.outcome} ${signal(data, members)}`),
+    data.turns.length > 1 && tree(data, open),
     tools.length > 0 && fold(`Tools: ${tools.map((tool) => tool.function.name).join(", ")}`, false, h("pre", {}, pretty(tools))),
     conversation(data),
-    h("div.grading", {}, grading(data)),
+    h("div.grading", { key: `${summary.id}.grade` }, grading(data)),
   );
+  return element;
 }
 
 function heading(element, members, shown, link) {
@@ -112,17 +153,19 @@ function heading(element, members, shown, link) {
   ];
 }
 
-export async function episode(element, { run, id }) {
+export async function episode(element) {
+  const { run, id = "" } = here().query;
   const [data, members] = await Promise.all([ask(run, "episode", { id }), ask(run, "group", { id })]);
   const link = members.length > 1 && h("a", { href: address("group", { id }) }, "Best and worst");
-  element.append(...heading(element, members, [data], link), article(data));
+  element.append(...heading(element, members, [data], link), article(data, members));
 }
 
-export async function group(element, { run, id }) {
+export async function group(element) {
+  const { run, id = "" } = here().query;
   const members = await ask(run, "group", { id });
   const scored = members.filter((member) => member.reward !== null);
   const ends = [0, -1].map((place) => (scored.length ? scored : members).at(place));
   const [best, worst] = await Promise.all(ends.map((member) => ask(run, "episode", { id: member?.id ?? id })));
   const same = best.summary.reward === worst.summary.reward && h("span.quiet", {}, "All have the same reward.");
-  element.append(...heading(element, members, [best, worst], same), h("div.pair", {}, article(best, "Best"), article(worst, "Worst")));
+  element.append(...heading(element, members, [best, worst], same), h("div.pair", {}, article(best, members, "Best"), article(worst, members, "Worst")));
 }
