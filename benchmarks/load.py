@@ -22,7 +22,7 @@ from longrein.core.world import Environment, Grade, Task, World
 from longrein.runs.export import export
 from tests.runners.test_ray import HEAD, OTHER, node
 
-EPISODES, TURNS, WORDS = 2048, 8, 1000
+EPISODES, TURNS, WORDS = 2048, 4, 1000
 
 
 class Talk(World):
@@ -82,7 +82,7 @@ def main():
         (job := Path(folder, "job.yaml")).write_text(f"""
             model: {model().folder}
             out: run
-            env: {{kind: "benchmarks.load:Talks", folder: .}}
+            env: {{kind: "benchmarks.load:Talks", folder: {folder}}}
             engine: {{kind: vllm, urls: "{url}"}}
             gateway: {{host: {HEAD}}}
             rollout: {{runner: {{kind: ray}}, concurrency: {EPISODES}, retries: 0, max_reply_tokens: {gateway.REPLY}}}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.gpu import cluster
 from benchmarks.gpu.memory import Case, measure
 from benchmarks.gpu.meta import meta_gpu
 from benchmarks.gpu.shapes import describe
@@ -63,3 +64,16 @@ def test_at_real_shapes_a_step_fits_and_its_peak_is_within_15_percent_of_the_est
     assert (plan.checkpointing, plan.offload) == means
     assert 0.7 * memory < peak < 0.9 * memory
     assert estimate == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.integration
+def test_two_ranks_hold_a_long_path_in_at_most_six_tenths_of_the_memory(tmp_path):
+    def working_memory(name, ranks):
+        settings = {"devices": 2, "context_parallel": ranks, "token_budget": 8192, "reshard_after_forward": True}
+        shape = {"num_hidden_layers": 4, "vocab_size": 512, "hidden_size": 256, "intermediate_size": 512}
+        peak, terms, _ = cluster.measure(name, settings, tmp_path, path=32768, **shape)
+        assert peak < 1.1 * sum(terms.values())
+        return peak - terms["state"]
+
+    for name in ("Qwen3-8B", "Qwen3.5-9B"):
+        assert working_memory(name, 2) < 0.6 * working_memory(name, 1)
