@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := 2
 
-.PHONY: demo test integration harnesses engines cluster product containers lint docs soak bench gpu wheels sandbox test-tools
+.PHONY: demo test integration harnesses engines cluster product containers lint docs soak bench learning gpu wheels sandbox test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
@@ -45,6 +45,11 @@ soak: .venv/installed-dev test-tools
 bench: .venv/installed-dev sandbox
 	for peer in vllm trl rllm; do benchmarks/install-peer $$peer >/dev/null || exit; done
 	.ci/offline $(BIN)/python -m benchmarks $(if $(JSON),--json "$(JSON)") $(ARGS)
+
+learning: .venv/installed-dev sandbox
+	benchmarks/install-peer gym >/dev/null
+	$(BIN)/longrein prepare env.limit=1 >/dev/null
+	.ci/offline $(BIN)/python -m benchmarks.learning $(if $(JSON),--json "$(JSON)") $(ARGS)
 
 gpu:
 	PYTHON=$(PYTHON) benchmarks/gpu/run $(if $(JSON),--json "$(JSON)") $(ARGS)

@@ -81,7 +81,7 @@ CONFIG = {
     "validation": {"every": 8, "group_size": 1, "temperature": 0},
 }
 WARM_START = ["learner.warm_start={only: ['*-create', '*-folder', '*-delete', '*-copy'], steps: 6, lr: 5.0e-5}"]
-WARM_START += ["learner.steps=6"]
+WARM_START += ["learner.steps=6", "validation.limit=1"]
 
 
 def write_tasks(folder):

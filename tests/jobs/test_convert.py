@@ -129,6 +129,7 @@ def test_other_settings_and_unknown_keys(tmp_path):
     (tmp_path / "theirs.yaml").write_bytes(SMALL.replace("\n", "\r\n").encode("utf-8-sig"))
     values, done = converted(tmp_path, "theirs.yaml")
     assert_has(values, {"learner.steps": 7, "learner.lr": 1e-5, "learner.devices": 4, "learner.runner": "ray"})
+    assert_has(values, {"learner.context_parallel": 2})
     assert_has(values, {"learner.lora.rank": 32, "learner.baseline": "group", "learner.normalise": "batch"})
     assert_has(values, {"agent.max_calls": 25, "checkpoint.every": 5, "tracking.wandb.mode": "offline"})
     assert all(text in done.stdout for text in ("${oc.env:HOME}/m", "actor.optimizer.eps", "#     novel?key: x"))
