@@ -143,7 +143,7 @@ class Container:
     async def isolate(self, folders: Sequence[str]) -> AsyncIterator["Container"]:
         """Private mounts would take a privileged container. So what the agent left is paused, unless it is a server."""
         self._paused = []
-        for user in sorted(self._users):
+        for user in sorted(self._users) if self._services else ():
             script = ["/bin/sh", "-c", PAUSE, "pause", self._services]
             self._paused += (await self.run(script, user=user, timeout=REQUEST_TIMEOUT)).stdout.split()
         await self.clear(folders, make=folders)

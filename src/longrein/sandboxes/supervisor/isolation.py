@@ -4,6 +4,7 @@ The tests share the sandbox's processes, files and loopback, so the agent's serv
 namespace of their own, with their folders in memory, and a capability that closes their entries in /proc to the others.
 """
 
+import errno
 import os
 import signal
 import time
@@ -22,16 +23,13 @@ class IsolatingSupervisor(Supervisor):
         self._workdir, self._before_exec = isolation["workdir"], linux.keep_tests_only
         linux.join(self._namespaces)
         self._joined = True
-        paths = map(PurePosixPath, isolation["folders"])
-        above = {str(part) for path in paths for part in (path, *path.parents[:-1])}
-        for folder in sorted(above) if isolation["pin"] else ():
-            if os.path.islink(folder) or not os.path.isdir(folder):
-                files.clear([folder], [folder])
-            linux.pin(folder)  # Removing it in the agent's namespace would unmount it in ours.
         try:
+            if isolation["pin"]:
+                _pin(isolation["folders"])
             return self._isolate(isolation)
         except OSError as error:
-            self._refusal = f"the tests cannot be isolated here ({error}); env.hardened=false does without"
+            if error.errno in (errno.EINVAL, errno.EPERM, errno.EACCES, errno.ENOSYS):  # The agent causes others.
+                self._refusal = f"the tests cannot be isolated here ({error}); env.hardened=false does without"
             raise
 
     def _isolate(self, isolation: wire.Isolation) -> dict[str, object]:
@@ -64,3 +62,12 @@ class IsolatingSupervisor(Supervisor):
         for program in self._running.values():
             program.stop(self._host_proc)
         return self._refusal if self._joined else "the tests' supervisor could not enter the sandbox"
+
+
+def _pin(folders: list[str]) -> None:
+    """Removing or renaming one of these in the agent's namespace would take it from the tests too."""
+    paths = map(PurePosixPath, folders)
+    for folder in sorted({str(part) for path in paths for part in (path, *path.parents[:-1])}):
+        if os.path.islink(folder) or not os.path.isdir(folder):
+            files.clear([folder], [folder])
+        linux.pin(folder)

@@ -51,6 +51,7 @@ def mount(source: str, path: str, flags: int, options: str = "") -> None:
 
 def pin(folder: str) -> None:
     """Make a folder a mount point, which nobody can rename or remove."""
+    mount("none", "/", _MS_PRIVATE)  # Apptainer makes it unbindable.
     mount(folder, folder, MS_BIND | _MS_REC)
 
 

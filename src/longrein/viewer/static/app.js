@@ -27,6 +27,7 @@ async function show() {
     runs ??= await get("api/runs");
     picker.replaceChildren(...runs.map((text, value) => h("option", { value }, text)));
     [picker.value, picker.hidden, name.textContent] = [query.run, runs.length < 2, runs[query.run] ?? ""];
+    name.hidden = !picker.hidden && name.textContent.length < 24; // The list has room for a short name.
     if (!picker.value) throw new Error(`There is no run "${query.run}". Choose a page above.`);
     if (!VIEWS.has(view)) throw new Error(`There is no page "${view}". Choose one above.`);
     const own = await VIEWS.get(view)(element, runs, attempt);
