@@ -35,6 +35,7 @@ rollout:
 
 learner:
   devices: 8 # On a Ray cluster, since the engine takes four more: see docs/scaling.md.
+  context_parallel: 2
   runner: ray
   epochs: 200
   lr: 1.7e-5

@@ -26,7 +26,9 @@ PASSED, VOID = Result("done", Grade(1.0, True)), Result("void", None, "the sandb
 class Sessions:
     @contextmanager
     def open(self, rules):
-        yield SimpleNamespace(rules=rules, calls=[], refused=[], endpoint=Endpoint("", "", native_tools=True))
+        yield SimpleNamespace(
+            rules=rules, unanswered=(), calls=[], refused=[], endpoint=Endpoint("", "", native_tools=True)
+        )
 
 
 def scheduler(runner, **settings):
@@ -111,6 +113,7 @@ def test_scores_keep_voids_apart():
         "usage": {},
         "unparsed_tool_calls": 0,
         "refused_requests": 0,
+        "tampered": 0,
     }
 
 

@@ -45,7 +45,9 @@ class Rig:
 
     @contextmanager
     def open(self, rules):
-        yield SimpleNamespace(rules=rules, refused=[], calls=[], endpoint=Endpoint("", "", native_tools=True))
+        yield SimpleNamespace(
+            rules=rules, unanswered=(), refused=[], calls=[], endpoint=Endpoint("", "", native_tools=True)
+        )
 
     async def play(self, task, split, session):
         assert split == "train" or not self.asleep

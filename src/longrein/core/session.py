@@ -20,7 +20,7 @@ class GatewaySession(Protocol):
     """Where another machine can call its methods. The agent never learns it."""
     calls: list[Call]
     """The calls that were answered. Only the gateway's own machine has them."""
-    unanswered: Sequence[Message] = ()
+    unanswered: Sequence[Message]
     """The new messages of a last request that a limit left without a reply."""
     refused: list[RefusedRequest]
     """The requests that were refused. Only the gateway's own machine has them."""

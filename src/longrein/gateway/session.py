@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -41,6 +42,7 @@ class RecordingSession:
         self._clock: Clock | None = None
         self._refusals, self._hang_ups, self._paused = 0, 0, False
         self._in_flight: dict[int, asyncio.Task[Response]] = {}  # by the call's number
+        self.unanswered: Sequence[Message] = ()
         self._prompts = Prefixes()
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None

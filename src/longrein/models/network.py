@@ -106,7 +106,7 @@ class Network:
         """What `save` would write of these, with each tied weight under all its names. They stay on the device."""
         cast = {name: t.to(self.device, t.dtype if name in self.buffers else dtype) for name, t in weights.items()}
         cast |= {name: cast[first] for name, first in self.tied.items() if first in cast}
-        return revert_weight_conversion(self.module, cast)
+        return dict(revert_weight_conversion(self.module, cast))
 
     def _separate_head(self) -> nn.Module | None:
         """The model's own forward, around a body that does nothing. Failing that, logits serve as hidden states."""

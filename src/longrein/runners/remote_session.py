@@ -1,5 +1,6 @@
 """A client for a gateway session on another machine. The gateway keeps the record, the limits and the clock."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import aiohttp
 
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Rules
-from longrein.core.episode import Call, Outcome, RefusedRequest
+from longrein.core.episode import Call, Message, Outcome, RefusedRequest
 from longrein.core.errors import Fault
 from longrein.core.session import Refused
 
@@ -20,6 +21,7 @@ class RemoteSession:
     control_url: str | None
     calls: list[Call] = field(default_factory=list)
     refused: list[RefusedRequest] = field(default_factory=list)
+    unanswered: Sequence[Message] = ()
     was_called: bool = False
     refusal: Refused | None = None
     cut: bool = False

@@ -22,6 +22,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "reward_parts": grade.parts if grade else {},
                 "advantage": episode.advantage,
                 "no_signal": episode.no_signal,
+                "cut_replies": [number for number, call in enumerate(episode.calls) if call.cut],
                 "unanswered": episode.unanswered,
                 "detail": episode.detail,
                 "stderr": episode.stderr,
@@ -32,7 +33,7 @@ def export(run: Path, messages: bool = False) -> Iterator[dict[str, Any]]:
                 "unparsed_tool_calls": episode.unparsed_tool_calls,
                 "refused_requests": list(map(asdict, episode.refused)),
                 "calls": [
-                    {**_content(call, messages), **_sampling(call), "cut": call.cut, "trained": episode.trained}
+                    {**_content(call, messages), **_sampling(call), "trained": episode.trained}
                     for call in episode.calls
                 ],
             }

@@ -127,7 +127,8 @@ def _in_thread(work: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            result.set_result(work())
+            work()
+            result.set_result(None)
         except Exception as error:
             result.set_exception(error)
 

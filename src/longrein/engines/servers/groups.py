@@ -8,8 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+dist: Any = torch.distributed
 
 _NEVER = timedelta(hours=1)
 """Longer than we wait. At its own time limit, torch's watchdog for NCCL would end the process."""
