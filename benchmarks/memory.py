@@ -37,7 +37,7 @@ CASES = [
     ("qwen3", 2048, {"devices": 2, "lora": {"rank": 16}}),
     ("qwen3_moe", 2048, {"devices": 2}),
     *(
-        (name, 8192, {"devices": 2, "context_parallel": ranks, "token_budget": 4096})
+        (name, 4096, {"devices": 2, "context_parallel": ranks, "token_budget": 2048})
         for name in ("qwen3", "qwen3_5_text")
         for ranks in (1, 2)
     ),
