@@ -113,7 +113,8 @@ class Contract:
         async with self.opened(settings, model, lora) as engine:
             engine.replicas[0].colocated = True
             long = asyncio.create_task(engine.generate(PROMPT, Sampling(self.long)))
-            await engine.generate(PROMPT, Sampling(3))
+            for _ in range(2):  # The first may overtake it on its way to the server.
+                await engine.generate(PROMPT, Sampling(3))
             await engine.sleep()
             late = asyncio.create_task(engine.generate(PROMPT, Sampling(3)))
             assert not (await asyncio.wait([long, late], timeout=0.3))[0]

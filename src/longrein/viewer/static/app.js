@@ -18,7 +18,7 @@ let runs, update, known, pause;
 async function show() {
   const { view, query } = here();
   const element = h("div", { id: VIEWS.has(view) ? view : "" });
-  main.querySelectorAll(".js-plotly-plot").forEach((plot) => (Plotly.Fx.unhover(plot), Plotly.purge(plot)));
+  main.querySelectorAll(".js-plotly-plot").forEach((plot) => (plot.layout && Plotly.Fx.unhover(plot), Plotly.purge(plot)));
   main.replaceChildren(element);
   [main.ariaBusy, update] = [true, null];
   trouble.replaceChildren();

@@ -59,7 +59,7 @@ function readable(plot, readout) {
     Plotly.Fx.hover(plot, [{ curveNumber: plot.found.indexOf(trace), pointNumber: point }]);
   };
   stepping(plot, () => plot.found?.reduce((sum, trace) => sum + trace.x.length, 0), show, (place) => open(points()[place].trace, points()[place].point));
-  plot.onblur = () => (readout.replaceChildren(), plot.found && Plotly.Fx.unhover(plot));
+  plot.onblur = () => (readout.replaceChildren(), plot.layout && Plotly.Fx.unhover(plot));
 }
 
 async function draw(plot, chart, found, key) {
