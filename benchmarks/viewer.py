@@ -11,7 +11,14 @@ from pathlib import Path
 from tests.viewer.browser import browsing
 from tests.viewer.sample import write_large_run
 
-PAGES = ["curves", "tasks?split=train", "episodes", "episodes?passed=false&order=best", "episodes?text=nowhere"]
+PAGES = [
+    "summary",
+    "curves",
+    "tasks?split=train",
+    "episodes",
+    "episodes?passed=false&order=best",
+    "episodes?text=nowhere",
+]
 PAGES += ["episode?id=50000", "group?id=50000"]
 
 
