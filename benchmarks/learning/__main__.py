@@ -3,13 +3,18 @@
 import argparse
 import json
 import subprocess
-from itertools import product
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product, repeat
 from pathlib import Path
+
+import psutil
 
 from benchmarks.learning import gym, notes, run
 from benchmarks.learning.curves import SEEDS, interval, relative_cost
+from longrein.system.cpu import usable_cores
 
 LOSSES, LOSS_STEPS = ("ppo", "dppo", "gspo", "cispo"), 16
+_RUN_BYTES = 7 * 10**9
 
 
 def against_trl(folder):
@@ -32,7 +37,7 @@ def against_trl(folder):
 
 
 def multi_turn(folder):
-    """The runs of a seed start from one warm start. They are compared by episodes, so each needs only one thread."""
+    """The runs of a seed start from one warm start. They are compared by episodes, so each takes one core."""
     notes.write_tasks(folder)
     (job := folder / "job.yaml").write_text(json.dumps(notes.CONFIG))
     short = [f"learner.steps={LOSS_STEPS}", f"validation.every={LOSS_STEPS}"]
@@ -40,15 +45,16 @@ def multi_turn(folder):
     for loss, staleness in product(LOSSES, (0, 2)):
         choices[f"{loss}-{staleness}"] = [f"algorithm.loss.kind={loss}", f"rollout.max_staleness={staleness}", *short]
     del choices["ppo-0"]  # It is the start of `shuffle`.
-    curves = {name: [] for name in choices}
-    for seed in SEEDS:
+
+    def curve(name, seed):
         warm = folder / f"warm-{seed}"
-        run.curve(
-            warm.with_suffix(".json"), "longrein", job, f"seed={seed}", f"out={warm}", *notes.WARM_START, threads=1
-        )
-        for name, overrides in choices.items():
-            arguments = [job, f"seed={seed}", f"model={warm}", *overrides]
-            curves[name].append(run.curve(folder / f"{name}-{seed}.json", "longrein", *arguments, threads=1))
+        overrides = [f"out={warm}", *notes.WARM_START] if name == "warm" else [f"model={warm}", *choices[name]]
+        return run.curve(folder / f"{name}-{seed}.json", "longrein", job, f"seed={seed}", *overrides, threads=1)
+
+    with ThreadPoolExecutor(min(usable_cores(), psutil.virtual_memory().available // _RUN_BYTES) or 1) as pool:
+        list(pool.map(curve, repeat("warm"), SEEDS))
+        started = {name: pool.map(curve, repeat(name), SEEDS) for name in choices}
+        curves = {name: list(own) for name, own in started.items()}
     episodes = {point["episodes"] for point in curves["ppo-2"][0]}
     curves["ppo-0"] = [[point for point in curve if point["episodes"] in episodes] for curve in curves["shuffle"]]
     cost, *bounds = relative_cost(curves["difficulty"], curves["shuffle"], "episodes")

@@ -6,6 +6,7 @@ replies, and the time for it is left out, as is the time to load the model.
 
 import json
 import random
+import re
 import sys
 import time
 from functools import cache
@@ -17,7 +18,7 @@ TASKS = {
     "needle_haystack": {"min_num_statements": 2, "max_num_statements": 3},
 }
 MODEL, SYSTEM = "HuggingFaceTB/SmolLM2-135M-Instruct", "Reply with the answer only."
-STEPS, EVERY, PROMPTS, GROUP, TOKENS, TEMPERATURE, LR = 16, 4, 8, 8, 16, 0.7, 2e-5
+STEPS, EVERY, PROMPTS, GROUP, TOKENS, TEMPERATURE, LR = 12, 4, 4, 8, 12, 1.0, 5e-5
 CONFIG = {
     "model": MODEL,
     "env": {"kind": "dataset", "train": "train.jsonl", "val": "val.jsonl"}
@@ -31,9 +32,15 @@ _HELD_OUT, _TRAINED = 40, 48
 
 
 def score(completions, task, entry, **_):
-    """reasoning-gym's own verifiers."""
-    texts = (completion[-1]["content"].strip() for completion in completions)
-    return [_verifier(name)(text, json.loads(own)) for text, name, own in zip(texts, task, entry, strict=True)]
+    """reasoning-gym's own verifiers, on the answer in each reply."""
+    rows = zip((completion[-1]["content"] for completion in completions), task, entry, strict=True)
+    return [_verifier(name)(_answer(text, name), json.loads(own)) for text, name, own in rows]
+
+
+def _answer(text, task):
+    """A name is the reply's first word, and a result is its last number."""
+    pattern = r"^\s*([\w'-]+)" if task == "needle_haystack" else r"-?\d+"
+    return (re.findall(pattern, text) or [None])[-1]
 
 
 @cache

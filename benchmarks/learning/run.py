@@ -18,7 +18,7 @@ from longrein.system.running import run_job
 def curve(result, trainer, *arguments, python=sys.executable, threads=None):
     """A run's held-out `reward` by its `episodes` and `seconds`. It trains only if the file `result` is missing."""
     if not result.exists():
-        print(f"Training {result.stem}.", flush=True)
+        print(f"Training {result.stem}.\n", end="", flush=True)  # one write, since runs start in several threads
         env = {**os.environ, "PYTHONPATH": str(Path(longrein.__file__).parents[1]), "HF_HUB_OFFLINE": "1"}
         env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
         with (log := result.with_suffix(".log")).open("w") as output:

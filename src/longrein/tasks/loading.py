@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
@@ -10,12 +9,13 @@ from typing import Any
 from longrein.core.errors import Fault, InputError, JobError
 from longrein.core.world import Broken, Environment, Split, Task, TaskT
 from longrein.envs.selection import filters_of, first_few, load_selected
+from longrein.system.cpu import usable_cores
 from longrein.system.progress import Progress
 from longrein.tasks.findings import keep_sound
 
 log = logging.getLogger(__name__)
 
-_BUILDS_AT_ONCE = min(os.cpu_count() or 1, 16)
+_BUILDS_AT_ONCE = min(usable_cores(), 16)
 _NAMED = 3
 """The number of broken tasks that an error message names."""
 
