@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from longrein.core.errors import InputError, JobError
+from longrein.system.tuning import set_torch_defaults
 
 __all__ = ["InputError", "JobError", "check", "evaluate", "train"]
+
+set_torch_defaults()
 
 
 def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:

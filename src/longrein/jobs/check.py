@@ -1,7 +1,6 @@
 """The `check` job finds the tasks whose reference solution fails, and those that pass when nothing is done."""
 
 import hashlib
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from longrein.core.sandbox import Runtime
 from longrein.core.world import Broken, Split, Task
 from longrein.envs.selection import load_selected
 from longrein.runners.runtime import open_runtime
+from longrein.system.cpu import usable_cores
 from longrein.system.progress import Progress
 from longrein.tasks.findings import Finding, read_report, update_report
 from longrein.tasks.hashing import Hasher
@@ -22,7 +22,7 @@ from longrein.tasks.mix import full_id
 from longrein.tasks.trials import Trial, judge, try_actions, try_idle, try_reference, with_cheats
 
 # More trials than cores would push tests past their time limits, and a sound task would be called flaky.
-_TASKS_AT_ONCE = max(os.cpu_count() or 1, 2)
+_TASKS_AT_ONCE = max(usable_cores(), 2)
 _AGENT_SECONDS, _CHEAT_SECONDS = 1800, 120
 
 

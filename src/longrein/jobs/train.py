@@ -132,10 +132,13 @@ async def _set_up_and_run(
         log.info("Training %s on %d tasks, with %d held out.", config.model, len(train_tasks), len(val_tasks))
         # These import torch and transformers, which takes seconds, so they wait until the tasks are known to run.
         from longrein.gateway.responder import DemonstrationResponder
+        from longrein.models.threads import process_threads
         from longrein.training.demonstrations import Demonstrations
         from longrein.training.learners import colocation, open_learner
         from longrein.training.teacher import check_embedded, open_servers, teacher_folder
 
+        if config.rollout.is_reproducible:
+            stack.enter_context(process_threads().fixed())
         policy = await enter(open_policy(config, folder, lora.rank if lora else None, colocation(config, folder)))
         gateway = await enter(Gateway(policy.responder).listening(config.gateway))
         check_context(config, [*train_tasks, *val_tasks], policy.responder)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from longrein.models import products
 from longrein.models.attention import Paths, Scoring
 from longrein.models.blocks import Block
+from longrein.models.threads import fit_threads
 
 _FUSED = [
     torch.ops.aten._scaled_dot_product_flash_attention.default,
@@ -103,6 +104,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(state: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        fit_threads(gradient.device)
         return None, *state.attention.backward(*state.saved_tensors, gradient)
 
 

@@ -18,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from longrein.models import products
 from longrein.models.blocks import Block, Span, blocks
 from longrein.models.device import upload
+from longrein.models.threads import fit_threads
 
 IMPLEMENTATION = "longrein"
 
@@ -147,6 +148,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    fit_threads(queries.device)
     scoring = Scoring(scaling or queries.shape[-1] ** -0.5, attention_mask, softcap, s_aux)
     return attend(module.layer_idx, queries[0], keys[0], values[0], scoring)[None], None
 

@@ -23,6 +23,7 @@ from longrein.models.attention import IMPLEMENTATION, Attend, Paths
 from longrein.models.blocks import Span
 from longrein.models.output_layer import OutputLayer
 from longrein.models.recurrent import Mix, Mixer, Segment, State, scan
+from longrein.models.threads import fit_threads
 
 
 class Network:
@@ -61,6 +62,7 @@ class Network:
 
     def forward_sequence(self, tokens: Tensor) -> Tensor:
         """Hidden states [n, hidden] of one sequence, with the model's own attention."""
+        fit_threads(tokens.device)
         hidden: Tensor = (self.module.get_decoder() if self._head else self.module)(tokens[None], use_cache=False)[0][0]
         return hidden
 

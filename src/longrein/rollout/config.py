@@ -78,6 +78,11 @@ class RolloutConfig(Settings):
     runner: Annotated[RunnerConfig, BeforeValidator(lambda value: {} if value is None else value)] = RunnerConfig()
     """The runner decides where episodes are played. All its keys except `kind` and `grace` are for AgentCore."""
 
+    @property
+    def is_reproducible(self) -> bool:
+        """Whether episodes are played one at a time, so that no timing need change a result."""
+        return self.concurrency == 1 and not self.max_staleness
+
 
 class ValidationConfig(Settings):
     every: PositiveInt = 10

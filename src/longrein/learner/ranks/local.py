@@ -11,13 +11,14 @@ from multiprocessing import Pipe
 from typing import Any
 
 from longrein.learner.ranks import RankGroup, RankLost
+from longrein.system.cpu import usable_cores
 
 
 @contextmanager
 def local_ranks(device_ids: Sequence[int]) -> Iterator[RankGroup]:
     """The ranks meet through a file, and talk on loopback."""
     variables = {
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // len(device_ids))),
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // len(device_ids))),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "NCCL_SOCKET_IFNAME": "lo",
     }
