@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import staleness as staleness_benchmark
 from longrein.algorithms.config import Algorithm
 from longrein.config.schema import load_config
 from longrein.core.agent import Endpoint
@@ -20,6 +21,7 @@ from longrein.core.world import Grade
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Scheduler
 from longrein.runs.folder import RunFolder
+from longrein.system.cpu import CpuTimes
 from longrein.system.progress import Progress
 from longrein.training.batches import Batches
 from longrein.training.history import History
@@ -148,3 +150,29 @@ async def test_tokens_of_an_engine_that_lags_are_not_trained(tmp_path, caplog):
         RunFolder(tmp_path), "learner.steps=6", "rollout.max_staleness=1"
     )
     assert (rig.ages, "older than rollout.max_staleness" in caplog.text) == ([], True)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+async def test_the_finished_groups_are_learned_while_an_episode_hangs_on_idle_cores(tmp_path, monkeypatch, staleness):
+    monkeypatch.setattr(CpuTimes, "cores_since", lambda *_: (0, 2))
+    rewards, played, early, whole = itertools.count(), itertools.count(), [], []
+    rig = Rig(random.Random(0), 0, reward=lambda task: next(rewards) ** 0.5)
+    play, rig.can_accumulate, rig.accumulate = rig.play, True, early.append
+    rig.step = lambda batch, step=rig.step: whole.append(batch) or step(batch)
+
+    async def hanging_first(task, split, session):
+        if split == "train" and next(played) == 0:
+            while not early or len({example.episode for example in early[-1]}) < 4:
+                await asyncio.sleep(0.01)
+        return await play(task, split, session)
+
+    rig.play = hanging_first
+    rollout = f"rollout={{max_staleness: {staleness}, tasks_per_step: 3, group_size: 2}}"
+    await rig.train(RunFolder(tmp_path), "learner.steps=2", rollout)
+    wanted = {(example.call, example.advantage) for example in whole[0] if example.episode >= 2}
+    assert wanted in [{(example.call, example.advantage) for example in batch} for batch in early]
+
+
+def test_staleness_raises_the_throughput_of_simulated_episodes(monkeypatch):
+    monkeypatch.setattr(staleness_benchmark, "STEPS", 12)
+    assert staleness_benchmark.measure(1) > 1.5

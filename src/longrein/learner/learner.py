@@ -20,8 +20,9 @@ from longrein.algorithms.examples import Example
 from longrein.algorithms.losses import Ppo, Sft, kl_divergence
 from longrein.core.engine import Model, Weights
 from longrein.core.errors import JobError
-from longrein.core.loss import Loss
+from longrein.core.loss import Loss, teacher_of
 from longrein.core.tokens import Logprobs
+from longrein.learner.accumulation import Accumulated
 from longrein.learner.config import LearnerConfig
 from longrein.learner.minibatches import minibatches
 from longrein.learner.objective import MinibatchLoss, Objective
@@ -64,6 +65,7 @@ class Learner:
         self.planner = Planner(config, model, device, self._dtype)
         self._adapter: Adapter | None = None
         self._reference: Network | None = None
+        self._accumulated: Accumulated | None = None
         with self.planner.holding_state():
             # What is trained is fp32, since bf16 would round a small update away.
             self.network = self._load(model, device, self._dtype if config.lora else torch.float32)
@@ -87,11 +89,21 @@ class Learner:
         """An update for each minibatch. An empty batch changes nothing but the version."""
         with self._stepping:
             metrics = self._learn(batch) if batch else {}
-            self._version += 1
+            self._version, self._accumulated = self._version + 1, None
         if self._version == self._config.warm_steps:
             self._optimizer.state.clear()  # the moments of another loss would set the size of RL's first steps
         release_memory(self.network.device)
         return metrics
+
+    @property
+    def can_accumulate(self) -> bool:
+        """A step must be a single pass, and on a CPU, since a GPU's memory is the engine's until the rollout ends."""
+        is_one_pass = self._loss.per_token and "ref_logprobs" not in self._loss.needs and not teacher_of(self._loss)
+        return is_one_pass and self._config.minibatches == 1 and self.network.device.type == "cpu"
+
+    def accumulate(self, batch: Sequence[Example]) -> None:
+        with self._stepping:
+            self._accumulated = Accumulated(self._loss, batch, self._set_gradient(batch))
 
     def logprobs(self, batch: Sequence[Example]) -> Logprobs:
         """Of each sampled token."""
@@ -156,13 +168,25 @@ class Learner:
 
         return self.planner.retrying(attempt, batch)
 
-    def _backward(self, batch: Sequence[Example]) -> tuple[Logprobs, dict[str, float]]:
-        """Returns the logprobs, and the loss's metrics. Those are computed on the CPU, to wait for a GPU only once."""
-        loss, entropy = MinibatchLoss(self._loss, batch, self.network.device), "entropy" in self._loss.needs
+    def _set_gradient(self, batch: Sequence[Example]) -> Scores:
+        device, entropy = self.network.device, "entropy" in self._loss.needs
+        known, self._accumulated = self._accumulated, None
+        if known and (found := known.within(batch)):
+            places, factor = found
+            torch._foreach_mul_([w.grad for w in self._parameters.values() if w.grad is not None], factor)
+            if not (rest := [batch[number] for number in np.setdiff1d(np.arange(len(batch)), places)]):
+                return known.joined(batch, places, None)
+            plan, in_chunks = self.planner.plan_for(rest), MinibatchLoss(self._loss, rest, device).in_chunks
+            return known.joined(batch, places, run_pass(self.network, self._dtype, rest, plan, in_chunks, entropy))
+        loss = MinibatchLoss(self._loss, batch, device)
         objective: Objective = loss.in_chunks
         if not self._loss.per_token:
             objective = loss.linearised(self._pass(self.network, batch, entropy=entropy))
-        scores = self._pass(self.network, batch, objective, entropy)
+        return self._pass(self.network, batch, objective, entropy)
+
+    def _backward(self, batch: Sequence[Example]) -> tuple[Logprobs, dict[str, float]]:
+        """Returns the logprobs, and the loss's metrics. Those are computed on the CPU, to wait for a GPU only once."""
+        scores = self._set_gradient(batch)
         return scores[0], MinibatchLoss(self._loss, batch, torch.device("cpu")).metrics(scores)
 
     def _learn(self, batch: Sequence[Example]) -> dict[str, float]:

@@ -45,8 +45,12 @@ class MinibatchLoss:
         return self._call(index, scores)[0]
 
     def linearised(self, scores: Scores) -> Objective:
-        gradient = self._gradient([self._all], scores)
+        gradient = self.gradient(scores)
         return lambda index, own: (gradient[:, index] * own).sum()
+
+    def gradient(self, scores: Scores) -> Tensor:
+        """Of the whole minibatch's loss, at these scores."""
+        return self._gradient([self._all], scores)
 
     def metrics(self, scores: Scores) -> dict[str, float]:
         """Those that the loss reports on the whole minibatch. Raises JobError if it wrongly sets `per_token`."""

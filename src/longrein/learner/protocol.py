@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from longrein.algorithms.examples import Example
 from longrein.core.engine import Weights
@@ -21,3 +21,14 @@ class LearnerProtocol(Protocol):
     def save(self, model: Path, optimizer: Path, adapter: Path | None = None) -> None: ...
 
     def restore(self, optimizer: Path, adapter: Path | None = None) -> None: ...
+
+
+@runtime_checkable
+class Accumulator(Protocol):
+    """A learner that can begin a step before its whole batch is known."""
+
+    @property
+    def can_accumulate(self) -> bool: ...
+
+    def accumulate(self, batch: Sequence[Example]) -> None:
+        """Compute the gradient of the batch so far. The next `step` reuses it wherever that gives the same update."""

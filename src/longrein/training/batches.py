@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TYPE_CHECKING
 
+from longrein.algorithms.advantages import Grpo
 from longrein.algorithms.config import Algorithm
 from longrein.algorithms.examples import Example, examples, sft_examples
 from longrein.config.schema import Config
@@ -41,13 +41,23 @@ class Batches:
     demonstrations: "Scheduler | Demonstrations | None" = None
     """A scheduler plays a teacher's. It is None if no step of the warm start remains."""
     teacher_servers: "TeacherServers | None" = None
+    _finished: dict[int, list[Group]] = field(default_factory=dict, init=False)
+    """For each step under way, the groups that have ended and will not be replaced."""
 
     async def rl_batch(self, step: int) -> Batch:
         """Build an RL batch: sample a group of episodes for each task, and compute their advantages."""
         rollout, algorithm = self.config.rollout, self.algorithm
         tasks, *spares = self._draws(step)
         round = training_round(self.config, step, tasks, rollout.group_size)
-        groups = await self.scheduler.play(round, partial(self._replacement, spares))
+        finished = self._finished[step] = []
+
+        def replacement(group: Group) -> TaskRef | None:
+            if (spare := self._replacement(spares, group)) is None:
+                finished.append(group)
+            return spare
+
+        groups = await self.scheduler.play(round, replacement)
+        del self._finished[step]
         self.scheduler.check_voids(groups)
         numbers = {group[0].group for group in groups}
         groups = [_marked(g, () if g[0].group + rollout.tasks_per_step in numbers else self._kept(g)) for g in groups]
@@ -56,6 +66,13 @@ class Batches:
             log.warning("Step %d has nothing to train on: %s.", step, why_no_signal(groups, rollout.max_staleness))
         groups = self._with_signals(groups, batch)
         return groups, await self.teacher_servers.scored(batch) if self.teacher_servers else batch
+
+    def finished_part(self, step: int) -> list[Example]:
+        """The RL batch of the groups that have finished so far. It is empty if later groups may change advantages."""
+        advantage = self.algorithm.advantage
+        if type(advantage) is not Grpo or advantage.baseline == "batch":
+            return []
+        return examples([self._kept(group) for group in self._finished.get(step, ())], advantage, self.algorithm.loss)
 
     async def sft_batch(self, step: int) -> Batch:
         """Build an SFT batch from files, or from the teacher's successful demonstrations."""

@@ -3,16 +3,19 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from longrein.config.schema import Config
+from longrein.core.timeline import Phase
 from longrein.inference.policy import Policy
-from longrein.learner.protocol import LearnerProtocol
+from longrein.learner.protocol import Accumulator, LearnerProtocol
 from longrein.rollout.asynchronous import AsyncRollout
 from longrein.rollout.task_ref import TaskRef
 from longrein.system.background import in_own_thread
 from longrein.tasks.rounds import validation_round
 from longrein.training.batches import Batch, Batches
 from longrein.training.logprob_check import check_logprobs
+from longrein.training.overlap import accumulating
 from longrein.training.records import Records
 
 
@@ -43,7 +46,7 @@ class Loop:
     async def _step(self, step: int, rollouts: AsyncRollout[Batch]) -> None:
         """Collect a batch of episodes, update the policy on it, and sync the new weights to the engine."""
         started, is_sft = time.monotonic(), step <= self.config.learner.warm_steps
-        groups, examples = await (self.batches.sft_batch(step) if is_sft else rollouts.take(step))
+        (groups, examples), early = await self._collect(step, rollouts, is_sft)
         collected = time.monotonic()
         await self.policy.sleep()
         metrics = await in_own_thread(self.learner.step, examples)
@@ -53,7 +56,16 @@ class Loop:
 
         if self.batches.algorithm.filter.replacements and not is_sft:
             metrics["replaced"] = len(groups) - self.config.rollout.tasks_per_step
-        self.records.add_step(step, groups, metrics, (started, collected, updated, synced), is_sft)
+        self.records.add_step(step, groups, metrics, (started, collected, updated, synced), early, is_sft)
+
+    async def _collect(self, step: int, rollouts: AsyncRollout[Batch], is_sft: bool) -> tuple[Batch, list[Phase]]:
+        """Also returns the phases in which the learner has already worked on the batch."""
+        if is_sft:
+            return await self.batches.sft_batch(step), []
+        learner = self.learner
+        if isinstance(learner, Accumulator) and learner.can_accumulate and not self.config.rollout.is_reproducible:
+            return await accumulating(rollouts.take(step), partial(self.batches.finished_part, step), learner)
+        return await rollouts.take(step), []
 
     async def _validate(self, step: int) -> None:
         """Evaluate on the held-out tasks, if that is due. The weights stay fixed, and later steps' rollouts go on."""

@@ -33,11 +33,17 @@ class Records:
     _drawn: float = field(default_factory=time.monotonic, init=False)
 
     def add_step(
-        self, step: int, groups: Sequence[Group], metrics: dict[str, float], times: Sequence[float], is_sft: bool
+        self,
+        step: int,
+        groups: Sequence[Group],
+        metrics: dict[str, float],
+        times: Sequence[float],
+        early: Sequence[Phase],
+        is_sft: bool,
     ) -> None:
-        """Record a training step, with where its time went."""
+        """Record a training step, with where its time went. `early` is the learner's work during the rollout."""
         started, collected, updated, synced = times
-        trainer = [Phase("learning", collected, updated), Phase("transfer", updated, synced)]
+        trainer = [*early, Phase("learning", collected, updated), Phase("transfer", updated, synced)]
         episodes, seconds = [episode for group in groups for episode in group], synced - started
         spent = shares([*trainer, *(phase for episode in episodes for phase in episode.phases)], started, synced)
         tokens = sum(len(call.reply.ids) for episode in episodes for call in episode.calls)
