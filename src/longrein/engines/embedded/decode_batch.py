@@ -5,6 +5,7 @@ Shapes are written with B for sequences, H for query heads, K for key heads, and
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,6 +20,21 @@ _SPARE = 32
 """Tokens that a decode batch can grow by before it is laid out again."""
 _SMALL = 512
 """A sequence is scored against at most twice its own length, plus this."""
+
+
+class _Layer(NamedTuple):
+    """Views of one layer's keys and values, as the products take them."""
+
+    own: Tensor
+    """[2, K, B, columns, D]."""
+    own_keys: Tensor
+    own_values: Tensor
+    common_keys: Tensor
+    common_values: Tensor
+
+    @classmethod
+    def of(cls, common: Tensor, own: Tensor) -> Self:
+        return cls(own, own[0].flatten(0, 1).mT, own[1].flatten(0, 1), common[0].mT, common[1])
 
 
 class DecodeBatch:
@@ -49,6 +65,7 @@ class DecodeBatch:
         self.copied = len(common) + own.size if len(common) + own.size <= room else 0
         """The slots that its copy takes."""
         self._copy = self._gather(store) if self.copied else None
+        self._layers = list(map(_Layer.of, *self._copy)) if self._copy else []
 
     @property
     def is_full(self) -> bool:
@@ -56,22 +73,23 @@ class DecodeBatch:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """One new token for each sequence: queries [H, B, D], keys and values [K, B, D]. Gives [B, H, D]."""
-        common, own = (part[layer] for part in self._copy) if self._copy else self._gather(self._kv_cache[layer])
-        common_keys, common_values = common  # [K, common, D]
-        own_keys, own_values = own  # [K, B, columns, D]
-        own_keys[:, :, self._width], own_values[:, :, self._width] = keys, values
+        stored = self._layers[layer] if self._copy else _Layer.of(*self._gather(self._kv_cache[layer]))
+        torch.stack([keys, values], out=(new := stored.own.select(3, self._width)))
         if not self._copy:
-            self._new.append(torch.stack([keys, values]))
-        grouped = (queries * scoring.scale).unflatten(0, (len(keys), -1)).transpose(1, 2).contiguous()
-        common_scores = (grouped.flatten(1, 2) @ common_keys.mT).unflatten(1, grouped.shape[1:3])
-        scores = torch.cat([common_scores, grouped @ own_keys.mT], -1)  # [K, B, H / K, common + columns]
+            self._new.append(new.clone())
+        (heads, rows, size), mask = keys.shape, self._mask(scoring.window)
+        grouped = keys.new_empty(heads, rows, len(queries) // heads, size)
+        torch.mul(queries.view(heads, -1, rows, size), scoring.scale, out=grouped.transpose(1, 2))
+        scores = _product(grouped, stored.own_keys)  # [K, B, H / K, columns]
+        if common := len(self._common):
+            scores = torch.cat([_product(grouped, stored.common_keys), scores], -1)
         if scoring.is_plain:
-            weights = torch.softmax(scores.add_(self._mask(scoring.window)[:, None]), -1, out=scores)
+            weights = torch.softmax(scores.add_(mask[:, None]), -1, out=scores)
         else:
-            weights = scoring.weigh(scores.float(), self._mask(scoring.window)).to(values.dtype)
-        common_weights, own_weights = weights.split([common_keys.shape[1], own_keys.shape[2]], -1)
-        mixed: Tensor = own_weights @ own_values
-        mixed += (common_weights.flatten(1, 2) @ common_values).view(grouped.shape)
+            weights = scoring.weigh(scores.float(), mask).to(values.dtype)
+        mixed = _product(weights[..., common:], stored.own_values)
+        if common:
+            mixed += _product(weights[..., :common], stored.common_values)
         return mixed.transpose(0, 1).flatten(1, 2)
 
     def finish_step(self, slots: Tensor) -> None:
@@ -89,6 +107,11 @@ class DecodeBatch:
         if window not in self._masks:
             self._masks[window] = causal_mask(self._depths, self._lengths, window, self._kv_cache.dtype)
         return self._masks[window]
+
+
+def _product(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Rows [K, B, H / K, n], by a matrix for each key head or for each key head and sequence."""
+    return torch.bmm(rows.reshape(len(matrices), -1, rows.shape[3]), matrices).view(*rows.shape[:3], -1)
 
 
 def decode_batches(paths: Sequence[Indices], fits: Callable[[int, int, int], bool]) -> Iterator[range]:

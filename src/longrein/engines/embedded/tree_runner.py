@@ -75,6 +75,7 @@ class TreeRunner:
         self._regroup(replies)
         ordered = [reply for members in self._batches for reply in members]
         sizes, device = [len(members) for members in self._batches], self._network.device
+        batches = list(self._batches.values())
         firsts: dict[tuple[Reply, int], tuple[int, int]] = {}  # its row among the distinct, and its place among all
         for place, reply in enumerate(ordered):
             firsts.setdefault((self._twin[reply], reply.last), (len(firsts), place))
@@ -85,11 +86,13 @@ class TreeRunner:
         distinct, shared = upload(np.array([place for _, place in firsts.values()]), device), len(firsts) < len(row)
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            parts = (
-                (new.index_select(1, spread) if shared else new).split(sizes, 1) for new in (queries, keys, values)
-            )
-            pieces = zip(self._batches.values(), *parts, strict=True)
-            mixed = torch.cat([batch.attend(self._layer[layer], q, k, v, scoring) for batch, q, k, v in pieces])
+            if shared:
+                queries, keys, values = (new.index_select(1, spread) for new in (queries, keys, values))
+            if len(batches) == 1:
+                mixed = batches[0].attend(self._layer[layer], queries, keys, values, scoring)
+            else:
+                pieces = zip(batches, *(new.split(sizes, 1) for new in (queries, keys, values)), strict=True)
+                mixed = torch.cat([batch.attend(self._layer[layer], q, k, v, scoring) for batch, q, k, v in pieces])
             return mixed.index_select(0, distinct) if shared else mixed
 
         def mix(mixer: Mixer, hidden: Tensor) -> Tensor:
@@ -99,10 +102,10 @@ class TreeRunner:
         if self._states:
             self._states.arrange(ordered)
         hidden = self._network.forward_tree(tokens[distinct], positions[distinct], attend, mix)
-        for batch, own in zip(self._batches.values(), slots.split(sizes), strict=True):
+        for batch, own in zip(batches, slots.split(sizes), strict=True):
             batch.finish_step(own)
         self._filled |= {reply: len(reply) for reply in replies}
-        return self._logits(hidden)[upload(np.array([row[reply][0] for reply in replies]), device)]
+        return self._logits(hidden).index_select(0, upload(np.array([row[reply][0] for reply in replies]), device))
 
     def release(self, reply: Reply) -> None:
         slots, filled = self._slots.pop(reply), self._filled.pop(reply)
