@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gateway, growth, hybrid, learner, sampler, sandbox, staleness, step
-from benchmarks.workload import AGENT, OVERRIDES, SHAPES, forward_flops, precision
+from benchmarks import busy, gateway, growth, hybrid, learner, sampler, sandbox, staleness, step
+from benchmarks.workload import AGENT, LONG, OVERRIDES, SHAPES, UNSHARED, forward_flops, precision
+from longrein.system.cpu import usable_cores
 
 
 def matmul_rate():
@@ -25,20 +26,37 @@ def matmul_rate():
     return 2 * 2048**3 / min(times)
 
 
-def ratios(medians, names, passes=0):
-    """The peers' times over ours. With the number of forward passes that the work comes to, also prints our share."""
+def ratios(medians, names):
+    """The peers' times over ours."""
     ours, *peers = (median["seconds"] for median in medians.values())
-    if passes:
-        rate, peak = passes * forward_flops(SHAPES[AGENT]) / ours, matmul_rate()
-        print(f"  on {AGENT}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a large matmul's {peak / 1e9:.0f}")
     return {name: peer / ours for name, peer in zip(names, peers, strict=True)}
 
 
+def matmul_share(medians, passes):
+    """Our rate on the agent workload over a large matmul's, if the work comes to this many forward passes."""
+    rate, peak = passes * forward_flops(SHAPES[AGENT]) / medians[learner.OURS]["seconds"], matmul_rate()
+    print(f"  on {AGENT}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a large matmul's {peak / 1e9:.0f}")
+    return rate / peak
+
+
+def sampler_ratios(repeats):
+    cases, names = sampler.measure(repeats), {AGENT: "sampler", UNSHARED: "sampler_unshared", LONG: "sampler_long"}
+    matmul_share(cases[AGENT], passes=1)
+    return {name: ratios(cases[case], [name])[name] for case, name in names.items()}
+
+
+def learner_ratios(repeats):
+    medians = learner.measure(repeats)
+    share = matmul_share(medians, passes=3)
+    return ratios(medians, ["learner_per_episode", "learner_per_call"]) | {"learner_matmul_share": share}
+
+
 BENCHMARKS = {
-    "sampler": lambda repeats: ratios(sampler.measure(repeats), ["sampler"], passes=1),
-    "learner": lambda repeats: ratios(learner.measure(repeats), ["learner_per_episode", "learner_per_call"], passes=3),
+    "sampler": sampler_ratios,
+    "learner": learner_ratios,
     "hybrid": hybrid.measure,
     "step": lambda repeats: ratios(step.measure(repeats), ["step"]),
+    "busy": lambda repeats: ratios(busy.measure(repeats), ["busy"]),
     "gateway": lambda repeats: ratios(gateway.measure(repeats), ["gateway"]),
     "sandbox": lambda repeats: {"sandbox": sandbox.measure(100 * repeats)},
     "async": lambda repeats: {"async": staleness.measure(repeats)},
@@ -59,14 +77,15 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
 
     device, dtype = precision()
-    print(f"{os.cpu_count()} {platform.machine()} cores, {device.type} in {dtype}: {matmul_rate() / 1e9:.0f} GFLOP/s")
-    found = {}
+    print(f"{usable_cores()} {platform.machine()} cores, {device.type} in {dtype}: {matmul_rate() / 1e9:.0f} GFLOP/s")
+    found, began = {}, time.monotonic()
     for name in names or BENCHMARKS:
-        print(name)
+        print(f"{name}, from minute {(time.monotonic() - began) / 60:.0f}")
         found |= {key: round(ratio, 3) for key, ratio in BENCHMARKS[name](arguments.repeats).items()}
         if arguments.json:
             arguments.json.write_text(json.dumps(found, indent=2) + "\n")
     print("The peer's time over ours:", ", ".join(f"{key} {ratio:.2f}" for key, ratio in found.items()))
+    print(f"It took {(time.monotonic() - began) / 60:.0f} minutes.")
 
 
 if __name__ == "__main__":

@@ -25,15 +25,15 @@ def each_reply_alone(turns):
 
 def measure(repeats):
     pairs = {
-        "hybrid_learner": {learner.OURS: learner.tree, learner.PER_EPISODE: learner.per_episode},
-        "hybrid_sampler": {learner.OURS: sampler.embedded, "each reply alone": each_reply_alone},
+        "hybrid_learner": {learner.OURS: (learner.tree, 1), learner.PER_EPISODE: (learner.per_episode, 4)},
+        "hybrid_sampler": {learner.OURS: (sampler.embedded, 1), "each reply alone": (each_reply_alone, 4)},
     }
     with tempfile.TemporaryDirectory() as folder:
         config = AutoConfig.for_model("qwen3_5_text", **SHAPE, tie_word_embeddings=True)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         env, ratios = {OVERRIDES: json.dumps([*overrides(), f"model={folder}"])}, {}
         for name, pair in pairs.items():
-            contestants = [Contestant(title, function, env=env) for title, function in pair.items()]
+            contestants = [Contestant(title, run, env=env, stride=stride) for title, (run, stride) in pair.items()]
             ours, peer = race(contestants, {AGENT: None}, repeats)[AGENT].values()
             ratios[name] = peer["seconds"] / ours["seconds"]
     return ratios

@@ -1,7 +1,7 @@
 """Forward and backward: the token tree, beside plain transformers on a sequence an episode and a sequence a call.
 
 All hold fp32 weights, multiply in the same precision, compute logits only where a token was sampled, keep freed memory,
-and recompute no activations. The sum of their logprobs shows that they do the same work.
+and recompute no activations. The mean logprob shows that they do the same work. The slowest peer does a quarter of it.
 """
 
 import json
@@ -101,7 +101,8 @@ def backward(module, dtype, calls):
 
 
 def measure(repeats):
-    contestants = [Contestant(OURS, tree), Contestant(PER_EPISODE, per_episode), Contestant(PER_CALL, per_call)]
+    contestants = [Contestant(OURS, tree), Contestant(PER_EPISODE, per_episode)]
+    contestants += [Contestant(PER_CALL, per_call, stride=4)]
     cases = {AGENT: None, UNSHARED: [OURS, PER_EPISODE]}
     if _CONVERSATIONS.exists():
         cases[TAU2] = [OURS, PER_EPISODE]

@@ -21,6 +21,8 @@ import longrein
 RIG = Path(
     os.environ.get("LONGREIN_RIG") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "longrein-rig")
 )
+_ENOUGH = 30
+"""A contestant that has been timed on a case for this many seconds does not repeat it again."""
 _QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -32,6 +34,8 @@ class Contestant:
     peer: str | None = None
     """The venv of `install-peer` that it runs in."""
     env: dict = field(default_factory=dict)
+    stride: int = 1
+    """A slow peer that takes episodes one by one does one in this many. All cost the same, so its time is scaled."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Turn:
     case: str
     seed: int
     """0 in the turn that warms up."""
+    stride: int = 1
     notes: dict = field(default_factory=dict)
     """Figures to report beside the time."""
 
@@ -52,7 +57,8 @@ def race(contestants, cases, repeats):
             results = {name: [] for name in names or runners}
             for seed in range(repeats + 1):
                 for name, own in results.items():
-                    own.append(runners[name](case, seed))
+                    if sum(result["seconds"] for result in own[1:]) < _ENOUGH:
+                        own.append(runners[name](case, seed))
             medians[case] = _report(case, {name: own[1:] for name, own in results.items()})
         return medians
 
@@ -69,7 +75,7 @@ def _report(case, results):
     for name, median in medians.items():
         times, seconds = [result["seconds"] for result in results[name]], median["seconds"]
         notes = "".join(f"  {value:.4g} {key}" for key, value in median.items() if key != "seconds")
-        print(f"    {name:24}{seconds:7.1f} s ({min(times):.1f} to {max(times):.1f}) {seconds / ours:6.2f} x{notes}")
+        print(f"    {name:24}{seconds:7.1f} s ({', '.join(f'{t:.1f}' for t in times)}) {seconds / ours:6.2f} x{notes}")
     return medians
 
 
@@ -85,7 +91,7 @@ def _started(contestant):
 
         def run(case, seed):
             os.killpg(process.pid, signal.SIGCONT)
-            print(json.dumps([case, seed]), file=process.stdin, flush=True)
+            print(json.dumps([case, seed, contestant.stride]), file=process.stdin, flush=True)
             if not (line := process.stdout.readline()):
                 sys.exit(f"{contestant.name} failed.")
             os.killpg(process.pid, signal.SIGSTOP)
@@ -106,7 +112,8 @@ def _turns(answers):
     for line in sys.stdin:
         turn, began = Turn(*json.loads(line)), time.perf_counter()
         yield turn
-        print(json.dumps({"seconds": time.perf_counter() - began, **turn.notes}), file=answers, flush=True)
+        seconds = turn.stride * (time.perf_counter() - began)
+        print(json.dumps({"seconds": seconds, **turn.notes}), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import asyncio
 import os
 
 from benchmarks.race import RIG, Contestant, race
-from benchmarks.workload import AGENT, SHAPES, Workload, model, precision
+from benchmarks.workload import SHAPES, Workload, model, precision
 from longrein.core.engine import Sampling
 from longrein.engines.embedded import Embedded
 
@@ -53,4 +53,4 @@ def vllm(turns):
 
 def measure(repeats):
     contestants = [Contestant("longrein", embedded), Contestant("vLLM", vllm, "vllm", _VLLM_ENV)]
-    return race(contestants, dict.fromkeys(SHAPES), repeats)[AGENT]
+    return race(contestants, dict.fromkeys(SHAPES), repeats)

@@ -43,7 +43,7 @@ class Workload:
         self._rng = np.random.default_rng([turn.seed, *turn.case.encode()])
         preamble = self.text(self.shape.preamble)
         tasks = [np.concatenate([preamble, self.text(shape.task)]) for _ in range(shape.tasks)]
-        self.openings = [task for task in tasks for _ in range(shape.episodes)]
+        self.openings = [task for task in tasks for _ in range(shape.episodes)][:: turn.stride]
         """Each episode's first prompt."""
 
     def text(self, length):
