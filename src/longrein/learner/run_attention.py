@@ -44,6 +44,9 @@ class RunAttention:
         return output
 
     def forward(self, queries: Tensor, own: Tensor, sinks: Tensor | None) -> Tensor:
+        if flash := self._paths.flash(scoring := self._scoring):
+            self._outputs = self._outputs or [*flash.forward((queries, *self._join(own)), scoring.scale, scoring.window)]
+            return self._outputs[0].detach()
         if not self._outputs:
             keys, values = self._join(own)
             for block, part in self._paths.split(queries, self._scoring):
@@ -64,9 +67,12 @@ class RunAttention:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The gradients at keys and values add up in fp32."""
         keys, values = joined = self._join(own)
+        outputs, self._outputs = self._outputs, []
+        if flash := self._paths.flash(scoring := self._scoring):
+            at_all, at_joined = flash.backward((queries, keys, values), scoring.scale, scoring.window, outputs, at_output)
+            return at_all, self._settle(at_joined), None
         at_joined, at_queries, at_sinks = torch.zeros_like(joined, dtype=torch.float32), [], []
-        pieces = at_output.split([len(output) for output in self._outputs])
-        self._outputs = []
+        pieces = at_output.split([len(output) for output in outputs])
         for (block, part), at_piece in zip(self._paths.split(queries, self._scoring), pieces, strict=True):
             at_part, at_keys, at_values, *rest = self._gradients(block, part, keys, values, sinks, at_piece)
             block.add_to(at_joined[0], at_keys)

@@ -5,7 +5,7 @@ Shapes are written with H for query heads, K for key heads, and D for a head's s
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from longrein.models import products
+from longrein.models import kernels, products
 from longrein.models.blocks import Block, Span, blocks
 from longrein.models.device import upload
+from longrein.models.kernels.flash import Flash
 from longrein.models.threads import fit_threads
 
 IMPLEMENTATION = "longrein"
@@ -75,6 +76,8 @@ class Paths:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Queries [H, new, D] against the stored keys and values [K, stored, D]. Gives [new, H, D], and no gradient."""
+        if flash := self.flash(scoring):
+            return flash.forward((queries, keys, values), scoring.scale, scoring.window)[0]
         heads = []
         with torch.autocast(self._device.type, enabled=False):
             for block, own in self.split(queries, scoring):
@@ -97,6 +100,15 @@ class Paths:
             cut = blocks(self._spans, rows, _LEAST_BRANCH if has_flash else None)
             self._blocks[kind] = [Block(spans, window, self._device) for spans in cut]
         return zip(self._blocks[kind], queries.split([block.size for block in self._blocks[kind]], 1), strict=True)
+
+    def flash(self, scoring: Scoring) -> Flash | None:
+        """The compiled kernel, where it serves. It multiplies in fp32, which many tokens at once do faster in bf16."""
+        serves = scoring.is_plain and self._dtype == torch.float32 and kernels.runs_on(self._device)
+        return self._flash if serves else None
+
+    @cached_property
+    def _flash(self) -> Flash:
+        return Flash(self._spans)
 
     def takes_products(self, scoring: Scoring) -> bool:
         return self._device.type == "cpu" and self._dtype == torch.bfloat16 and scoring.is_plain

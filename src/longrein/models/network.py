@@ -19,7 +19,7 @@ from transformers.utils.logging import disable_progress_bar
 from longrein.core.engine import Model
 from longrein.core.errors import InputError
 from longrein.models.architecture import decoder_layers, length_matters, recurrent_layers, why_no_tree
-from longrein.models.attention import IMPLEMENTATION, Attend, Paths
+from longrein.models.attention import IMPLEMENTATION, Attend, Paths, Scoring
 from longrein.models.blocks import Span
 from longrein.models.output_layer import OutputLayer
 from longrein.models.recurrent import Mix, Mixer, Segment, State, scan
@@ -39,8 +39,10 @@ class Network:
         self.config = self.module.config.get_text_config()
         self.length_matters = length_matters(self.config)
         self.attention_layers: list[int] = list(range(self.config.num_hidden_layers))
+        self.scores_plainly = False
+        """Whether no attention layer has soft caps or sinks."""
         self.empty_states: dict[Mixer, State] = {}
-        """For each recurrent layer, the state before the first token. Both are known only for a model on the tree."""
+        """For each recurrent layer, the state before the first token. All three are known only for a model on the tree."""
         with torch.no_grad():
             self._head = self._separate_head()
             self.why_no_tree = self._check_tree()
@@ -127,7 +129,7 @@ class Network:
             return reason
         if not self._head:
             return "its output layer cannot be run alone"
-        own, layers = self.module.config._attn_implementation, []
+        own, layers = self.module.config._attn_implementation, dict[int, Scoring]()
         mixers = [Mixer(layer) for layer in recurrent_layers(self.module)]
         tokens, spans = self._probe(8), [Span(np.arange(5), 5), Span(np.array([0, 1, 5, 6, 7]), 3)]
         segments = [Segment(-1, 1, 2), Segment(1, 4, 3), Segment(1, 7, 3)]
@@ -136,16 +138,16 @@ class Network:
         self.module.set_attn_implementation(IMPLEMENTATION)
         paths = Paths(spans, self.device, self.module.dtype)
 
-        def attend(layer: int, *arguments: Any) -> Tensor:
-            layers.append(layer)
-            return paths.attend(*arguments)
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+            layers[layer] = scoring
+            return paths.attend(queries, keys, values, scoring)
 
         hidden = self.forward_tree(tokens, paths.positions, attend, lambda m, h: scan(m.step, h, segments, states[m]))
         tolerance = 1e-3 if hidden.dtype == torch.float32 else 0.25
         if not all(states.values()) or (hidden - expected).norm() > tolerance * expected.norm():
             self.module.set_attn_implementation(own)
             return "a trial on a small tree differed from the model's own forward pass"
-        self.attention_layers = layers
+        self.attention_layers, self.scores_plainly = list(layers), all(each.is_plain for each in layers.values())
         self.empty_states = {m: {name: torch.zeros_like(part) for name, part in states[m][7].items()} for m in mixers}
         return None
 

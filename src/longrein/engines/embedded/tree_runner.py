@@ -9,9 +9,11 @@ from torch import Tensor
 from longrein.core.tokens import Indices
 from longrein.engines.embedded.budget import Budget
 from longrein.engines.embedded.decode_batch import DecodeBatch, decode_batches
+from longrein.engines.embedded.paged_batch import PagedBatch
 from longrein.engines.embedded.prefix_cache import PrefixCache
 from longrein.engines.embedded.reply import Reply
 from longrein.engines.embedded.state_cache import StateCache
+from longrein.models import kernels
 from longrein.models.architecture import attention_heads
 from longrein.models.attention import Paths, Scoring
 from longrein.models.blocks import Span
@@ -30,6 +32,7 @@ class TreeRunner:
         (_, heads, size), dtype = attention_heads(network.config), network.module.dtype
         self._kv_cache = torch.empty(budget.layers, 2, heads, budget.store, size, dtype=dtype, device=network.device)
         self._layer = {layer: number for number, layer in enumerate(network.attention_layers)}
+        self._is_paged = network.scores_plainly and kernels.runs_on(network.device)
         self._logits = network.head(dtype)
         self._kv_cache[:, :, :, 0] = 0  # padding may read it before any token has
         self._tokens = np.zeros(budget.store, np.int64)
@@ -44,7 +47,7 @@ class TreeRunner:
         self._states = StateCache(empty, self._budget.states, device) if empty else None
         self._slots: dict[Reply, Indices] = {}
         self._filled: dict[Reply, int] = {}
-        self._batches: dict[tuple[Reply, ...], DecodeBatch] = {}
+        self._batches: dict[tuple[Reply, ...], DecodeBatch | PagedBatch] = {}
         self._twin: dict[Reply, Reply] = {}
         """Replies with the same twin were alike before their last token, as a group's are at first."""
 
@@ -148,6 +151,9 @@ class TreeRunner:
             return
         path = {reply: self._slots[reply][: len(reply) - 1] for reply in replies}
         ordered = sorted(replies, key=lambda reply: path[reply].tobytes())
+        if self._is_paged:
+            self._batches = {tuple(ordered): PagedBatch([self._slots[r][: len(r)] for r in ordered], self._kv_cache)}
+            return
         runs = decode_batches([path[reply] for reply in ordered], self._budget.fits)
         groups = [tuple(ordered[rows.start : rows.stop]) for rows in runs]
         self._batches = kept = {members: kept[members] for members in groups if members in kept}
