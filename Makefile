@@ -84,4 +84,4 @@ sandbox:
 	@[ "$$(uname)" != Linux ] || command -v bwrap >/dev/null || docker version >/dev/null 2>&1 || .ci/install bubblewrap
 
 test-tools:
-	@.ci/install $$(cat .ci/packages/sandboxes.txt)
+	@.ci/install $$(cat .ci/packages/sandboxes.txt) gcc libc6-dev

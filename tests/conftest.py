@@ -30,6 +30,11 @@ def tiny(tmp_path_factory):
     return cache(lambda name: write_model(name, tmp_path_factory.mktemp(name)))
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr("longrein.models.kernels._built", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def templates(tmp_path_factory):
     """Gives the ChatTemplate of a published template's name, on a small tokenizer."""

@@ -60,6 +60,15 @@ async def test_long_prompts_and_replies_in_a_cache_that_must_evict_and_queue(tin
     assert max(gaps(reference_model(model), *call).max() for call in calls) < 1e-4
 
 
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("name", ["qwen2", "mistral", "qwen3_5_text"])
+async def test_without_a_compiler_it_is_as_exact(tiny, name):
+    async with Embedded().open(tiny(name)) as engine:
+        calls = await crowd(engine, preamble=700, most=50)
+    assert max(gaps(reference_model(tiny(name)), *call).max() for call in calls) < 1e-4
+
+
+@pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "granitemoehybrid"])
 async def test_as_on_an_accelerator_with_no_copies_of_the_keys_and_a_call_for_each_long_prompt(tiny, name, monkeypatch):
     monkeypatch.setattr("longrein.engines.embedded.budget.free_memory", lambda _: 10**6)

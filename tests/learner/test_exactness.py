@@ -33,6 +33,14 @@ def test_more_trees_down_to_one_token_at_a_time(tiny, seed):
     assert_exact(tiny("qwen3"), random_batch(seed, calls=seed), [1 + seed % 3, 2 * seed])
 
 
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma3_text", "qwen3_next"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_without_a_compiler_it_is_as_exact(tiny, name, checkpointing):
+    assert_exact(tiny(name), random_batch([3, *name.encode()]), [4, 999], gradient_checkpointing=checkpointing)
+
+
+@pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_a_tree_that_takes_several_attention_blocks_and_logit_chunks(tiny, name, monkeypatch):
     monkeypatch.setattr("longrein.learner.planner.LOGITS", 100 * VOCABULARY)
@@ -44,6 +52,7 @@ def test_gradient_checkpointing_changes_nothing(tiny, name):
     assert_exact(tiny(name), random_batch([2, *name.encode()]), [23], gradient_checkpointing=True)
 
 
+@pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
 def test_a_call_for_each_long_branch_as_on_a_gpu(tiny, name, monkeypatch):
     monkeypatch.setattr("longrein.models.attention._WITHOUT_FLASH", ())

@@ -45,7 +45,9 @@ class RunAttention:
 
     def forward(self, queries: Tensor, own: Tensor, sinks: Tensor | None) -> Tensor:
         if flash := self._paths.flash(scoring := self._scoring):
-            self._outputs = self._outputs or [*flash.forward((queries, *self._join(own)), scoring.scale, scoring.window)]
+            self._outputs = self._outputs or [
+                *flash.forward((queries, *self._join(own)), scoring.scale, scoring.window)
+            ]
             return self._outputs[0].detach()
         if not self._outputs:
             keys, values = self._join(own)
@@ -69,7 +71,9 @@ class RunAttention:
         keys, values = joined = self._join(own)
         outputs, self._outputs = self._outputs, []
         if flash := self._paths.flash(scoring := self._scoring):
-            at_all, at_joined = flash.backward((queries, keys, values), scoring.scale, scoring.window, outputs, at_output)
+            at_all, at_joined = flash.backward(
+                (queries, keys, values), scoring.scale, scoring.window, outputs, at_output
+            )
             return at_all, self._settle(at_joined), None
         at_joined, at_queries, at_sinks = torch.zeros_like(joined, dtype=torch.float32), [], []
         pieces = at_output.split([len(output) for output in outputs])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from longrein.core.engine import Device, Precision
 from longrein.core.errors import InputError
+from longrein.models import kernels
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -30,7 +31,10 @@ def choose(device: Device, precision: Precision) -> tuple[torch.device, torch.dt
 
 def describe(device: Device, precision: Precision) -> str:
     chosen, dtype = choose(device, precision)
-    return f"{chosen.type} in {'bf16' if dtype == torch.bfloat16 else 'fp32'}, with torch {torch.__version__}"
+    found = f"{chosen.type} in {'bf16' if dtype == torch.bfloat16 else 'fp32'}, with torch {torch.__version__}"
+    if chosen.type != "cpu":
+        return found
+    return f"{found} and {'the' if kernels.runs_on(chosen) else 'no'} compiled kernels"
 
 
 def uses_host_memory(device: torch.device) -> bool:

@@ -42,7 +42,7 @@ class Network:
         self.scores_plainly = False
         """Whether no attention layer has soft caps or sinks."""
         self.empty_states: dict[Mixer, State] = {}
-        """For each recurrent layer, the state before the first token. All three are known only for a model on the tree."""
+        """For each recurrent layer, the state before the first token. Only a model on the tree has these three."""
         with torch.no_grad():
             self._head = self._separate_head()
             self.why_no_tree = self._check_tree()

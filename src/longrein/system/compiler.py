@@ -17,7 +17,7 @@ _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC"]
 
 
 def compiled(folder: Path) -> ctypes.CDLL | None:
-    """The folder's C files as one library. None if `$CC`, which by default is `cc`, is missing or has no OpenMP."""
+    """The folder's C files as one library. None if `$CC`, which by default is `cc`, is missing or cannot build them."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
     sources = sorted(folder.glob("*.[ch]"))
     try:
@@ -28,7 +28,9 @@ def compiled(folder: Path) -> ctypes.CDLL | None:
         with FileLock(library.with_suffix(".lock")):
             if not library.exists():
                 partial = library.with_suffix(".partial")
-                subprocess.run([*command, *folder.glob("*.c"), "-shared", "-o", partial, "-lm"], capture_output=True, check=True)
+                subprocess.run(
+                    [*command, *folder.glob("*.c"), "-shared", "-o", partial, "-lm"], capture_output=True, check=True
+                )
                 partial.rename(library)
         return ctypes.CDLL(str(library))
     except (OSError, subprocess.CalledProcessError) as error:

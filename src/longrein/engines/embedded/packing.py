@@ -50,7 +50,7 @@ class _Packed:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._sizes = [layer.out_features for layer in layers]
-        weight = torch.cat([layer.weight for layer in layers])
+        weight = torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight
         biases = [weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
         bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
         self._multiply = (Linear if _is_compiled(weight) else _one_dnn)(weight, bias)

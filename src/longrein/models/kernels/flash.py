@@ -44,7 +44,8 @@ class Flash:
             offset += len(own)
         positions = np.concatenate([span.positions for span in spans])
         self._arrays = [np.array(array, np.int64) for array in (segments, np.concatenate(slots), positions)]
-        self._fixed = [*(array.ctypes.data for array in self._arrays), len(segments), len(positions)]
+        self._new, self._last_slot = len(positions), int(self._arrays[1].max())
+        self._fixed = [*(array.ctypes.data for array in self._arrays), len(segments), self._new]
 
     def forward(self, inputs: Sequence[Tensor], scale: float, window: int | None) -> tuple[Tensor, Tensor]:
         """`inputs` are queries [H, new, D], and the stored keys and values [K, stored, D].
@@ -71,8 +72,9 @@ class Flash:
     def _arguments(
         self, inputs: Sequence[Tensor], scale: float, window: int | None, dense: Sequence[Tensor]
     ) -> list[object]:
-        (heads, _, size), key_heads = inputs[0].shape, inputs[1].shape[0]
-        layout = _Layout(*self._fixed, key_heads, heads // key_heads, size, min(window or _NO_WINDOW, _NO_WINDOW), scale)
+        (heads, new, size), (key_heads, stored, _) = inputs[0].shape, inputs[1].shape
+        assert new == self._new and stored > self._last_slot and inputs[2].shape == (key_heads, stored, size)
+        layout = _Layout(*self._fixed, key_heads, heads // key_heads, size, window or _NO_WINDOW, scale)
         strided = [(part.data_ptr(), *part.stride()[:2], part.itemsize) for part in inputs]
         return [byref(layout), (_Heads * len(inputs))(*strided), *(c_void_p(part.data_ptr()) for part in dense)]
 

@@ -21,7 +21,7 @@ static void multiply(const float *inputs, int rows, int depth, const float *weig
 
 // inputs [rows, depth] and weights [tiles, depth, TILE] give outputs [rows, columns].
 void linear(const float *inputs, const float *weights, float *outputs, int rows, int depth, int columns, int threads) {
-#pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
     for (int64_t column = 0; column < columns; column += TILE)
         for (int64_t first = 0; first < rows; first += ROWS) {
             float sums[ROWS * TILE] ALIGNED;

@@ -13,8 +13,9 @@ class Linear:
         """It keeps a copy of the weight [outputs, inputs], in tiles of outputs."""
         assert weight.dtype == torch.float32
         (self._outputs, self._inputs), self._bias, tile = weight.shape, bias, library().tile_size()
-        padded = torch.nn.functional.pad(weight, (0, 0, 0, -self._outputs % tile))
-        self._tiles = padded.view(-1, tile, self._inputs).mT.contiguous()
+        if missing := -self._outputs % tile:
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, missing))
+        self._tiles = weight.reshape(-1, tile, self._inputs).mT.contiguous()
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *leading, size = inputs.shape

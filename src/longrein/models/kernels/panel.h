@@ -4,19 +4,19 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifndef LANES
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
+#if defined(__clang__) || !defined(__AVX2__)
+#error "The kernels need GCC, whose OpenMP threads are torch's own, and an x86 CPU with AVX2."
 #endif
 
-#ifndef LOCALITY
-#define LOCALITY 2
+#ifdef __AVX512F__
+#define NATIVE_LANES 16
+#else
+#define NATIVE_LANES 8
 #endif
+#ifndef LANES  // the tests also take the other width
+#define LANES NATIVE_LANES
+#endif
+
 // A panel's sums, HEIGHT rows of VECTORS vectors, fill most of the registers.
 enum { VECTORS = 3, TILE = VECTORS * LANES, HEIGHT = LANES == 16 ? 8 : 4, MOST_HEIGHT = 8 };
 
@@ -32,7 +32,7 @@ INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step 
 
 // GCC would load a vector again for each row that it multiplies, which costs a third of the speed.
 INLINE Floats in_register(Floats vector) {
-#ifdef __AVX__
+#if LANES <= NATIVE_LANES
     __asm__("" : "+v"(vector));
 #endif
     return vector;
@@ -57,7 +57,7 @@ INLINE void panel(Product *p, int64_t row, int height, int vector, int vectors) 
     for (int r = 0; r < height; r++)
         for (int v = 0; v < vectors; v++) sums[r][v] = p->adds ? AT(c + r * p->stride + v * LANES) : (Floats){};
     for (int64_t k = 0; k < p->depth; k++, a += p->a_step, b += p->stride, p->ahead += p->pace) {
-        __builtin_prefetch(p->ahead, 0, LOCALITY);
+        __builtin_prefetch(p->ahead, 0, 2);
         Floats loaded[VECTORS];
         for (int v = 0; v < vectors; v++) loaded[v] = in_register(AT(b + v * LANES));
         for (int r = 0; r < height; r++)
