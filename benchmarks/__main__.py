@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import busy, gateway, growth, hybrid, learner, sampler, sandbox, staleness, step
-from benchmarks.workload import AGENT, LONG, OVERRIDES, SHAPES, UNSHARED, forward_flops, precision
+from benchmarks.workload import AGENT, LONG, OVERRIDES, SHAPES, UNSHARED, forward_flops, model, precision
+from longrein.models.device import describe
 from longrein.system.cpu import usable_cores
 
 
@@ -76,8 +77,8 @@ def main():
     os.environ[OVERRIDES] = json.dumps([word for word in arguments.words if "=" in word])
     sys.stdout.reconfigure(line_buffering=True)
 
-    device, dtype = precision()
-    print(f"{usable_cores()} {platform.machine()} cores, {device.type} in {dtype}: {matmul_rate() / 1e9:.0f} GFLOP/s")
+    device = describe(model().device, model().precision)
+    print(f"{usable_cores()} {platform.machine()} cores, {device}: {matmul_rate() / 1e9:.0f} GFLOP/s")
     found, began = {}, time.monotonic()
     for name in names or BENCHMARKS:
         print(f"{name}, from minute {(time.monotonic() - began) / 60:.0f}")
