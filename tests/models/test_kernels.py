@@ -18,7 +18,7 @@ from longrein.system.compiler import compiled
 
 FOLDER = Path(kernels.__file__).parent
 needs_gcc = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not (shutil.which("cc") or "CI" in os.environ),
+    not kernels.has_avx2() or not (shutil.which("cc") or "CI" in os.environ),
     reason="the kernels need a compiler and an x86 CPU with AVX2",
 )
 

@@ -33,6 +33,7 @@ class RunAttention:
         """`join` puts the context before the run's own keys and values, and `settle` is its reverse for a gradient."""
         self._paths, self._scoring, self._join, self._settle = paths, scoring, join, settle
         self._outputs: list[Tensor] = []
+        """Each block's, or the results of the compiled kernel, which takes all blocks at once."""
         self._replays: list[AbstractContextManager[Any]] = []
 
     def __call__(self, queries: Tensor, own: Tensor) -> Tensor:
@@ -44,10 +45,9 @@ class RunAttention:
         return output
 
     def forward(self, queries: Tensor, own: Tensor, sinks: Tensor | None) -> Tensor:
-        if flash := self._paths.flash(scoring := self._scoring):
-            self._outputs = self._outputs or [
-                *flash.forward((queries, *self._join(own)), scoring.scale, scoring.window)
-            ]
+        if flash := self._paths.flash(self._scoring):
+            if not self._outputs:
+                self._outputs += flash.forward((queries, *self._join(own)), self._scoring.scale, self._scoring.window)
             return self._outputs[0].detach()
         if not self._outputs:
             keys, values = self._join(own)
@@ -70,10 +70,9 @@ class RunAttention:
         """The gradients at keys and values add up in fp32."""
         keys, values = joined = self._join(own)
         outputs, self._outputs = self._outputs, []
-        if flash := self._paths.flash(scoring := self._scoring):
-            at_all, at_joined = flash.backward(
-                (queries, keys, values), scoring.scale, scoring.window, outputs, at_output
-            )
+        if flash := self._paths.flash(self._scoring):
+            scale, window = self._scoring.scale, self._scoring.window
+            at_all, at_joined = flash.backward((queries, keys, values), scale, window, outputs, at_output)
             return at_all, self._settle(at_joined), None
         at_joined, at_queries, at_sinks = torch.zeros_like(joined, dtype=torch.float32), [], []
         pieces = at_output.split([len(output) for output in outputs])

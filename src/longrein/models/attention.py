@@ -102,7 +102,7 @@ class Paths:
         return zip(self._blocks[kind], queries.split([block.size for block in self._blocks[kind]], 1), strict=True)
 
     def flash(self, scoring: Scoring) -> Flash | None:
-        """The compiled kernel, where it serves. It multiplies in fp32, which many tokens at once do faster in bf16."""
+        """The compiled kernel, where it serves. It multiplies in fp32, so it would waste a CPU's fast bf16."""
         serves = scoring.is_plain and self._dtype == torch.float32 and kernels.runs_on(self._device)
         return self._flash if serves else None
 

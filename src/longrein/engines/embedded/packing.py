@@ -31,7 +31,7 @@ def _can_pack(layer: nn.Module) -> bool:
         return False
     if _is_compiled(layer.weight):
         return True
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not torch.backends.mkldnn.is_available() or not kernels.has_avx2():
         return False
     return layer.weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 

@@ -13,6 +13,10 @@ def runs_on(device: torch.device) -> bool:
     return device.type == "cpu" and _built() is not None
 
 
+def has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def library() -> ctypes.CDLL:
     built = _built()
     assert built, "ask runs_on first"
@@ -21,4 +25,4 @@ def library() -> ctypes.CDLL:
 
 @cache
 def _built() -> ctypes.CDLL | None:
-    return compiled(Path(__file__).parent)
+    return compiled(Path(__file__).parent) if has_avx2() else None

@@ -141,7 +141,8 @@ INLINE Ints sees(const Tile *tile, const Chunk *chunk, int lane, int k) {
     return (distance >= 0) & (distance < (int32_t)tile->layout->window);
 }
 
-// by_key [padded, TILE] is `rows` [padded, width] times `lanes` [width, TILE]. It prefetches the chunk's part of `next`.
+// by_key [padded, TILE] is `rows` [padded, width] times `lanes` [width, TILE].
+// It prefetches the chunk's part of `next`.
 static void multiply_by_key(const Tile *tile, const Chunk *chunk, const float *rows, const float *lanes, float *by_key,
                             const Heads *next) {
     multiply((Product){rows, lanes + chunk->lane, by_key + chunk->lane, tile->width, tile->width, 1, TILE, false,
@@ -163,8 +164,8 @@ static void add_to_keys(const Tile *tile, const Chunk *chunk, const float *by_ke
     int width = tile->width, size = tile->layout->size;
     float sums[CHUNK * width] ALIGNED, *first = stored + chunk->slots[0] * size;
     bool in_place = chunk->is_dense && size == width;
-    multiply((Product){by_key + chunk->lane, rows + chunk->lane * width, in_place ? first : sums, chunk->vectors * LANES,
-                       TILE, 1, width, in_place, (const char *)(first + CHUNK * size), 8},
+    multiply((Product){by_key + chunk->lane, rows + chunk->lane * width, in_place ? first : sums,
+                       chunk->vectors * LANES, TILE, 1, width, in_place, (const char *)(first + CHUNK * size), 8},
              chunk->padded, width / LANES);
     for (int k = 0; k < chunk->count && !in_place; k++)
         for (int d = 0; d < size; d++) stored[chunk->slots[k] * size + d] += sums[k * width + d];
@@ -255,8 +256,8 @@ void flash_forward(const Layout *layout, const Heads *inputs, float *output, flo
 
 // `inputs` also has the gradient at the output. A head's tiles are dealt to `parts`, so that no two threads add to one
 // element of at_stored [parts, 2, key heads, slots, size].
-void flash_backward(const Layout *layout, const Heads *inputs, const float *output, const float *logsumexp, float *at_queries,
-              float *at_stored, int slots, int parts, int threads) {
+void flash_backward(const Layout *layout, const Heads *inputs, const float *output, const float *logsumexp,
+                    float *at_queries, float *at_stored, int slots, int parts, int threads) {
     int64_t heads = layout->key_heads, each = slots * layout->size;
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (int64_t head = 0; head < heads; head++)

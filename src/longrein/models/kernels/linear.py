@@ -1,4 +1,4 @@
-"""A linear layer in fp32, for inference. With the few rows of a decoding step it is twice as fast as oneDNN's."""
+"""A linear layer in fp32, for inference. It is made for the few rows of a decoding step."""
 
 from ctypes import c_void_p
 
