@@ -75,7 +75,7 @@ class Flash:
         (heads, new, size), (key_heads, stored, _) = inputs[0].shape, inputs[1].shape
         assert new == self._new and stored > self._last_slot and inputs[2].shape == (key_heads, stored, size)
         layout = _Layout(*self._fixed, key_heads, heads // key_heads, size, window or _NO_WINDOW, scale)
-        strided = [(part.data_ptr(), *part.stride()[:2], part.itemsize) for part in inputs]
+        strided = [_Heads(part.data_ptr(), *part.stride()[:2], part.itemsize) for part in inputs]
         return [byref(layout), (_Heads * len(inputs))(*strided), *(c_void_p(part.data_ptr()) for part in dense)]
 
 
