@@ -69,7 +69,7 @@ def test_attention_and_its_gradient_on_random_trees(built, seed):
     expected = plain_attention(spans, *leaves, 0.3, window)
     expected.backward(at_output.double())
 
-    flash = Flash(spans)
+    flash = Flash([span.path for span in spans], [span.new for span in spans])
     results = flash.forward(inputs, 0.3, window)
     at_queries, at_stored = flash.backward(inputs, 0.3, window, results, at_output)
     for found, wanted in zip([results[0], at_queries, *at_stored], [expected, *(x.grad for x in leaves)], strict=True):
@@ -82,7 +82,7 @@ def test_huge_scores_do_not_overflow_and_slots_off_the_paths_do_not_count(built)
     keys[:, 90:] = values[:, 90:] = keys[:, :3] = values[:, :3] = torch.nan
     inputs = [queries[:, :87], keys, values]
     expected = plain_attention(spans, *(part.double() for part in inputs), 30, None)
-    assert (Flash(spans).forward(inputs, 30, None)[0] - expected).abs().max() < 1e-3
+    assert (Flash([spans[0].path], [87]).forward(inputs, 30, None)[0] - expected).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -108,7 +108,7 @@ class Paths:
 
     @cached_property
     def _flash(self) -> Flash:
-        return Flash(self._spans)
+        return Flash([span.path for span in self._spans], [span.new for span in self._spans])
 
     def takes_products(self, scoring: Scoring) -> bool:
         return self._device.type == "cpu" and self._dtype == torch.bfloat16 and scoring.is_plain

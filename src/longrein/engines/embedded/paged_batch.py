@@ -8,7 +8,6 @@ from torch import Tensor
 
 from longrein.core.tokens import Indices
 from longrein.models.attention import Scoring
-from longrein.models.blocks import Span
 from longrein.models.kernels.flash import Flash
 
 
@@ -19,7 +18,7 @@ class PagedBatch:
 
     def __init__(self, paths: Sequence[Indices], store: Tensor) -> None:
         """`paths` are sorted, and end with their new tokens' slots. `store` is [layers, 2, K, slots, D]."""
-        self._flash, self._keys, self._values = Flash([Span(path, 1) for path in paths]), *store.unbind(1)
+        self._flash, self._keys, self._values = Flash(paths, [1] * len(paths)), *store.unbind(1)
         self._slots = torch.from_numpy(np.array([path[-1] for path in paths]))
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from longrein.core.tokens import Indices, common_prefix
-from longrein.models.blocks import Span
 from longrein.models.kernels import library
 
 _NO_WINDOW = 2**31 - 1
@@ -33,16 +32,17 @@ class _Layout(ctypes.Structure):
 
 
 class Flash:
-    """Attention for the new tokens of some spans. Neighbours read the keys that they share once (cascade attention)."""
+    """Attention for the last tokens of some paths. Neighbours read the keys that they share once (cascade attention)."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        firsts = np.cumsum([0, *(span.new for span in spans)]).tolist()
+    def __init__(self, paths: Sequence[Indices], counts: Sequence[int]) -> None:
+        """A path lists its keys' slots from the root down, and its count says how many of its tokens are new."""
+        firsts = np.cumsum([0, *counts]).tolist()
         segments, slots, offset = [], [], 0
-        for first, stop, depth, own in _segments([span.path for span in spans]):
+        for first, stop, depth, own in _segments(paths):
             segments.append((firsts[first], firsts[stop], depth, len(own), offset))
             slots.append(own)
             offset += len(own)
-        positions = np.concatenate([span.positions for span in spans])
+        positions = np.concatenate([len(path) + np.arange(-new, 0) for path, new in zip(paths, counts, strict=True)])
         self._arrays = [np.array(array, np.int64) for array in (segments, np.concatenate(slots), positions)]
         self._new, self._last_slot = len(positions), int(self._arrays[1].max())
         self._fixed = [*(array.ctypes.data for array in self._arrays), len(segments), self._new]
