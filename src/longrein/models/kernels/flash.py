@@ -42,7 +42,7 @@ class Flash:
             segments.append((firsts[first], firsts[stop], depth, len(own), offset))
             slots.append(own)
             offset += len(own)
-        positions = np.concatenate([len(path) + np.arange(-new, 0) for path, new in zip(paths, counts, strict=True)])
+        positions = np.concatenate([len(path) + np.arange(-n, 0) for path, n in zip(paths, counts, strict=True)])
         self._arrays = [np.array(array, np.int64) for array in (segments, np.concatenate(slots), positions)]
         self._new, self._last_slot = len(positions), int(self._arrays[1].max())
         self._fixed = [*(array.ctypes.data for array in self._arrays), len(segments), self._new]
