@@ -32,7 +32,7 @@ class _Layout(ctypes.Structure):
 
 
 class Flash:
-    """Attention for the last tokens of some paths. Neighbours read the keys that they share once (cascade attention)."""
+    """Attention for the last tokens of some paths. Neighbours read their shared keys once (cascade attention)."""
 
     def __init__(self, paths: Sequence[Indices], counts: Sequence[int]) -> None:
         """A path lists its keys' slots from the root down, and its count says how many of its tokens are new."""
