@@ -2,7 +2,8 @@
 
 It makes a network namespace with public-looking, private and link-local addresses, and routes them to it from the
 namespace that it starts in. Each address echoes a line on both PORTS. A resolver knows NAMES, and also listens at the
-address that the argument gives. It imports only the standard library, since it also runs on a Docker engine's machine.
+address that the argument gives. It imports only the standard library, since it also runs on a Docker engine's machine
+and on a Kubernetes node.
 """
 
 import ctypes
@@ -75,6 +76,7 @@ def main(resolver=RESOLVER):
         ip("link set lo up", "link add type veth", "link set veth1 name to-internet")
         ip(f"link set to-internet netns {on_the_machine.pid}")
     configure("veth0", [f"{PUBLIC}/24", f"{PRIVATE_6}/64", *(f"{address}/32" for address in addresses)])
+    ip(f"route add default via {OWN}")
     serve_echoes()
     if not on_loopback:
         serve_names(resolver)

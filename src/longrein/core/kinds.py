@@ -38,6 +38,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
         "bubblewrap": "longrein.sandboxes.bubblewrap:Bubblewrap",
         "docker": "longrein.sandboxes.docker:Docker",
         "apptainer": "longrein.sandboxes.apptainer:Apptainer",
+        "kubernetes": "longrein.sandboxes.kubernetes:Kubernetes",
     },
     "engine": {
         "embedded": "longrein.engines.embedded:Embedded",

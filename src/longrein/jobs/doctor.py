@@ -1,5 +1,6 @@
 """The `doctor` job: what this machine can run, and how to get what is missing. It downloads and builds nothing."""
 
+import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from longrein.rollout.mix import Part, load_mix
 from longrein.sandboxes.auto import Auto
 from longrein.sandboxes.docker.compose import require_compose
 from longrein.sandboxes.images.store import require_buildah
+from longrein.sandboxes.kubernetes import Kubernetes
 from longrein.sandboxes.network import require_outbound
 
 
@@ -72,8 +74,19 @@ async def _check(name: str, probe: Callable[[], Awaitable[str]]) -> Check:
 
 
 async def _sandbox(kind: SandboxConfig) -> str:
+    if isinstance(kind, Kubernetes):
+        return await _cluster(kind)
     async with kind.open():
         return f"{kind.kind} works"
+
+
+async def _cluster(kind: Kubernetes) -> str:
+    async with kind.open() as runtime:
+        try:
+            await asyncio.wait_for(runtime.probe(), 2 * kind.start_timeout)
+        except TimeoutError:
+            raise Fault(f"no pod has got room in {runtime.api} within {2 * kind.start_timeout:g} s") from None
+        return f"a pod starts in {runtime.api}, with its network closed and its tests isolated"
 
 
 async def _compose() -> str:

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import signal
+import sys
 from asyncio.subprocess import DEVNULL, PIPE
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import Output
+from longrein.core.sandbox import Blueprint, Output
 
 
 @asynccontextmanager
@@ -39,6 +40,25 @@ async def check_output(*argv: str | Path, env: Mapping[str, str] | None = None) 
     if process.returncode:
         raise Fault(stderr[-600:].decode(errors="replace").strip())
     return stdout.decode(errors="replace")
+
+
+def in_the_background(argv: Sequence[str]) -> list[str]:
+    return ["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "main", *argv]
+
+
+def refuse_compose(blueprint: Blueprint, kind: str) -> None:
+    if blueprint.compose and blueprint.compose.needs:
+        needs = ", ".join(blueprint.compose.needs)
+        raise Fault(f"it needs {needs}, which {kind} cannot give; sandbox.kind=docker would run it")
+
+
+def allow_many_descriptors() -> None:
+    """Each sandbox takes several of ours, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 async def copy_output(read: Callable[[], Awaitable[bytes]], *outputs: Output) -> None:

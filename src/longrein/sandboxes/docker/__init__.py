@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import HOST, Blueprint, Network, Runtime, SandboxConfig, SandboxLost
+from longrein.core.sandbox import Blueprint, Network, Runtime, SandboxConfig, SandboxLost
 from longrein.sandboxes.commands import time_limit
 from longrein.sandboxes.docker import compose
 from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, attach, docker, options
@@ -23,20 +23,18 @@ from longrein.sandboxes.docker.control import CORES, SHELL, ControlShell, idle_c
 from longrein.sandboxes.docker.images import DockerImages
 from longrein.sandboxes.docker.isolation import Isolator
 from longrein.sandboxes.docker.job import Helper, Job, open_job
-from longrein.sandboxes.docker.network import Outbound, open_tunnel
+from longrein.sandboxes.docker.network import EndpointContainer, Outbound, start_endpoint
 from longrein.sandboxes.images import Image
+from longrein.sandboxes.remote.images import RemoteConfig
 from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.background import in_background
-
-HOST_IMAGE = "python:3.12.11-slim-bookworm"
-"""What `host` stands for, since the engine's machine may not be ours. The tunnel and the helper run on its Python."""
 
 log = logging.getLogger(__name__)
 
 _HAS_TURN = ContextVar("has_turn", default=False)
 
 
-class Docker(SandboxConfig):
+class Docker(RemoteConfig):
     """The engine is the one that the `docker` command talks to, by `DOCKER_HOST` or its context."""
 
     kind: str = "docker"
@@ -52,12 +50,6 @@ class Docker(SandboxConfig):
             in_background(runtime.watch_disks()),
         ):
             yield runtime
-
-    def stand_in(self, image: str) -> str:
-        for name in (image, HOST, HOST_IMAGE):
-            if (source := super().stand_in(name)) != HOST:
-                return source
-        return HOST_IMAGE
 
 
 @dataclass(frozen=True)
@@ -167,7 +159,8 @@ class DockerRuntime:
             user=image.user or "0",
             env={**blueprint.env, **self._passed.env},
             switch_network=partial(self._switch, started, config.network_for_tests(blueprint), bool(project)),
-            open_tunnel=partial(self._tunnel, stack, started.main),
+            start_endpoint=partial(self._start_endpoint, started.main),
+            stack=stack,
             meter=Meter(min(cores, math.ceil(blueprint.limits.cpus or cores))),
             isolator=Isolator(
                 self._job,
@@ -234,10 +227,12 @@ class DockerRuntime:
                 await docker("network", "disconnect", "none", container, check=False)
             await docker("network", "connect" if outbound else "disconnect", self._outbound.name, container)
 
-    async def _tunnel(self, stack: AsyncExitStack, container: str, host: str, port: int) -> int:
+    @asynccontextmanager
+    async def _start_endpoint(self, container: str) -> AsyncIterator[EndpointContainer]:
         image = await self._helper.image()
         flags = [self._job.label, f"--network=container:{container}", "--cap-drop=ALL", "--read-only"]
-        return await stack.enter_async_context(open_tunnel(self._job.new_name(), flags, image, host, port))
+        async with start_endpoint(self._job.new_name(), flags, image) as endpoint:
+            yield endpoint
 
 
 async def check_engine() -> None:

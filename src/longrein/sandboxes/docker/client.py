@@ -1,14 +1,9 @@
-"""The `docker` command, which knows every way to reach an engine: sockets, named pipes, TLS, SSH and contexts.
-
-Files go to the engine as tar archives, since it may not see our disk.
-"""
+"""The `docker` command, which knows every way to reach an engine: sockets, named pipes, TLS, SSH and contexts."""
 
 import asyncio
 import os
 import signal
 import sys
-import tarfile
-import tempfile
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from longrein.core.errors import Fault
+from longrein.sandboxes.remote.archives import members_of, pack
 
 REQUEST_TIMEOUT = 60
 """The seconds that the engine may take to answer a small request."""
@@ -138,40 +134,3 @@ async def copy_in(container: str, source: Path, target: str) -> None:
     """Copy a file as `target`, or a folder's contents into it. The engine makes the folders above."""
     async with pack(members_of(source, target)) as archive:
         await docker("cp", "-", f"{container}:/", stdin=archive)
-
-
-def members_of(source: Path, target: str) -> list[tuple[Path, str]]:
-    """List what to pack for a source.
-
-    A folder itself is left out unless it is empty: the one that is there keeps its mode, and may be a link.
-    """
-    children = [(child, f"{target}/{child.name}") for child in sorted(source.iterdir())] if source.is_dir() else []
-    return children or [(source.resolve(), target)]
-
-
-@asynccontextmanager
-async def pack(members: Iterable[tuple[Path, str]], *, keep_owners: bool = False) -> AsyncIterator[IO[bytes]]:
-    """Yield an archive of files and folders under new names. It has no name itself, so it cannot be left behind."""
-
-    def write(file: IO[bytes]) -> None:
-        with tarfile.open(fileobj=file, mode="w") as archive:
-            for source, name in members:
-                archive.add(source, os.path.normpath(name), filter=None if keep_owners else _give_to_root)
-        file.seek(0)
-
-    with tempfile.TemporaryFile() as file:
-        try:
-            await asyncio.to_thread(write, file)
-        except OSError as error:
-            raise Fault(f"cannot read {error.filename}: {error.strerror}") from error
-        yield file
-
-
-def _give_to_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid = 0
-    member.gid = 0
-    member.uname = ""
-    member.gname = ""
-    if os.name == "nt":  # Windows does not say what is executable.
-        member.mode = 0o755
-    return member

@@ -1,23 +1,23 @@
 """The container that an agent acts in, and the one that its tests run in, as Sandboxes."""
 
 import asyncio
-import posixpath
 import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import MAX_OUTPUT, Completed, Output, SandboxLost
-from longrein.sandboxes.commands import copy_output
+from longrein.core.sandbox import SandboxLost
 from longrein.sandboxes.docker import engine_side
-from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, Client, attach, copy_in, docker, members_of, pack
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, attach, copy_in, docker
 from longrein.sandboxes.docker.control import OOM_KILLS, ControlShell
 from longrein.sandboxes.docker.isolation import Beside, Isolator
 from longrein.sandboxes.docker.programs import DockerProcess, ExecSpec, on_terminal, over_pipes
+from longrein.sandboxes.remote import RemoteSandbox, Streams
+from longrein.sandboxes.remote.archives import members_of, pack
+from longrein.sandboxes.remote.tunnel import Duplex
 from longrein.sandboxes.supervisor.pace import Meter
 from longrein.system.clock import Clock
 
@@ -28,7 +28,9 @@ _DISK_FULL = "no space left on device"
 
 
 @dataclass
-class DockerSandbox:
+class DockerSandbox(RemoteSandbox):
+    read_timeout = REQUEST_TIMEOUT
+
     name: str
     control: ControlShell
     workdir: str
@@ -36,7 +38,8 @@ class DockerSandbox:
     env: Mapping[str, str]
     switch_network: Callable[[bool], Awaitable[None]]
     """Connects the tests' network, or with False the agent's again."""
-    open_tunnel: Callable[[str, int], Awaitable[int]]
+    start_endpoint: Callable[[], AbstractAsyncContextManager[Duplex]]
+    stack: AsyncExitStack
     meter: Meter
     isolator: Isolator
     _testing: bool = False
@@ -54,61 +57,12 @@ class DockerSandbox:
     def out_of_memory(self) -> bool:
         return self._oom_kills > self._oom_kills_before or bool(self._tests and self._tests.out_of_memory)
 
-    async def run(
-        self,
-        argv: Sequence[str],
-        *,
-        stdin: bytes = b"",
-        env: Mapping[str, str] | None = None,
-        user: str | None = None,
-        timeout: float | None = None,
-        max_output: int = MAX_OUTPUT,
-        stderr: Output | None = None,
-    ) -> Completed:
-        both, stdout = Output(max_output), Output(max_output)
-        status = None
-        async with self._running(over_pipes(self._spec(argv, env, user), apart=True)) as program:
-            client = program.client
-            with suppress(TimeoutError):
-                async with Clock(self, timeout).timeout(), asyncio.TaskGroup() as tasks:
-                    tasks.create_task(client.feed(stdin))
-                    tasks.create_task(copy_output(partial(client.stdout.read, 2**16), both, stdout))
-                    tasks.create_task(copy_output(partial(client.stderr.read, 2**16), both, stderr or Output(0)))
-                status = await client.process.wait()
-        await self.poll()
-        return Completed(status, both.text(), stdout.text())
-
-    def spawn(
-        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None, tty: bool = False
-    ) -> AbstractAsyncContextManager[DockerProcess]:
-        spec = self._spec(argv, env, user)
-        return self._running(on_terminal(spec) if tty else over_pipes(spec, apart=False))
-
-    async def put(self, source: Path, target: str) -> None:
-        if not source.exists():
-            raise Fault(f"cannot read {source}: no such file or folder")
-        try:
-            await self._copy_in(source, posixpath.join(self.workdir, target))
-        except Fault as error:
-            raise await self.control.classify_failure(str(error)) from error
-
-    async def get(self, path: str, *, max_bytes: int) -> bytes | None:
-        path = posixpath.join(self.workdir, path)
-        if not await self.control.ask('[ -f "$1" ] && answer=yes', path):
-            return None
-        async with self._running(over_pipes(self._spec(["cat", path], _PATH, "0"), apart=True)) as program:
-            return await self._read_whole(program.client, max_bytes)
-
     async def clear(self, paths: Sequence[str], *, make: Sequence[str] = ()) -> None:
         steps = [shlex.join(["rm", "-rf", "--", *paths])] if paths else []
         steps += [shlex.join(["mkdir", "-p", "-m", "777", "--", *make])] if make else []
         done = await self.run(["/bin/sh", "-c", " && ".join(steps)], env=_PATH, user="0", timeout=5 * REQUEST_TIMEOUT)
         if done.status != 0:
             raise SandboxLost(f"the sandbox refused to clear {' '.join(paths)}: {done.output}")
-
-    async def expose(self, host: str, port: int) -> int:
-        await self.poll()
-        return await self.open_tunnel(host, port)
 
     async def begin_tests(self) -> None:
         await self.poll()
@@ -147,7 +101,8 @@ class DockerSandbox:
                 user=self.user,
                 env={**beside.env, **self.env},
                 switch_network=self.switch_network,
-                open_tunnel=self.open_tunnel,
+                start_endpoint=self.start_endpoint,
+                stack=self.stack,
                 meter=self.meter,
                 isolator=self.isolator,
                 _testing=True,
@@ -159,7 +114,6 @@ class DockerSandbox:
                 raise
 
     async def poll(self) -> None:
-        """Bring `out_of_memory` up to date. Raises if the container has gone."""
         self._oom_kills = await self.control.count(OOM_KILLS, 0)
 
     async def watch_pace(self) -> None:
@@ -207,18 +161,31 @@ class DockerSandbox:
                 raise SandboxLost(f"the sandbox ended: {error}") from error
             raise
 
+    def _start(
+        self, argv: Sequence[str], env: Mapping[str, str], user: str | None, streams: Streams
+    ) -> AbstractAsyncContextManager[DockerProcess]:
+        spec = self._spec(argv, env, user)
+        return self._running(on_terminal(spec) if streams == "tty" else over_pipes(spec, apart=streams == "apart"))
+
     async def _copy_in(self, source: Path, target: str) -> None:
+        try:
+            await self._unpack(source, target)
+        except Fault as error:
+            raise await self.control.classify_failure(str(error)) from error
+
+    async def _unpack(self, source: Path, target: str) -> None:
         await copy_in(self.name, source, target)
 
-    async def _read_whole(self, client: Client, max_bytes: int) -> bytes | None:
-        """Return a command's output, or None if it fails or prints more."""
-        try:
-            await self._with_timeout(client.stdout.readexactly(max_bytes + 1))
-        except asyncio.IncompleteReadError as whole:
-            return whole.partial if await client.process.wait() == 0 else None
-        except TimeoutError:
-            pass
-        return None
+    @asynccontextmanager
+    async def _read_file(self, path: str) -> AsyncIterator[DockerProcess | None]:
+        if not await self.control.ask('[ -f "$1" ] && answer=yes', path):
+            yield None
+            return
+        async with self._start(["cat", path], _PATH, "0", "apart") as program:
+            yield program
+
+    def _start_endpoint(self) -> AbstractAsyncContextManager[Duplex]:
+        return self.start_endpoint()
 
     async def _with_timeout(self, work: Awaitable[object]) -> None:
         async with Clock(self, REQUEST_TIMEOUT).timeout():
@@ -252,13 +219,12 @@ class TestsSandbox(DockerSandbox):
     `docker cp` does not see the mounts that the helper has made here, so files go through a program of ours.
     """
 
-    async def get(self, path: str, *, max_bytes: int) -> bytes | None:
-        async with attach("exec", self.name, *_ENTER, "get", posixpath.join(self.workdir, path)) as client:
-            data = await self._read_whole(client, max_bytes)
-        await self.poll()
-        return data
+    @asynccontextmanager
+    async def _read_file(self, path: str) -> AsyncIterator[DockerProcess | None]:
+        async with attach("exec", self.name, *_ENTER, "get", path) as client:
+            yield DockerProcess(client, self._spec((), {}, "0"))
 
-    async def _copy_in(self, source: Path, target: str) -> None:
+    async def _unpack(self, source: Path, target: str) -> None:
         try:
             async with pack(members_of(source, target)) as archive, Clock(self, 15 * REQUEST_TIMEOUT).timeout():
                 await docker("exec", "--interactive", self.name, *_ENTER, "put", stdin=archive)

@@ -1,40 +1,29 @@
-"""Images in the engine's own store. What we build is tagged by its contents, so it is built once."""
+"""Images in the engine's own store."""
 
-import asyncio
 import json
 import re
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import HOST, Blueprint, SandboxConfig
+from longrein.core.sandbox import SandboxConfig
 from longrein.sandboxes.commands import time_limit
-from longrein.sandboxes.docker.client import docker, options, pack, run_logged
-from longrein.sandboxes.images import Image, Images
+from longrein.sandboxes.docker.client import docker, options, run_logged
+from longrein.sandboxes.images import Image
 from longrein.sandboxes.images.dockerfile import HEREDOCS, mode_of
 from longrein.sandboxes.images.recipe import PATH, WORKDIR, Recipe
+from longrein.sandboxes.remote.archives import pack
+from longrein.sandboxes.remote.images import NamedImages
 from longrein.system.files import cache_folder
 
 
-class DockerImages(Images):
+class DockerImages(NamedImages):
     def __init__(self, config: SandboxConfig) -> None:
         super().__init__(config, cache_folder("docker"))
         self._passed = config.passed()
-
-    async def find(self, blueprint: Blueprint) -> Image:
-        recipe = await asyncio.to_thread(self._recipes.of, blueprint.image)
-        timeout = self._config.time_to_build(blueprint)
-        if not isinstance(blueprint.image, str):
-            image = await self._made(recipe, recipe.tag, timeout)
-        elif recipe.bases:
-            image = await self._made(recipe.bases[0], recipe.bases[0].tag, timeout)
-        else:
-            image = await self._made(recipe, self._config.stand_in(blueprint.image).removeprefix("docker://"), timeout)
-        return replace(image, workdir=WORKDIR, entrypoint=(), command=()) if blueprint.image == HOST else image
 
     async def _made(self, recipe: Recipe, name: str, timeout: float) -> Image:
         async with self._locks[name]:

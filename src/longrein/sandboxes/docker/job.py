@@ -20,9 +20,10 @@ from longrein.core.errors import Fault
 from longrein.core.sandbox import HOST, Blueprint
 from longrein.sandboxes import supervisor
 from longrein.sandboxes.docker import engine_side
-from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, Client, copy_in, docker, pack, temporary_container
+from longrein.sandboxes.docker.client import REQUEST_TIMEOUT, Client, copy_in, docker, temporary_container
 from longrein.sandboxes.docker.control import ControlShell, idle_container
 from longrein.sandboxes.images import Images
+from longrein.sandboxes.remote.archives import pack
 
 log = logging.getLogger(__name__)
 

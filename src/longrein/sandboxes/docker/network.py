@@ -4,17 +4,15 @@ import asyncio
 import inspect
 import random
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager
 from ipaddress import IPv4Network
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxConfig
-from longrein.sandboxes.docker import tunnel_endpoint
 from longrein.sandboxes.docker.client import Client, docker, options, temporary_container
 from longrein.sandboxes.docker.job import Helper, Job
-from longrein.sandboxes.docker.tunnel_endpoint import HEADER
 from longrein.sandboxes.network import WITHOUT_FIREWALL, Destinations, Reach
-from longrein.system.background import in_background
+from longrein.sandboxes.remote import tunnel_endpoint
 
 CLOSED = {"com.docker.network.bridge.inhibit_ipv4": "true"}
 """With this option the engine's machine has no address on a network, and no route to it."""
@@ -75,49 +73,17 @@ class Outbound:
         return dict(await self._helper.ask("resolve", names=names))
 
 
-@asynccontextmanager
-async def open_tunnel(name: str, flags: Sequence[str], image: str, host: str, port: int) -> AsyncIterator[int]:
-    """Carry connections from a port inside a container to this host and port, and yield the port inside.
+class EndpointContainer(Client):
+    async def failure(self) -> Exception:
+        return Fault(f"the tunnel did not start; the image for `host` needs python3: {await self.error_output()}")
 
-    A small second container shares the first one's network and nothing else. It listens there, and passes all
-    connections over its standard streams, so the task's image needs nothing and the engine need not be able to reach
-    us. `flags` are for that container's `docker run`, and its `image` has Python.
+
+@asynccontextmanager
+async def start_endpoint(name: str, flags: Sequence[str], image: str) -> AsyncIterator[EndpointContainer]:
+    """Run the tunnel's endpoint in a small second container, so that the task's image needs nothing.
+
+    That container shares the first one's network and nothing else. `flags` are for its `docker run`.
     """
     program = ["--entrypoint=python3", image, "-c", inspect.getsource(tunnel_endpoint)]
     async with temporary_container(name, *flags, *program) as client:
-        if not (line := await client.stdout.readline()).strip().isdigit():
-            raise Fault(f"the tunnel did not start; the image for `host` needs python3: {await client.error_output()}")
-        async with in_background(_forward(client, host, port)):
-            yield int(line)
-
-
-async def _forward(client: Client, host: str, port: int) -> None:
-    outside: dict[int, asyncio.StreamWriter] = {}
-
-    async def answer(number: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError):
-            while data := await reader.read(2**16):
-                await client.write(HEADER.pack(number, len(data)) + data)
-        del outside[number]
-        await client.write(HEADER.pack(number, 0))
-
-    newest = 0
-    async with asyncio.TaskGroup() as tasks:
-        with suppress(asyncio.IncompleteReadError):
-            while True:
-                number, size = HEADER.unpack(await client.stdout.readexactly(HEADER.size))
-                data = await client.stdout.readexactly(size)
-                with suppress(OSError):
-                    if number > newest:
-                        newest = number
-                        try:
-                            reader, outside[number] = await asyncio.open_connection(host, port)
-                        except OSError:
-                            await client.write(HEADER.pack(number, 0))
-                        else:
-                            tasks.create_task(answer(number, reader, outside[number]))
-                    elif (writer := outside.get(number)) and data:
-                        writer.write(data)
-                        await writer.drain()
-                    elif writer:
-                        writer.write_eof()
+        yield EndpointContainer(client.process)

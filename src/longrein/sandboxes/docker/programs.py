@@ -61,6 +61,14 @@ class DockerProcess:
     pid: int = 0
 
     @property
+    def stdout(self) -> asyncio.StreamReader:
+        return self.client.stdout
+
+    @property
+    def stderr(self) -> asyncio.StreamReader:
+        return self.client.stderr
+
+    @property
     def running(self) -> bool:
         return self.client.process.returncode is None
 

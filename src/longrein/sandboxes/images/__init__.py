@@ -24,7 +24,7 @@ class Image:
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     name: str = ""
-    """Its name in a Docker engine's store. The other runtimes use `root`."""
+    """Its name in a Docker engine's store, or in a registry. The other runtimes use `root`."""
     root: Path | None = None
     """A folder or SIF file that must not be changed. It is None for `host` itself."""
     on_host: bool = False

@@ -1,4 +1,4 @@
-"""A standalone program that builds one image with buildah, and writes it out as a root folder.
+"""A standalone program that builds one image with buildah, and writes it out as a root folder or pushes it.
 
 It runs as the first process of new PID and mount namespaces, so that no process or mount of a build outlives it, and
 it ends when its standard input closes. It imports only the standard library.
@@ -26,6 +26,8 @@ class BuildRequest(TypedDict):
     """A command to run first, if any."""
     output: str | None
     """The folder for `root` and `config.json`. With None the image stays in the store, as a base for others."""
+    push: str | None
+    """The name in a registry to which it goes, in place of `output`."""
 
 
 # Programs and libraries are most of an image, and the same in all that share a base, so they are hard links into the
@@ -52,11 +54,17 @@ def build(request: BuildRequest) -> None:
         ask("rm", "--all")
     fcntl.flock(in_use, fcntl.LOCK_SH)
 
-    if not request["output"] and not subprocess.run([*buildah, "images", tag], capture_output=True).returncode:
+    is_base = not request["output"] and not request["push"]
+    if is_base and not subprocess.run([*buildah, "images", tag], capture_output=True).returncode:
         return
     if request["pack"]:
         subprocess.check_call(request["pack"])
     subprocess.check_call([*buildah, "build", "--tag", tag, *request["options"]], stdin=subprocess.DEVNULL)
+    if request["push"]:
+        try:
+            ask("push", "--quiet", tag, f"docker://{request['push']}")
+        finally:
+            subprocess.run([*buildah, "rmi", tag], capture_output=True)
     if request["output"]:
         output = Path(request["output"])
         config = json.loads(ask("inspect", "--type", "image", tag))["Docker"].get("config") or {}

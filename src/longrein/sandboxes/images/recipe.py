@@ -79,7 +79,7 @@ class Recipes:
     def _with_bases(self, name: str, file: dockerfile.Rewritten, context: Path | None, options: list[str]) -> Recipe:
         sources = [self._config.stand_in(image) for image in file.images]
         bases = {source: self._stand_in(source) for source in sources if source == HOST or os.path.isabs(source)}
-        text = file.text([bases[source].tag if source in bases else _qualified(source) for source in sources])
+        text = file.text([bases[source].tag if source in bases else qualified(source) for source in sources])
         key = _key(text, file.files, options, context and fingerprint(context, contents=True))
         on_host = any(base.on_host for base in bases.values())
         return Recipe(name, key, text, context, None, file.files, options, list(bases.values()), on_host)
@@ -131,7 +131,7 @@ def _transport(archive: Path) -> str | None:
     raise Fault(f"sandbox.images: {archive} is not a tar archive of a root or of a saved image")
 
 
-def _qualified(image: str) -> str:
+def qualified(image: str) -> str:
     """Add the registry to a name. Docker takes a name without one for Docker Hub's, and buildah does not."""
     image = image.removeprefix("docker://")
     if not re.fullmatch(r"\w[\w./:@-]*", image):

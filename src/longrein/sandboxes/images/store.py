@@ -53,7 +53,11 @@ class Store:
                         await remove(partial)
         return folder
 
-    async def _build(self, recipe: Recipe, output: Path | None, timeout: float) -> None:
+    async def push(self, recipe: Recipe, name: str, timeout: float) -> None:
+        """Build the image, and push it under this name."""
+        await self._build(recipe, None, timeout, name)
+
+    async def _build(self, recipe: Recipe, output: Path | None, timeout: float, push: str | None = None) -> None:
         require_buildah(recipe.name)
         for base in recipe.bases:
             async with AsyncFileLock(self._folder / f"{base.key}.base.lock", run_in_executor=False):
@@ -65,7 +69,7 @@ class Store:
         work = Path(tempfile.mkdtemp(prefix="build-", dir=self._scratch))
         try:
             async with asyncio.timeout(timeout):
-                status = await self._run_builder(self._request(recipe, work, output), work, log)
+                status = await self._run_builder(self._request(recipe, work, output, push), work, log)
         except TimeoutError:
             limit = f"{timeout:g} s (sandbox.build_timeout)"
             raise Fault(f"{recipe.name} did not build within {limit}; its log is {log}") from None
@@ -74,7 +78,7 @@ class Store:
         if status:
             raise Fault(f"{recipe.name} did not build: {_last_lines(log)}; its log is {log}")
 
-    def _request(self, recipe: Recipe, work: Path, output: Path | None) -> builder.BuildRequest:
+    def _request(self, recipe: Recipe, work: Path, output: Path | None, push: str | None) -> builder.BuildRequest:
         (work / "Dockerfile").write_text(recipe.text, encoding="utf-8", errors="surrogateescape")
         for name in ("context", "heredocs", "empty", "tmp"):
             (work / name).mkdir()
@@ -98,10 +102,10 @@ class Store:
         options += [f"--build-arg={name}={value}" for name, value in self._passed.env.items() if recipe.context]
         options += [f"--file={work / 'Dockerfile'}", str(recipe.context.absolute() if recipe.context else ".")]
         # A stand-in that is also run as it is must keep its tag.
-        tag = f"{recipe.tag}-output" if output else recipe.tag
+        tag = f"{recipe.tag}-output" if output or push else recipe.tag
         store = str(self._folder / "store")
         return builder.BuildRequest(
-            store=store, tag=tag, options=options, pack=pack, output=str(output) if output else None
+            store=store, tag=tag, options=options, pack=pack, output=str(output) if output else None, push=push
         )
 
     async def _run_builder(self, request: builder.BuildRequest, work: Path, log: Path) -> int:

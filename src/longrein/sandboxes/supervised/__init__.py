@@ -18,7 +18,7 @@ from pathlib import Path
 
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost, assigned
-from longrein.sandboxes.commands import time_limit
+from longrein.sandboxes.commands import allow_many_descriptors, in_the_background, refuse_compose, time_limit
 from longrein.sandboxes.images import Image, Images, host
 from longrein.sandboxes.network import RESOLVER, Destinations, Reach, require_outbound
 from longrein.sandboxes.scratch import ANY_JOB, remove
@@ -77,9 +77,7 @@ class SupervisedRuntime(ABC):
 
     async def _image(self, blueprint: Blueprint) -> Image:
         kind = self._config.kind
-        if blueprint.compose and blueprint.compose.needs:
-            needs = ", ".join(blueprint.compose.needs)
-            raise Fault(f"it needs {needs}, which {kind} cannot give; sandbox.kind=docker would run it")
+        refuse_compose(blueprint, kind)
         if self._config.goes_online(blueprint):
             require_outbound()
         image = await self._images.get(blueprint)
@@ -139,7 +137,7 @@ class SupervisedRuntime(ABC):
         for target, source in self._passed.files.items() if image.root else ():
             await sandbox.put(source, target)
         if main := image.entrypoint + image.command:
-            await sandbox.run(["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "main", *main])
+            await sandbox.run(in_the_background(main))
         return sandbox
 
     def _network_files(self, image: Image, reach: Reach) -> dict[str, str]:
@@ -177,11 +175,7 @@ def first_program(image: Image) -> list[str]:
 @asynccontextmanager
 async def open_supervisors() -> AsyncIterator[socket.socket]:
     """Start the server that forks supervisors."""
-    import resource  # Windows has none, and imports this module with the config.
-
-    # A sandbox takes about five of our descriptors, and the usual soft limit is 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
+    allow_many_descriptors()
     program = (
         "import sys; sys.path.append(sys.argv[1]); from longrein.sandboxes.supervisor.server import serve; serve()"
     )

@@ -37,9 +37,9 @@ def guard_bridge(bridge: str, firewall: Firewall) -> None:
     nft.replace_table(bridge, nft.PREROUTING, [nft.not_iifname(bridge) + nft.ACCEPT, *_rules(firewall)])
 
 
-def admit_only(matches: Iterable[bytes]) -> None:
+def admit_only(matches: Iterable[bytes], table: str = "tests") -> None:
     """Refuse all that the programs in our network namespace send, unless it has one of these matches."""
-    nft.replace_table("tests", nft.OUTPUT, [*(match + nft.ACCEPT for match in matches), *_REFUSALS])
+    nft.replace_table(table, nft.OUTPUT, [*(match + nft.ACCEPT for match in matches), *_REFUSALS])
 
 
 def destination(network: str, port: int | None) -> list[bytes]:

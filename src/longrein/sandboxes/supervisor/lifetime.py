@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,8 @@ _FULL, _MIN_FILLER = 2**20, 16 * 2**20
 
 class OwningSupervisor(Supervisor):
     _launcher: subprocess.Popen[bytes] | None = None
+    _before_launch: Callable[[], None] | None = None
+    """Runs in the launcher's process."""
 
     def _start(self, launch: wire.Launch) -> dict[str, object]:
         self._workdir = launch["workdir"]
@@ -67,6 +70,7 @@ class OwningSupervisor(Supervisor):
                     env=launcher["env"],
                     bufsize=0,
                     start_new_session=True,
+                    preexec_fn=self._before_launch,
                 )
             if self._control in select.select([ours, self._control], [], [])[0]:
                 raise SandboxEnded("it was closed")

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import sys
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -31,8 +32,10 @@ MS_BIND = 4096
 _MS_REC = 1 << 14
 _MS_PRIVATE = 1 << 18
 _CLONE_NEWNS = 1 << 17
+_CLONE_NEWPID = 1 << 29
 _PR_SET_DUMPABLE = 4
 _PR_SET_KEEPCAPS = 8
+_PR_SET_SECCOMP, _SECCOMP_FILTER = 22, 2
 _PR_CAPBSET_DROP = 24
 _PR_CAP_AMBIENT = 47
 _PR_CAP_AMBIENT_RAISE = 2
@@ -63,6 +66,11 @@ def join(namespaces: list[int]) -> None:
 def unshare_mounts() -> None:
     _check(_unshare(_CLONE_NEWNS), "unshare")
     mount("none", "/", _MS_REC | _MS_PRIVATE)
+
+
+def unshare_processes() -> None:
+    """Make our next child the first process of a new PID namespace."""
+    _check(_unshare(_CLONE_NEWPID), "unshare")
 
 
 def mount(source: str, path: str, flags: int, options: str = "") -> None:
@@ -126,6 +134,13 @@ def switch_user(uid: int, gid: int, groups: list[int], *, keep: int) -> None:
     held[2] = 1 << keep  # the inheritable set
     _check(_capset(header, held), "capset")
     make_ambient(keep)
+
+
+def filter_system_calls(steps: list[tuple[int, int, int, int]]) -> None:
+    """Add a seccomp filter for us and all that we start."""
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    _check(_prctl(*map(ctypes.c_ulong, (_PR_SET_SECCOMP, _SECCOMP_FILTER, ctypes.addressof(program), 0, 0))), "seccomp")
 
 
 def system_call(name: str, number: int, *arguments: int) -> int:

@@ -12,7 +12,7 @@ from longrein.sandboxes.supervisor.isolation import IsolatingSupervisor
 from longrein.sandboxes.supervisor.lifetime import OwningSupervisor
 
 
-def serve() -> None:
+def serve(owner: type[OwningSupervisor] = OwningSupervisor) -> None:
     """Pre-fork server: hand each socket that arrives on standard input to a supervisor, until that input closes."""
     trainer = socket.socket(fileno=0)
     os.umask(0o022)
@@ -26,13 +26,13 @@ def serve() -> None:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # Or each supervisor's first collection would copy all our pages.
-    while _fork_supervisor(trainer):
+    while _fork_supervisor(trainer, owner):
         pass
     with suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
 
 
-def _fork_supervisor(trainer: socket.socket) -> bool:
+def _fork_supervisor(trainer: socket.socket, owner: type[OwningSupervisor]) -> bool:
     """Fork a supervisor, and wait until it has taken a socket. Return False if no more sockets will come."""
     read_end, write_end = os.pipe()
     try:
@@ -43,7 +43,7 @@ def _fork_supervisor(trainer: socket.socket) -> bool:
                 trainer.close()
                 os.close(write_end)
                 if descriptors:
-                    supervisor = IsolatingSupervisor if action == "isolate" else OwningSupervisor
+                    supervisor = IsolatingSupervisor if action == "isolate" else owner
                     supervisor(socket.socket(fileno=descriptors[0]), descriptors[1:]).supervise()
             finally:
                 os._exit(0)
