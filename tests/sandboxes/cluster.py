@@ -1,28 +1,56 @@
 """The real cluster of `.ci/kubernetes`, as its administrator sees it."""
 
+import asyncio
 import json
 import os
+import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+
+from longrein.sandboxes.kubernetes import Kubernetes
 
 REGISTRY = "10.0.2.2:5000"
 SCRIPT = Path(__file__).parents[2] / ".ci/kubernetes"
 
 
+class ShortLease(Kubernetes):
+    lease = 20
+
+
 class Cluster:
     def __init__(self, folder):
         self.folder = folder
-        self.variables = {"KUBECONFIG": str(folder / "trainer"), "SSL_CERT_FILE": str(folder / "cert")}
+        self.variables = {"KUBECONFIG": str(folder / "trainer"), "SSL_CERT_DIR": str(folder / "trusted")}
         program = Path(os.environ["LONGREIN_TEST_BASE"]).with_name("kubernetes") / "bin/kubectl"
         self.command = [program, f"--kubeconfig={folder / 'admin'}", f"--cache-dir={folder / 'cache'}"]
 
     def kubectl(self, *arguments, given=None):
         stdin = given and json.dumps(given)
-        return subprocess.run([*self.command, *arguments], input=stdin, stdout=subprocess.PIPE, text=True, check=True).stdout
+        return subprocess.run(
+            [*self.command, *arguments], input=stdin, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
 
     def ours(self, kinds="pods,jobs"):
         return json.loads(self.kubectl("get", kinds, "--selector=longrein.job", "--output=json"))["items"]
+
+    def newest_pod(self):
+        pods = [pod["metadata"] for pod in self.ours("pods") if "deletionTimestamp" not in pod["metadata"]]
+        return max(pods, key=lambda pod: pod["creationTimestamp"])["name"]
+
+    async def until_none(self, kinds="pods,jobs"):
+        async with asyncio.timeout(300):
+            while self.ours(kinds):
+                await asyncio.sleep(1)
+
+    @contextmanager
+    def node_without_power(self):
+        node = int((self.folder / "node.pid").read_text())
+        os.kill(node, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(node, signal.SIGCONT)
 
     @contextmanager
     def holding(self, manifest):

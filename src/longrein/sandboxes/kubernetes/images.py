@@ -109,9 +109,7 @@ def _image(name: str, config: str) -> Image:
 
 def require_skopeo() -> None:
     if not shutil.which("skopeo"):
-        raise Fault(
-            "skopeo is not installed: run `sudo apt-get install skopeo`, or `brew install skopeo`"
-        )
+        raise Fault("skopeo is not installed: run `sudo apt-get install skopeo`, or `brew install skopeo`")
 
 
 async def _skopeo(action: str, *arguments: str) -> str:

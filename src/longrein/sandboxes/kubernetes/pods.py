@@ -29,7 +29,7 @@ _NO_ROOM = re.compile(r"exceeded quota|status unknown for quota")
 _QUOTA_IS_TOO_SMALL = re.compile(r"used: (?:[^=, ]+=0,)+ limited")
 _OWN_DISK = re.compile(r"exceed(?:s|ed) (?:the|its) .*limit")
 _PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_FOR_GOOD = re.compile(r"not found|denied|unauthori[sz]ed|forbidden|no match for platform|manifest unknown|credentials")
+_FOR_GOOD = re.compile(r"not found|denied|unauthorized|forbidden|for platform|manifest unknown|credentials|x509")
 
 
 class Pod:
@@ -79,11 +79,11 @@ class Pod:
         if self.ran_out_of_memory or self._wrote_too_much:
             return None
         if (target := self.condition("DisruptionTarget")).get("status") == "True":
-            return Fault(f"the cluster took the pod {self.name} away: {target.get('message') or target.get('reason')}")
+            return Fault(f"the cluster took its pod away: {target.get('message') or target.get('reason')}")
         if self._is_deleted:
-            return Fault(f"the pod {self.name} was deleted")
+            return Fault("its pod was deleted")
         if self.status.get("phase") == "Failed" and self.status.get("reason"):
-            return Fault(f"the pod {self.name} failed: {self.status['reason']}: {self.status.get('message')}")
+            return Fault(f"its pod failed: {self.status['reason']}: {self.status.get('message')}")
         return None
 
     async def ending(self) -> Exception | None:

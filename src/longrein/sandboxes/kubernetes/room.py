@@ -18,6 +18,8 @@ from longrein.core.errors import Fault
 log = logging.getLogger(__name__)
 
 LONGEST_WAIT = 3600.0
+"""For how many seconds a start waits while none of our pods comes or goes. It never waits six times as long."""
+PAUSE = 1.0
 
 
 @dataclass(eq=False)
@@ -62,16 +64,16 @@ class Room:
         """Call `create` until it no longer returns why there is no room."""
         while True:
             while not place.holder and (self._second or len(self._asked) >= self._limit()):
-                await asyncio.sleep(1)
+                await asyncio.sleep(PAUSE)
             self._asked.update([] if place.holder else [place])
             if not (cause := await create()):
                 return
             self._asked.discard(place)
             self.note_wait(place, cause, patience)
-            await asyncio.sleep(1)
+            await asyncio.sleep(PAUSE)
             if not place.holder:
                 async with self._queue:  # However many wait, together they ask ten times a second.
-                    await asyncio.sleep(0.1)
+                    await asyncio.sleep(PAUSE / 10)
 
     def note_wait(self, place: Place, cause: str, patience: float) -> None:
         """Raise Fault if this wait is in vain. `patience` is for how many seconds all episodes may wait together."""

@@ -78,7 +78,7 @@ class Connection:
             return ending
         if self.link.exit:
             return SandboxLost(f"the sandbox ended: {self.link.exit}")
-        return Fault(f"the connection to the pod {self.pod.name} was lost, or its node {self.pod.node} was")
+        return Fault(f"its node {self.pod.node} was lost, or the connection to it was")
 
     async def fault(self) -> Fault | None:
         """Return what makes the episode void, although it may have gone on to its grade."""
@@ -174,9 +174,7 @@ class PodSandbox(RemoteSandbox):
             await self.connection.ask("isolate", request=request)
             await self.begin_tests()
             yield replace(self, side="tests")
-            await self.connection.ask(
-                "ask", side="agent", action="check"
-            )  # It may have ended meanwhile.
+            await self.connection.ask("ask", side="agent", action="check")  # It may have ended meanwhile.
         finally:
             with suppress(Fault, SandboxLost):
                 await self.connection.ask("end_tests")
