@@ -1,7 +1,7 @@
 """A stand-in for a cluster: an API server whose pods start at once, and whose bridges run nothing.
 
 A program prints as many bytes as its last argument says, and ends with status 0. `sleep` runs until it is stopped, and
-`cut` prints and then loses the connection.
+`cut` prints and then loses the connection. So does `die`, after it has reported that the bridge was killed.
 """
 
 import asyncio
@@ -23,8 +23,7 @@ class StandInCluster:
         self.token = "first"
         self.refusals = []
         """The statuses for the next pods that are asked for. With 504, the pod is made all the same."""
-        self.errors = {}
-        """The error with which each of these actions fails."""
+        self.node_answers = True
         self.values = dict(VALUES)
         self._watches = set()
 
@@ -102,8 +101,12 @@ class StandInCluster:
             self._watches.discard(events)
 
     async def _exec(self, request):
+        if not self.node_answers:
+            return status(400, "BadRequest")
         socket = web.WebSocketResponse(protocols=["v4.channel.k8s.io"])
         await socket.prepare(request)
+        if request.query["command"] == "true":
+            return socket
         size, _, unread = (await socket.receive_bytes())[1:].partition(b"\n")
         unread, at_the_end = unread[int(size) :], {}
         while True:
@@ -125,12 +128,12 @@ class StandInCluster:
         said = frame(number, Kind.OUTPUT, output) if output else b""
         if action in ("tunnel", "put") or argv[0] == "sleep":
             at_the_end[number] = Kind.INPUT if action == "put" else Kind.STOP
-        elif argv[0] != "cut":
-            said += ending(
-                number, {"error": self.errors[action]} if action in self.errors else {"value": self.values.get(action)}
-            )
+        elif argv[0] not in ("cut", "die"):
+            said += ending(number, {"value": self.values.get(action)})
         await socket.send_bytes(b"\1" + said)
-        if argv[0] == "cut":
+        if argv[0] == "die":
+            await socket.send_bytes(b'\3{"reason": "NonZeroExitCode", "message": "status 137"}')
+        if argv[0] in ("cut", "die"):
             await socket.close()
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import HOST, Blueprint, Dockerfile
+from longrein.core.sandbox import HOST, Blueprint, Compose, Dockerfile
 from longrein.envs.terminal import Terminal
 from longrein.sandboxes.kubernetes import Kubernetes
 from longrein.sandboxes.kubernetes.runtime import KubernetesRuntime
@@ -281,20 +281,61 @@ def test_doctor_starts_a_pod(cluster, tmp_path):
 
 
 @pytest.mark.usefixtures("without_a_trial_pod")
-async def test_a_dockerfile_is_built_once_and_pushed_and_a_failure_gives_its_cause(configure, tmp_path, monkeypatch):
+async def test_a_dockerfile_is_built_once_and_a_failure_gives_its_cause(configure, cluster, tmp_path, monkeypatch):
     text = 'FROM debian:12\nENV WORD=hello\nWORKDIR /work\nRUN echo built >note\nUSER nobody\nCMD ["sleep", "601"]'
     write(tmp_path, {"good/Dockerfile": text, "bad/Dockerfile": "FROM debian:12\nRUN echo no $((6 * 7)); exit 1"})
     good, bad = (Blueprint(Dockerfile(tmp_path / name / "Dockerfile", tmp_path / name)) for name in ("good", "bad"))
-    async with configure().open() as runtime:
+    keys = {"env": ["TOKEN=very-secret"]}
+    async with configure(**keys).open() as runtime:
         await runtime.prepare(good)
         with pytest.raises(Fault, match="no 42"):
             await runtime.prepare(bad)
     (write(tmp_path, {"buildah": "#!/bin/sh\nexit 1\n"}) / "buildah").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "another machine"))
-    async with configure().open() as runtime, runtime.start(good) as sandbox:
+    async with configure(**keys).open() as runtime, runtime.start(good) as sandbox:
+        image = cluster.kubectl("get", "pod", cluster.newest_pod(), "--output=jsonpath={.spec.containers[0].image}")
         assert (await bash(sandbox, "echo $PWD $WORD $(id -un) $(<note)")).output == "/work hello nobody built\n"
         await until_sleeping(sandbox, "601")
+    assert b"very-secret" not in subprocess.check_output(
+        ["skopeo", "inspect", "--config", "--raw", f"docker://{image}"]
+    )
+
+
+@pytest.mark.usefixtures("without_a_trial_pod")
+async def test_a_compose_task_runs_as_one_pod(configure):
+    env = Terminal(val=Path(__file__).with_name("two-services"))
+    [task] = env.load("val")
+    async with configure().open() as runtime, env.open(task, runtime) as world:
+        assert (await bash(world.sandbox, "pidof httpd || ls /shelf")).status == 2, "a service's own are its own"
+        for action in await world.reference():
+            await world.tools[0].call(action.arguments, 60)
+        grade = await world.grade()
+    assert (grade.reward, len(grade.tests)) == (1, 4), grade
+
+
+@pytest.mark.usefixtures("without_a_trial_pod")
+async def test_services_start_in_order_and_what_one_pod_cannot_give_is_refused_by_name(configure, tmp_path):
+    ordered = """
+services:
+  main: {volumes: [data:/data], depends_on: {slow: {condition: service_healthy}}}
+  slow:
+    image: debian
+    command: sh -c "sleep 3; echo slow >>/data/order; sleep 600"
+    healthcheck: {test: grep slow /data/order}
+    volumes: [data:/data]
+    depends_on: {first: {condition: service_completed_successfully}}
+  first: {image: debian, command: sh -c "sleep 4; echo first >>/etc/order", volumes: [data:/etc]}
+volumes: {data: {}}
+"""
+    refused = "services:\n  db: {image: debian, privileged: true, volumes: [/srv:/srv], networks: [back]}\n"
+    write(tmp_path, {"ordered.yaml": ordered, "refused.yaml": refused + "networks: {back: {}}"})
+    ordered, refused = (Compose(tmp_path / name, "main") for name in ("ordered.yaml", "refused.yaml"))
+    async with configure().open() as runtime:
+        with pytest.raises(Fault, match=r"key privileged of the service db, the mount /srv of .*, networks that keep"):
+            await runtime.prepare(Blueprint(HOST, compose=refused))
+        async with runtime.start(Blueprint(HOST, compose=ordered)) as sandbox:
+            assert (await bash(sandbox, "cd /data; cat order; ls passwd")).output == "first\nslow\npasswd\n"
 
 
 @lengthy

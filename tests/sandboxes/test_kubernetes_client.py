@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import HOST, Blueprint, Compose, Dockerfile, Limits
+from longrein.core.sandbox import HOST, Blueprint, Dockerfile, Limits, SandboxLost
 from longrein.sandboxes.kubernetes import Kubernetes
 from tests.envs.folders import write
 from tests.sandboxes.stand_in_cluster import StandInCluster, serving, write_client_files
@@ -60,6 +60,21 @@ async def test_output_that_was_cut_short_voids_the_episode_even_if_its_error_is_
     assert isinstance(error, Fault)
 
 
+@pytest.mark.parametrize(("node_answers", "error"), [(True, SandboxLost), (False, Fault)])
+async def test_a_killed_bridge_is_the_policys_doing_only_on_a_node_that_still_answers(cluster, node_answers, error):
+    async with Kubernetes().open() as runtime:
+        with pytest.raises(error):
+            async with runtime.start(ON_HOST) as sandbox:
+                cluster.node_answers = node_answers
+                await sandbox.run(["die", "0"])
+
+
+@pytest.mark.parametrize("pod", [{"hostNetwork": True}, {"hostPID": True}, {"containers": [{"image": "a"}]}])
+def test_a_pod_that_would_share_the_nodes_network_or_replace_our_containers_is_refused(pod):
+    with pytest.raises(ValueError, match=f"{next(iter(pod))} (cannot|must)"):
+        Kubernetes(pod=pod)
+
+
 async def test_episodes_that_each_need_a_second_sandbox_get_through_a_full_quota(cluster):
     async def episode():
         async with runtime.start(ON_HOST):
@@ -94,20 +109,18 @@ async def test_a_cluster_that_drops_the_user_namespace_is_refused_unless_that_is
 async def test_a_pod_has_the_tasks_limits_and_what_the_config_merges_in(cluster):
     programs = {"name": "programs", "resources": {"requests": {"memory": "1Mi", "ephemeral-storage": None}}}
     pod = {"nodeSelector": {"pool": "spot"}, "containers": [programs]}
-    async with Kubernetes(pod=pod).open() as runtime:
-        async with runtime.start(Blueprint(HOST, limits=Limits(cpus=1.5, memory=2**29, disk=2**20))):
-            spec = cluster.made[0]["spec"]
+    blueprint = Blueprint(HOST, limits=Limits(cpus=1.5, memory=2**29, disk=2**20))
+    async with Kubernetes(pod=pod).open() as runtime, runtime.start(blueprint):
+        spec = cluster.made[0]["spec"]
     files, programs = (container["resources"] for container in spec["containers"])
     assert (spec["nodeSelector"], files["limits"]["ephemeral-storage"]) == ({"pool": "spot"}, str(2**20))
     assert programs["requests"] == {"cpu": "1500m", "memory": "1Mi"}
     assert (programs["limits"]["cpu"], programs["limits"]["memory"]) == ("1500m", str(2**30))
 
 
-async def test_what_cannot_run_is_refused_by_name(cluster, tmp_path):
+async def test_a_dockerfile_needs_a_registry(cluster, tmp_path):
     context = write(tmp_path / "task", {"Dockerfile": "FROM debian:12"})
     async with Kubernetes().open() as runtime:
-        with pytest.raises(Fault, match="it needs the service db, which kubernetes cannot give"):
-            await runtime.prepare(Blueprint(HOST, compose=Compose(context, "main", needs=("the service db",))))
         with pytest.raises(Fault, match=r"task/Dockerfile has to be built.*sandbox\.registry"):
             await runtime.prepare(Blueprint(Dockerfile(context / "Dockerfile", context)))
 

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from longrein.core.errors import Fault
-from longrein.core.sandbox import Blueprint, Output
+from longrein.core.sandbox import Output
 
 
 @asynccontextmanager
@@ -44,12 +44,6 @@ async def check_output(*argv: str | Path, env: Mapping[str, str] | None = None) 
 
 def in_the_background(argv: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "main", *argv]
-
-
-def refuse_compose(blueprint: Blueprint, kind: str) -> None:
-    if blueprint.compose and blueprint.compose.needs:
-        needs = ", ".join(blueprint.compose.needs)
-        raise Fault(f"it needs {needs}, which {kind} cannot give; sandbox.kind=docker would run it")
 
 
 def allow_many_descriptors() -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
@@ -139,7 +140,8 @@ def is_the_tasks_own(source: Path, folder: Path) -> bool:
 
 
 async def require_compose(why: str) -> None:
-    if not await docker("compose", "version", env=assigned(_CLIENT_VARIABLES), check=False):
+    env = assigned(_CLIENT_VARIABLES)
+    if not shutil.which("docker") or not await docker("compose", "version", env=env, check=False):
         raise Fault(f"{why}: install Docker's Compose plugin, as with `sudo apt-get install docker-compose-plugin`")
 
 
@@ -169,12 +171,12 @@ def _replace_mounts(name: str, project: Project, model: Model, folder: Path) -> 
             service.setdefault("volumes", []).append({"type": "bind", "source": declared["file"], "target": target})
     mounts = []
     for mount in service.get("volumes", []):
-        source = Path(_unescape(mount.get("source", "")))
+        source = Path(unescape(mount.get("source", "")))
         if mount["type"] != "bind" or not is_the_tasks_own(source, folder):
             mounts.append(mount)
             continue
         if source.exists():
-            project.copies.append((name, source, _unescape(mount["target"])))
+            project.copies.append((name, source, unescape(mount["target"])))
         if not source.is_file():
             volume = "mount-" + hashlib.sha256(os.fsencode(source)).hexdigest()[:12]
             project.volumes[volume] = {}
@@ -203,7 +205,7 @@ def _reaches_host(service: Model, project: Project) -> Iterator[str]:
 
 
 def _source(service: Model, builders: Mapping[str | None, Model]) -> str | Dockerfile:
-    if not (build := _unescape(service.get("build") or builders.get(service["image"], {}).get("build"))):
+    if not (build := unescape(service.get("build") or builders.get(service["image"], {}).get("build"))):
         return str(service["image"])
     context = Path(build["context"])
     args = {name: value for name, value in build.get("args", {}).items() if value is not None}
@@ -223,5 +225,5 @@ def _escape(value: Any) -> Any:
     return json.loads(json.dumps(value, default=dict).replace("$", "$$"))
 
 
-def _unescape(value: Any) -> Any:
+def unescape(value: Any) -> Any:
     return json.loads(json.dumps(value).replace("$$", "$"))

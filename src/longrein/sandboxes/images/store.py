@@ -100,6 +100,7 @@ class Store:
         options = [*_OPTIONS.split(), *recipe.options, f"--build-context={HEREDOCS}={work / 'heredocs'}"]
         options += [f"--volume={source}:{inside}:ro" for inside, source in volumes.items()]
         options += [f"--build-arg={name}={value}" for name, value in self._passed.env.items() if recipe.context]
+        options += ["--omit-history"] * bool(push)  # It has the values of the build's arguments, which may be secrets.
         options += [f"--file={work / 'Dockerfile'}", str(recipe.context.absolute() if recipe.context else ".")]
         # A stand-in that is also run as it is must keep its tag.
         tag = f"{recipe.tag}-output" if output or push else recipe.tag

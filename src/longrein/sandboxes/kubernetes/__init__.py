@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from longrein.core.errors import Fault, JobError
 from longrein.core.settings import MayChange
@@ -20,6 +20,16 @@ from longrein.system.background import in_background
 from longrein.system.extras import require_extra
 
 
+def _can_be_merged(pod: dict[str, Any]) -> dict[str, Any]:
+    for key in ("hostNetwork", "hostPID"):
+        if pod.get(key):
+            raise ValueError(f"{key} cannot be set, since longrein would take the node's for the sandbox's own")
+    containers = pod.get("containers", [])
+    if not isinstance(containers, list) or not all(isinstance(each, dict) and "name" in each for each in containers):
+        raise ValueError("containers must be a list, each with a name; ours are named files and programs")
+    return pod
+
+
 class Kubernetes(RemoteConfig):
     """The cluster is that of your kubeconfig, or else the one that longrein itself runs in."""
 
@@ -30,7 +40,7 @@ class Kubernetes(RemoteConfig):
     """The namespace for the pods. The default is the context's, or that of the pod that longrein runs in."""
     registry: MayChange[Annotated[str, Field(pattern=r"^[\w.-]+(:\d+)?(/[a-z0-9._-]+)+$")] | None] = None
     """The repository to push built images to, such as `registry.example.org/team/sandboxes`. Each becomes a tag."""
-    pod: MayChange[dict[str, Any]] = {}
+    pod: MayChange[Annotated[dict[str, Any], AfterValidator(_can_be_merged)]] = {}
     """What to merge into each pod's `spec`, such as `nodeSelector`, `tolerations` or `imagePullSecrets`."""
 
     lease: ClassVar[float] = 300

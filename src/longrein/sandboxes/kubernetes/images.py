@@ -29,6 +29,7 @@ class RegistryImages(NamedImages):
     def __init__(self, config: SandboxConfig, scratch: Path, registry: str | None) -> None:
         super().__init__(config, scratch)
         self._registry = registry
+        self._by_name: dict[str, Image] = {}
         self._with_mounts: dict[tuple[Path, ...], str | None] = {}
 
     async def host_with(self, mounts: Mapping[str, Path]) -> tuple[str, dict[str, str]]:
@@ -51,13 +52,21 @@ class RegistryImages(NamedImages):
             return name, {target: f"/{_MOUNTS}/{number}" for number, target in enumerate(mounts)}
         return host, {}
 
+    async def find(self, blueprint: Blueprint) -> Image:
+        """A Compose project names its services' images as we have named them."""
+        known = isinstance(blueprint.image, str) and self._by_name.get(blueprint.image)
+        return known or await super().find(blueprint)
+
     async def _made(self, recipe: Recipe, name: str, timeout: float) -> Image:
         async with self._locks[name]:
             if name != recipe.tag:
                 async with time_limit(timeout, "build_timeout", f"the image {name} cannot be pulled", Fault):
-                    return await _published(qualified(name))
-            self._store = self._store or Store(self._scratch, self._config.passed())
-            return await self._pushed(recipe.name, recipe.key, partial(self._store.push, recipe, timeout=timeout))
+                    image = await _published(qualified(name))
+            else:
+                self._store = self._store or Store(self._scratch, self._config.passed())
+                image = await self._pushed(recipe.name, recipe.key, partial(self._store.push, recipe, timeout=timeout))
+        self._by_name[image.name] = image
+        return image
 
     async def _pushed(self, what: str, key: str, push: Callable[[str], Awaitable[None]]) -> Image:
         """Return the image that has this key in `sandbox.registry`. It is pushed unless an earlier job has done so."""
@@ -67,7 +76,7 @@ class RegistryImages(NamedImages):
         try:
             return _image(name, await _skopeo("inspect", "--config", f"docker://{name}"))
         except Fault as error:
-            if not any(words in str(error).lower() for words in ("unknown", "not found", "404")):
+            if not any(words in str(error).lower() for words in ("manifest unknown", "name unknown", "not found")):
                 raise Fault(f"sandbox.registry: {error}") from error
         await push(name)
         return _image(name, await _skopeo("inspect", "--config", f"docker://{name}"))

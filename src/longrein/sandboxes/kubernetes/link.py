@@ -13,7 +13,6 @@ from typing import Any
 
 import aiohttp
 
-import longrein
 from longrein.sandboxes.kubernetes.pod_side.frames import HEADER, PIECE, WINDOW, Kind, frame
 
 PING_INTERVAL = 20.0
@@ -79,11 +78,12 @@ class _Stream(asyncio.ReadTransport):
 
     def __init__(self, reader: asyncio.StreamReader, call: Call) -> None:
         self._reader, self._call = reader, call
-        self._taken, self._is_paused = 0, False
+        self._taken, self._is_paused, self._has_ended = 0, False, False
         reader.set_transport(self)
 
     def feed(self, data: bytes) -> None:
-        self._reader.feed_data(data) if data else self._reader.feed_eof()
+        self._has_ended |= not data
+        self._reader.feed_eof() if self._has_ended else self._reader.feed_data(data)
         self._taken += len(data)
         self._tell()
 
@@ -192,7 +192,7 @@ async def close(socket: aiohttp.ClientWebSocketResponse) -> None:
 
 @cache
 def _code() -> bytes:
-    top, archive = Path(longrein.__path__[0]), io.BytesIO()
+    top, archive = Path(__file__).parents[2], io.BytesIO()
     files = {file.relative_to(top.parent): file.read_bytes() for glob in _SOURCES for file in top.glob(glob)}
     packages = {folder / "__init__.py": b"" for file in files for folder in file.parents[:-1]}
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as members:

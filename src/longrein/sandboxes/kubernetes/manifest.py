@@ -1,16 +1,16 @@
 """A sandbox's pod.
 
-The container `files` has the task's image, and only holds its files. The container `programs` has the image `host`, and
-runs our bridge and, in those files, the sandbox's programs. The pod has a user namespace of its own, so the two
-capabilities with which the bridge makes mounts and a firewall count for nothing on the node. No program of the sandbox
-gets them.
+The container `files` has the task's image, and only holds its files, as `files-0` and so on do for other services. The
+container `programs` has the image `host`, and runs our bridge and, in those files, the sandbox's programs. The pod has
+a user namespace of its own, so the two capabilities with which the bridge makes mounts and a firewall count for nothing
+on the node. No program of the sandbox gets them.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 from longrein.core.sandbox import SandboxConfig
-from longrein.sandboxes.kubernetes.pod_side import HOLDS_THE_FILES
+from longrein.sandboxes.kubernetes.pod_side import AGENT, HOLDS_THE_FILES
 
 FILES, PROGRAMS = "files", "programs"
 
@@ -27,27 +27,24 @@ _REQUESTED_CPUS = 0.25
 """The share of a task that names no `cpus`. It has no limit."""
 
 
-def pod_spec(config: SandboxConfig, cpus: float | None, files: str, programs: str) -> dict[str, Any]:
-    """`files` and `programs` are the containers' images."""
+def pod_spec(config: SandboxConfig, cpus: float | None, files: Mapping[str, str], programs: str) -> dict[str, Any]:
+    """`files` has the image of each service by its id, and `programs` is that container's image."""
     memory, disk = int(config.memory), int(config.disk)
     idle = {"stdin": True, "workingDir": "/", "imagePullPolicy": "IfNotPresent"}
     holder = {
-        "name": FILES,
-        "image": files,
-        "command": HOLDS_THE_FILES,
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "resources": {
-            "requests": {
-                "cpu": "1m",
-                "memory": "8Mi",
-                "ephemeral-storage": str(min(disk, _REQUESTED_DISK)),
-            },
+            "requests": {"cpu": "1m", "memory": "8Mi", "ephemeral-storage": str(min(disk, _REQUESTED_DISK))},
             "limits": {"cpu": "1", "memory": "64Mi", "ephemeral-storage": str(disk)},
         },
     }
+    holders: list[dict[str, Any]] = [
+        {"name": FILES if id == AGENT else f"{FILES}-{id}", "image": image, "command": [*HOLDS_THE_FILES, id], **holder}
+        for id, image in files.items()
+    ]
     quota = f"{max(1, round(1000 * (cpus or _REQUESTED_CPUS)))}m"
-    limits = {"memory": str(memory + _HEADROOM), "ephemeral-storage": str(_FILES_IN_TRANSIT)}
-    runner = {
+    limits = {"memory": str(len(files) * memory + _HEADROOM), "ephemeral-storage": str(disk + _FILES_IN_TRANSIT)}
+    runner: dict[str, Any] = {
         "name": PROGRAMS,
         "image": programs,
         "command": ["/bin/sh", "-c", "read _"],
@@ -69,7 +66,7 @@ def pod_spec(config: SandboxConfig, cpus: float | None, files: str, programs: st
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 1,
         "securityContext": {"runAsUser": 0, "runAsGroup": 0, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [holder | idle, runner | idle],
+        "containers": [container | idle for container in (*holders, runner)],
     }
 
 

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxLost
@@ -32,6 +32,15 @@ _PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNev
 _FOR_GOOD = re.compile(r"not found|denied|unauthorized|forbidden|for platform|manifest unknown|credentials|x509")
 
 
+class Limit(NamedTuple):
+    seconds: float
+    key: str
+
+
+def _is_ours(container: str) -> bool:
+    return container.partition("-")[0] in (FILES, PROGRAMS)
+
+
 class Pod:
     def __init__(self, api: Api, name: str) -> None:
         self.name = name
@@ -41,7 +50,7 @@ class Pod:
         self._api = api
         self._is_deleted = False
         self._changed = asyncio.Event()
-        self._ending: asyncio.Task[None] | None = None
+        self._ending: asyncio.Task[Exception] | None = None
 
     def update(self, pod: Mapping[str, Any] | None, *, gone: bool = False) -> None:
         if pod:
@@ -67,7 +76,7 @@ class Pod:
     def containers(self, state: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         """Yield the name of each of our containers that is in this state, with the details."""
         for container in self.status.get("containerStatuses", ()):
-            if container["name"] in (FILES, PROGRAMS) and state in container.get("state", ()):
+            if _is_ours(container["name"]) and state in container.get("state", ()):
                 yield container["name"], container["state"][state]
 
     @property
@@ -86,11 +95,11 @@ class Pod:
             return Fault(f"its pod failed: {self.status['reason']}: {self.status.get('message')}")
         return None
 
-    async def ending(self) -> Exception | None:
-        """Return why it has ended, once its status tells. All ends look the same on its stream."""
-        self._ending = self._ending or asyncio.create_task(self._await_ending())
-        await asyncio.wait([self._ending])
-        return self._end()
+    async def ending(self, exit: str | None) -> Exception:
+        """Return why its stream has broken, once its status tells. `exit` has the bridge's last words, if it ended."""
+        self._ending = self._ending or asyncio.create_task(self._await_ending(exit))
+        ending = await asyncio.shield(self._ending)
+        return type(ending)(*ending.args)
 
     def close(self) -> None:
         if self._ending:
@@ -100,11 +109,27 @@ class Pod:
     def _wrote_too_much(self) -> bool:
         return self.status.get("reason") == "Evicted" and bool(_OWN_DISK.search(self.status.get("message", "")))
 
-    async def _await_ending(self) -> None:
+    async def _await_ending(self, exit: str | None) -> Exception:
         with suppress(TimeoutError):
             async with asyncio.timeout(STATUS_LAG):
-                while not self._end():
+                while not (ending := self._end()):
                     await self.changes(STATUS_LAG / 4)
+                return ending
+        if exit and await self._has_a_sound_node():
+            return SandboxLost(f"the sandbox ended: {exit}")
+        return Fault(f"its node {self.node} was lost, or the connection to it was")
+
+    async def _has_a_sound_node(self) -> bool:
+        """A node that shuts down kills the bridge too, and may never report it.
+
+        On a sound one, only a lack of memory or processes ends the bridge, though the runtime may not give that reason.
+        """
+        if ended := dict(self.containers("terminated")).get(PROGRAMS):
+            return bool(ended.get("exitCode") == 137 and ended.get("reason") == "Error")
+        with suppress(Fault):
+            await (await self._api.exec(self.name, PROGRAMS, ["true"])).close()
+            return True
+        return False
 
     def _end(self) -> Exception | None:
         if self.ran_out_of_memory:
@@ -132,7 +157,7 @@ class Pods:
             await asyncio.sleep(1)
 
     @asynccontextmanager
-    async def running(self, spec: Mapping[str, Any], limit: float) -> AsyncIterator[Pod]:
+    async def running(self, spec: Mapping[str, Any], limit: Limit) -> AsyncIterator[Pod]:
         """Make a pod, and yield it once it runs. `limit` counts from when it has a node, and includes the pulls."""
         images = {container["name"]: container.get("image") for container in spec["containers"]}
         for image in self._not_pulled.keys() & images.values():
@@ -173,10 +198,10 @@ class Pods:
                 self._room.note_wait(place, cause, _NEW_NODE)
         self._room.note_placed(place)
 
-    async def _until_running(self, pod: Pod, images: Mapping[str, str], limit: float) -> None:
+    async def _until_running(self, pod: Pod, images: Mapping[str, str], limit: Limit) -> None:
         events = f"kubectl get events --namespace {self._api.namespace} --field-selector involvedObject.name={pod.name}"
-        deadline, cause = time.monotonic() + limit, f"`{events}` says why"
-        while len(list(pod.containers("running"))) < 2:
+        deadline, cause = time.monotonic() + limit.seconds, f"`{events}` says why"
+        while len(list(pod.containers("running"))) < sum(map(_is_ours, images)):
             if fault := pod.disruption():
                 raise fault
             for name, ended in pod.containers("terminated"):
@@ -190,5 +215,5 @@ class Pods:
                 elif message:
                     cause = message
             if time.monotonic() >= deadline:
-                raise Fault(f"its pod did not start within {limit:g} s: {cause}")
+                raise Fault(f"its pod did not start within {limit.seconds:g} s (sandbox.{limit.key}): {cause}")
             await pod.changes(min(_LOOK_AGAIN, deadline - time.monotonic()))

@@ -1,22 +1,23 @@
 """Starts a job's sandboxes on a cluster."""
 
 import asyncio
-import math
 import platform
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, SandboxConfig, SandboxLost
-from longrein.sandboxes.commands import in_the_background, refuse_compose, time_limit
-from longrein.sandboxes.images import Image
+from longrein.sandboxes.commands import time_limit
 from longrein.sandboxes.kubernetes import link
 from longrein.sandboxes.kubernetes.api import Api
 from longrein.sandboxes.kubernetes.images import RegistryImages
 from longrein.sandboxes.kubernetes.manifest import PROGRAMS, merged, pod_spec
-from longrein.sandboxes.kubernetes.pods import Pods
+from longrein.sandboxes.kubernetes.pod_side import AGENT
+from longrein.sandboxes.kubernetes.pods import Limit, Pods
 from longrein.sandboxes.kubernetes.sandbox import Connection, PodSandbox
+from longrein.sandboxes.kubernetes.services import Service, read_services
 from longrein.sandboxes.network import Destinations, Reach
 from longrein.sandboxes.supervisor.wire import Firewall
 from longrein.system.background import in_background
@@ -36,22 +37,23 @@ class KubernetesRuntime:
         self._config, self._pod = config, pod
         self.api, self._pods, self._images = api, pods, images
         self._passed = config.passed()
+        self._read: dict[str, list[Service]] = {}
         self._probing = asyncio.Lock()
         self._is_probed = False
         self._has_our_processor = True
 
     async def prepare(self, blueprint: Blueprint) -> None:
         await self.probe()
-        await self._image(blueprint)
+        await self._services(blueprint)
 
     async def probe(self) -> None:
         """Raise JobError unless a sandbox starts here, has its network closed, and can isolate its tests."""
         async with self._probing:
             if self._is_probed:
                 return
-            blueprint = Blueprint(HOST)
+            limit = Limit(self._config.start_timeout, "start_timeout")
             try:
-                async with self._started(blueprint, self._config.start_timeout) as sandbox, sandbox.isolate(["/tests"]):
+                async with self._started(Blueprint(HOST), limit) as sandbox, sandbox.isolate(["/tests"]):
                     machine = (await sandbox.connection.ask("describe"))["machine"]
             except (Fault, SandboxLost) as error:
                 raise JobError(f"No sandbox starts in {self.api}: {error}. {_NEEDS}.") from error
@@ -60,30 +62,38 @@ class KubernetesRuntime:
 
     @asynccontextmanager
     async def start(self, blueprint: Blueprint) -> AsyncIterator[PodSandbox]:
-        async with self._started(blueprint, self._config.time_to_build(blueprint)) as sandbox:
+        async with self._started(blueprint, Limit(self._config.time_to_build(blueprint), "build_timeout")) as sandbox:
             yield sandbox
 
-    async def _image(self, blueprint: Blueprint) -> Image:
-        refuse_compose(blueprint, self._config.kind)
-        return await self._images.get(blueprint)
+    async def _services(self, blueprint: Blueprint) -> list[Service]:
+        if (key := repr(blueprint := replace(blueprint, mounts={}))) not in self._read:
+            self._read[key] = await read_services(blueprint, self._images, self._config)
+        return self._read[key]
 
     @asynccontextmanager
-    async def _started(self, blueprint: Blueprint, limit: float) -> AsyncIterator[PodSandbox]:
-        image, config = await self._image(blueprint), self._config.within(blueprint)
-        programs, mounts = await self._images.host_with(image.mounts if self._has_our_processor else {})
-        spec = merged(pod_spec(config, blueprint.limits.cpus, image.name, programs), self._pod)
+    async def _started(self, blueprint: Blueprint, limit: Limit) -> AsyncIterator[PodSandbox]:
+        services, config = await self._services(blueprint), self._config.within(blueprint)
+        programs, mounts = await self._images.host_with(blueprint.mounts if self._has_our_processor else {})
+        files = {service.id: service.image.name for service in services}
+        spec = merged(pod_spec(config, blueprint.limits.cpus, files, programs), self._pod)
         async with self._pods.running(spec, limit) as pod, AsyncExitStack() as stack:
             connection = Connection(pod)
             socket = await self.api.exec(pod.name, PROGRAMS, link.COMMAND)
             stack.push_async_callback(link.close, socket)
             connection.link = link.Link(socket, connection.note)
             await stack.enter_async_context(in_background(connection.link.run()))
-            env = {**image.env, **self._passed.env}
-            sandbox = PodSandbox(connection, stack, config, image.workdir, image.user, env)
             async with time_limit(config.start_timeout, "start_timeout", "the sandbox did not start", SandboxLost):
                 if not (await connection.ask("describe"))["own_users"] and spec.get("hostUsers") is False:
                     raise Fault("the cluster has ignored `hostUsers: false`, so it gives pods no user namespace")
-                await self._set_up(sandbox, image, mounts, blueprint.limits.cpus)
+                await _set_up_network(connection, config, [name for service in services for name in service.names])
+                for service in services:
+                    image, is_the_agents = service.image, service.id == AGENT
+                    env = {**image.env, **self._passed.env}
+                    side = PodSandbox(connection, stack, config, image.workdir, image.user, env, service.id)
+                    await side.start(mounts if is_the_agents else {}, service.shared, blueprint.limits.cpus)
+                    await service.begin(side)
+                    if is_the_agents:
+                        sandbox = side
             try:
                 yield sandbox
             except Exception as error:
@@ -93,26 +103,19 @@ class KubernetesRuntime:
             if fault := await connection.fault():
                 raise fault
 
-    async def _set_up(self, sandbox: PodSandbox, image: Image, mounts: Mapping[str, str], cpus: float | None) -> None:
-        config, connection = sandbox.config, sandbox.connection
 
-        async def resolve(names: Sequence[str]) -> Mapping[str, Sequence[str]]:
-            """The cluster knows other names than we do, such as those of its services."""
-            return dict(await connection.ask("resolve", names=names))
+async def _set_up_network(connection: Connection, config: SandboxConfig, services: Sequence[str]) -> None:
+    async def resolve(names: Sequence[str]) -> Mapping[str, Sequence[str]]:
+        """The cluster knows other names than we do, such as those of its services."""
+        return dict(await connection.ask("resolve", names=names))
 
-        online = "outbound" in (config.network, config.test_network)
-        reach = await Destinations(config, resolve).reach() if online else Reach(None, {})
-        node = [entry["ip"] for entry in connection.pod.status.get("hostIPs", ()) if ":" not in entry["ip"]]
-        rules = reach.firewall and Firewall(open=reach.firewall["open"], closed=[*reach.firewall["closed"], *node])
-        limits = {"memory": config.memory, "processes": config.processes, "disk": config.disk}
-        launch = {"workdir": image.workdir, "mounts": mounts, "cpus": math.ceil(cpus or 0), **limits}
-        await connection.ask("start", launch=launch, rules=rules, hosts=reach.hosts)
-        if config.network == "outbound":
-            await connection.ask("connect", outbound=True)
-        for target, source in self._passed.files.items():
-            await sandbox.put(source, target)
-        if main := image.entrypoint + image.command:
-            await sandbox.run(in_the_background(main))
+    online = "outbound" in (config.network, config.test_network)
+    reach = await Destinations(config, resolve).reach() if online else Reach(None, {})
+    node = [entry["ip"] for entry in connection.pod.status.get("hostIPs", ()) if ":" not in entry["ip"]]
+    rules = reach.firewall and Firewall(open=reach.firewall["open"], closed=[*reach.firewall["closed"], *node])
+    await connection.ask("close_network", rules=rules, hosts={**reach.hosts, **dict.fromkeys(services, "127.0.0.1")})
+    if config.network == "outbound":
+        await connection.ask("connect", outbound=True)
 
 
 def _is_arm(machine: str) -> bool:

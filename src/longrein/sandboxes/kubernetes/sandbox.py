@@ -1,6 +1,7 @@
 """A pod as a Sandbox: calls to its bridge, and whose doing it is when they fail."""
 
 import asyncio
+import math
 import posixpath
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
@@ -11,6 +12,7 @@ from typing import Any
 from longrein.core.errors import Fault
 from longrein.core.sandbox import SandboxConfig, SandboxLost
 from longrein.sandboxes.kubernetes.link import Call, Link
+from longrein.sandboxes.kubernetes.pod_side import AGENT, TESTS
 from longrein.sandboxes.kubernetes.pod_side.frames import PIECE, Kind
 from longrein.sandboxes.kubernetes.pods import Pod
 from longrein.sandboxes.network import warn_of_shared_network
@@ -59,7 +61,7 @@ class Connection:
             return result["value"]
         elif result and "error" in result:
             # What ran inside has filled the disk or blocked the path. That must not earn a void episode.
-            raise SandboxLost(f"the sandbox refused to {action}: {result['error']}")
+            raise SandboxLost(f"the sandbox refused to {action.replace('_', ' ')}: {result['error']}")
         elif result:
             self._ended = result["ended"]
         raise await self.loss()
@@ -70,15 +72,11 @@ class Connection:
 
     async def loss(self) -> Exception:
         """Return the error for a sandbox that has gone. It is a Fault only for what nothing inside can bring about."""
-        if self._ended:
+        if not self.link.is_broken:
             return self.pod.disruption() or SandboxLost(f"the sandbox ended: {self._ended}")
-        ending = await self.pod.ending()
+        ending = await self.pod.ending(self.link.exit)
         self.out_of_memory |= self.pod.ran_out_of_memory
-        if ending:
-            return ending
-        if self.link.exit:
-            return SandboxLost(f"the sandbox ended: {self.link.exit}")
-        return Fault(f"its node {self.pod.node} was lost, or the connection to it was")
+        return ending
 
     async def fault(self) -> Fault | None:
         """Return what makes the episode void, although it may have gone on to its grade."""
@@ -127,7 +125,7 @@ class PodSandbox(RemoteSandbox):
     workdir: str
     user: str | None
     env: Mapping[str, str]
-    side: str = "agent"
+    side: str = AGENT
     _marked: Mapping[str, int] = field(default_factory=dict)
     _pinned: set[str] = field(default_factory=set)
 
@@ -139,6 +137,11 @@ class PodSandbox(RemoteSandbox):
     def out_of_memory(self) -> bool:
         return self.connection.out_of_memory
 
+    async def start(self, mounts: Mapping[str, str], shared: Mapping[str, object], cpus: float | None) -> None:
+        limits = {"memory": self.config.memory, "processes": self.config.processes, "disk": self.config.disk}
+        launch = {"workdir": self.workdir, "mounts": mounts, "cpus": math.ceil(cpus or 0), **limits}
+        await self.connection.ask("start", side=self.side, launch=launch, shared=shared)
+
     async def poll(self) -> None:
         await self.connection.check()
 
@@ -147,7 +150,7 @@ class PodSandbox(RemoteSandbox):
         await self.connection.ask("ask", _FILES_TIMEOUT, side=self.side, action="clear", request=request)
 
     async def begin_tests(self) -> None:
-        await self.connection.ask("ask", side="agent", action="begin_tests")
+        await self.connection.ask("ask", side=AGENT, action="begin_tests")
         self.connection.out_of_memory = False
         await self.connection.ask("connect", outbound=self.config.test_network == "outbound")
 
@@ -173,8 +176,8 @@ class PodSandbox(RemoteSandbox):
         try:
             await self.connection.ask("isolate", request=request)
             await self.begin_tests()
-            yield replace(self, side="tests")
-            await self.connection.ask("ask", side="agent", action="check")  # It may have ended meanwhile.
+            yield replace(self, side=TESTS)
+            await self.connection.ask("ask", side=AGENT, action="check")  # It may have ended meanwhile.
         finally:
             with suppress(Fault, SandboxLost):
                 await self.connection.ask("end_tests")

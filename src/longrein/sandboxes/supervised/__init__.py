@@ -18,7 +18,7 @@ from pathlib import Path
 
 from longrein.core.errors import Fault, JobError
 from longrein.core.sandbox import HOST, Blueprint, Network, SandboxConfig, SandboxLost, assigned
-from longrein.sandboxes.commands import allow_many_descriptors, in_the_background, refuse_compose, time_limit
+from longrein.sandboxes.commands import allow_many_descriptors, in_the_background, time_limit
 from longrein.sandboxes.images import Image, Images, host
 from longrein.sandboxes.network import RESOLVER, Destinations, Reach, require_outbound
 from longrein.sandboxes.scratch import ANY_JOB, remove
@@ -77,7 +77,9 @@ class SupervisedRuntime(ABC):
 
     async def _image(self, blueprint: Blueprint) -> Image:
         kind = self._config.kind
-        refuse_compose(blueprint, kind)
+        if blueprint.compose and blueprint.compose.needs:
+            needs = ", ".join(blueprint.compose.needs)
+            raise Fault(f"it needs {needs}, which {kind} cannot give; sandbox.kind=docker would run it")
         if self._config.goes_online(blueprint):
             require_outbound()
         image = await self._images.get(blueprint)

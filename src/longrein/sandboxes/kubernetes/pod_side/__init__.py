@@ -5,4 +5,6 @@ library. The bridge takes the trainer's calls from one stream, and has a supervi
 """
 
 HOLDS_THE_FILES = ("/bin/sh", "-c", "read _", "longrein-files")
-"""The command of the container `files`, by which we find it."""
+"""The command of a container that holds a service's files. The service's id follows, and by that we find it."""
+AGENT, TESTS = "agent", "tests"
+"""The ids of the agent's service, and of the tests that run in it."""

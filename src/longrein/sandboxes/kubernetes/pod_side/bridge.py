@@ -4,12 +4,13 @@ import io
 import json
 import os
 import socket
+import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from longrein.sandboxes.kubernetes.pod_side import calls, seccomp
+from longrein.sandboxes.kubernetes.pod_side import AGENT, TESTS, calls, seccomp
 from longrein.sandboxes.kubernetes.pod_side.calls import Call
 from longrein.sandboxes.kubernetes.pod_side.frames import PIECE
 from longrein.sandboxes.kubernetes.pod_side.root import PodSupervisor, find_holder
@@ -27,6 +28,7 @@ class Bridge:
         self._server = supervisors
         self._sides: dict[str, Supervisor] = {}
         self._firewall: wire.Firewall | None = None
+        self._cores = sorted(os.sched_getaffinity(0))
 
     def describe(self, call: Call) -> dict[str, object]:
         outside = Path("/proc/self/uid_map").read_text().split()[1]
@@ -35,8 +37,8 @@ class Bridge:
     def resolve(self, call: Call, names: list[str]) -> dict[str, list[str]]:
         return firewall.resolve(names)
 
-    def start(self, call: Call, launch: dict[str, Any], rules: wire.Firewall | None, hosts: dict[str, str]) -> None:
-        """Start the sandbox, with no network."""
+    def close_network(self, call: Call, rules: wire.Firewall | None, hosts: dict[str, str]) -> None:
+        """This comes before any program. `rules` are for when it is opened."""
         try:
             self.connect(call, outbound=False)
         except OSError as error:
@@ -46,13 +48,17 @@ class Bridge:
             self._firewall = wire.Firewall(open=[_DNS, *rules["open"]], closed=closed)
         with open("/etc/hosts", "a") as shared:
             shared.writelines(f"{address} {name}\n" for name, address in hosts.items())
+
+    def start(self, call: Call, side: str, launch: dict[str, Any], shared: dict[str, tuple[str, bool]]) -> None:
+        holder = find_holder(side)
+        root = f"/proc/{holder}/root"
+        volumes = {target: _volume(name, root + target if fill else None) for target, (name, fill) in shared.items()}
         # Process 1 only reaps orphans, which bash does even while it reads.
-        shell = "/bin/bash" if os.path.lexists(f"/proc/{find_holder()}/root/bin/bash") else "/bin/sh"
+        shell = "/bin/bash" if os.path.lexists(f"{root}/bin/bash") else "/bin/sh"
         launcher = wire.Launcher(argv=[shell, "-c", "echo; read _"], env={}, writes=None, in_memory=["/dev/shm"])
-        self._cores = sorted(os.sched_getaffinity(0))
         cpus = min(launch["cpus"] or len(self._cores), len(self._cores))
-        launch |= {"launcher": launcher, "files": {}, "cores": self._cores, "cpus": cpus}
-        self._sides["agent"] = Supervisor(self._server, "supervise", launch)
+        launch |= {"launcher": launcher, "holder": holder, "volumes": volumes, "cores": self._cores, "cpus": cpus}
+        self._sides[side] = Supervisor(self._server, "supervise", {**launch, "files": {}}, quiet=side != AGENT)
 
     def connect(self, call: Call, outbound: bool) -> None:
         if not outbound:
@@ -91,22 +97,30 @@ class Bridge:
         return 1
 
     def changes(self, call: Call) -> Any:
-        with open(self._sides["agent"].ask("changes")[0], "rb") as file:
+        with open(self._sides[AGENT].ask("changes")[0], "rb") as file:
             return json.load(file)
 
     def isolate(self, call: Call, request: dict[str, Any]) -> None:
         with ExitStack() as stack:
-            namespaces = self._sides["agent"].ask("namespaces")
+            namespaces = self._sides[AGENT].ask("namespaces")
             for namespace in namespaces:
                 stack.callback(os.close, namespace)
-            self._sides["tests"] = Supervisor(self._server, "isolate", request | {"cores": self._cores}, namespaces)
+            self._sides[TESTS] = Supervisor(self._server, "isolate", request | {"cores": self._cores}, namespaces)
 
     def end_tests(self, call: Call) -> None:
-        if tests := self._sides.pop("tests", None):
+        if tests := self._sides.pop(TESTS, None):
             tests.close()
 
     def tunnel(self, call: Call) -> None:
         Endpoint(io.BufferedReader(call), cast(BinaryIO, call)).serve()
+
+
+def _volume(name: str, contents: str | None) -> str:
+    """Return the folder of a volume. As under Docker, an empty one gets what the image has at its place."""
+    os.makedirs(folder := f"/tmp/volumes/{name}", exist_ok=True)
+    if contents and os.path.isdir(contents) and not os.listdir(folder):
+        subprocess.run(["cp", "-a", f"{contents}/.", folder], stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    return folder
 
 
 def _api_server() -> str:

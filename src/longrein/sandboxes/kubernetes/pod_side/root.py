@@ -17,14 +17,18 @@ _NOT_FILES = re.compile(r"/(proc|sys|dev(?!/shm$))(/|$)")
 
 
 class PodLaunch(wire.Launch):
+    holder: int
+    """The process of the container that holds its files."""
     mounts: dict[str, str]
     """Folders of our own image to show read-only, by their paths inside."""
+    volumes: dict[str, str]
+    """Folders of ours that it shares with other services, by their paths inside."""
     cpus: int
     """How many cores its quota gives it."""
 
 
-def find_holder() -> int:
-    command = "".join(f"{word}\0" for word in HOLDS_THE_FILES).encode()
+def find_holder(service: str) -> int:
+    command = "".join(f"{word}\0" for word in (*HOLDS_THE_FILES, service)).encode()
     for pid in processes.pids():
         if pace.read(f"/proc/{pid}/cmdline") == command:
             return pid
@@ -50,26 +54,27 @@ class PodSupervisor(OwningSupervisor):
 
     def _enter(self) -> None:
         try:
-            _mount_root(self._settings["mounts"])
+            _mount_root(self._settings)
         except OSError as error:
             os.write(2, str(error).encode())
             os._exit(1)
 
 
-def _mount_root(folders: dict[str, str]) -> None:
+def _mount_root(launch: PodLaunch) -> None:
+    folders = dict(sorted((launch["mounts"] | launch["volumes"]).items()))
     # Programs that size themselves by their cgroup must see the one that they are in.
     ours = {target: linux.copy_mounts(source) for target, source in {_CGROUP: _CGROUP, **folders}.items()}
-    linux.join([os.open(f"/proc/{find_holder()}/ns/mnt", os.O_RDONLY)])
+    linux.join([os.open(f"/proc/{launch['holder']}/ns/mnt", os.O_RDONLY)])
     linux.unshare_mounts()
     # What the runtime has hidden in /proc, or made read-only, stays so.
     masks = {path: linux.copy_mounts(path) for path, _ in _mounts() if path.startswith("/proc/")}
     linux.mount("proc", "/proc", linux.MS_NOSUID | linux.MS_NODEV)
     linux.mount("tmpfs", "/dev/shm", linux.MS_NOSUID | linux.MS_NODEV)
-    for target in folders:
-        os.makedirs(target, exist_ok=True)
     for target, tree in {**masks, **ours}.items():
-        linux.attach_mounts(tree, target)
-    for target in folders:
+        if target in folders:
+            os.makedirs(target, exist_ok=True)
+        linux.attach_mounts(tree, os.path.realpath(target))
+    for target in launch["mounts"]:
         linux.remount(target, linux.MS_BIND | linux.MS_RDONLY | linux.MS_NODEV)
 
 

@@ -22,8 +22,11 @@ _PACE_STEP = 0.05
 
 
 class Supervisor:
-    def __init__(self, server: socket.socket, action: str, request: object, descriptors: Sequence[int] = ()) -> None:
-        """Start one, and wait until it has joined the sandbox."""
+    def __init__(
+        self, server: socket.socket, action: str, request: object, descriptors: Sequence[int] = (), quiet: bool = False
+    ) -> None:
+        """Start one, and wait until it has joined the sandbox. The trainer hears no event of one that is `quiet`."""
+        self._is_quiet = quiet
         self._control = _open_channel(server, action, descriptors)
         self._control.sendall(wire.encode(request))
         self._lock = threading.Lock()
@@ -114,7 +117,7 @@ class Supervisor:
             if "pace" in events and events["pace"] < 1 and abs(events["pace"] / self._pace - 1) < _PACE_STEP:
                 del events["pace"]
             self._pace = events.get("pace", self._pace) or 0.01
-            if events.keys() & {"pace", "out_of_memory", "shared_network"}:
+            if not self._is_quiet and events.keys() & {"pace", "out_of_memory", "shared_network"}:
                 send(0, Kind.EVENT, json.dumps(events).encode())
             if "ended" in events or not data:
                 self._ended.set()
