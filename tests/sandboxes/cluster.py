@@ -4,13 +4,16 @@ import asyncio
 import json
 import os
 import signal
+import ssl
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPSConnection
 from pathlib import Path
 
 from longrein.sandboxes.kubernetes import Kubernetes
 
-REGISTRY = "10.0.2.2:5000"
+ADDRESS = "10.0.2.2"
+REGISTRY = f"{ADDRESS}:5000"
 SCRIPT = Path(__file__).parents[2] / ".ci/kubernetes"
 
 
@@ -51,6 +54,14 @@ class Cluster:
             yield
         finally:
             os.kill(node, signal.SIGCONT)
+
+    def stalled_request(self):
+        """A connection on which the trainer's account has begun to ask for a pod."""
+        token = json.loads((self.folder / "trainer").read_text())["users"][0]["user"]["token"]
+        connection = HTTPSConnection(ADDRESS, 6443, context=ssl.create_default_context(cafile=self.folder / "cert"))
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json", "Content-Length": "2"}
+        connection.request("POST", "/api/v1/namespaces/sandboxes/pods", headers=headers)
+        return closing(connection)
 
     @contextmanager
     def holding(self, manifest):

@@ -107,8 +107,7 @@ class StandInCluster:
         await socket.prepare(request)
         if request.query["command"] == "true":
             return socket
-        size, _, unread = (await socket.receive_bytes())[1:].partition(b"\n")
-        unread, at_the_end = unread[int(size) :], {}
+        unread, at_the_end = (await socket.receive_bytes()).partition(b"\n")[2], {}
         while True:
             while len(unread) >= HEADER.size and len(unread) >= HEADER.size + HEADER.unpack_from(unread)[2]:
                 number, kind, size = HEADER.unpack_from(unread)

@@ -26,7 +26,7 @@ from tests.envs.folders import harbor, passes_if, write
 from tests.episodes import ASK, command, ending, play_once
 from tests.harnesses import settings_of
 from tests.sandboxes import internet
-from tests.sandboxes.cluster import REGISTRY, ShortLease, open_cluster
+from tests.sandboxes.cluster import ADDRESS, REGISTRY, ShortLease, open_cluster
 from tests.sandboxes.contract import CAP_NET_ADMIN, CAP_SYS_ADMIN, Contract, bash, until_sleeping
 from tests.sandboxes.internet import PORTS, PUBLIC
 from tests.sandboxes.jobs import start_job
@@ -187,11 +187,11 @@ async def test_a_start_waits_while_the_api_is_throttled_and_while_the_quota_is_f
         async with runtime.start(Blueprint(HOST)) as sandbox:
             return (await sandbox.run(["echo", "started"])).output
 
-    no_seats = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
+    one_seat = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
     account = {"kind": "ServiceAccount", "serviceAccount": {"name": "longrein", "namespace": "sandboxes"}}
     pods = {"verbs": ["create"], "apiGroups": [""], "resources": ["pods"], "namespaces": ["*"]}
     rules = [{"subjects": [account], "resourceRules": [pods]}]
-    level = flow_control("PriorityLevelConfiguration", type="Limited", limited=no_seats)
+    level = flow_control("PriorityLevelConfiguration", type="Limited", limited=one_seat)
     schema = flow_control("FlowSchema", matchingPrecedence=2, priorityLevelConfiguration={"name": "jail"}, rules=rules)
     quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "one"}, "spec": {"hard": {"pods": "1"}}}
     unscheduled = {"schedulingGates": [{"name": "never"}], "containers": [{"name": "none", "image": "none"}]}
@@ -204,8 +204,13 @@ async def test_a_start_waits_while_the_api_is_throttled_and_while_the_quota_is_f
             others.enter_context(cluster.holding(other))
             starting = asyncio.create_task(start())
             await eventually(lambda: "exceeded quota: one" in caplog.text)
-            with cluster.holding(level), cluster.holding(schema):
-                await eventually(lambda: "throttles our requests" in caplog.text)
+            with cluster.holding(level), cluster.holding(schema), ExitStack() as stalled:
+                for _ in range(60):  # A level keeps one seat. One of these takes it, once the schema is in force.
+                    stalled.enter_context(cluster.stalled_request())
+                    await asyncio.sleep(1)
+                    if "throttles our requests" in caplog.text:
+                        break
+            assert "throttles our requests" in caplog.text
             assert not starting.done()
             others.close()
             assert await starting == "started\n"
@@ -266,7 +271,7 @@ async def test_the_trainers_job_is_valid_and_its_service_account_logs_in(configu
     account = write(tmp_path, {"token": token, "ca.crt": authority, "namespace": "sandboxes"})
     monkeypatch.setattr("longrein.sandboxes.kubernetes.api.SERVICE_ACCOUNT", account)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", REGISTRY.partition(":")[0])
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", ADDRESS)
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "6443")
     async with configure().open():
         assert len(cluster.ours("jobs")) == 1

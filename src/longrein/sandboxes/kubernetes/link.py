@@ -1,10 +1,8 @@
 """The one stream that a sandbox holds open to the bridge in its pod, and the calls that share it."""
 
 import asyncio
-import io
 import itertools
 import json
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -21,12 +19,14 @@ _STDIN, _STDOUT, _STDERR, _STATUS = range(4)
 """Each message of `exec` begins with one of these."""
 
 _SOURCES = ("sandboxes/supervisor/*.py", "sandboxes/kubernetes/pod_side/*.py", "sandboxes/remote/tunnel_endpoint.py")
-_LOAD = """import sys
-with open("/tmp/longrein.zip", "wb") as code: code.write(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))
-sys.path.insert(0, code.name)
+_LOAD = """import json, os, sys
+for name, text in json.loads(sys.stdin.buffer.readline()).items():
+    os.makedirs(os.path.dirname(name := "/tmp/code/" + name), exist_ok=True)
+    with open(name, "w") as file: file.write(text)
+sys.path.insert(0, "/tmp/code")
 from longrein.sandboxes.kubernetes.pod_side.bridge import main
 main()"""
-COMMAND = ("python3", "-I", "-S", "-X", "utf8", "-c", _LOAD)
+COMMAND = ("python3", "-B", "-I", "-S", "-X", "utf8", "-c", _LOAD)
 """It reads the bridge's code from its input, so that no image needs it."""
 
 
@@ -192,10 +192,7 @@ async def close(socket: aiohttp.ClientWebSocketResponse) -> None:
 
 @cache
 def _code() -> bytes:
-    top, archive = Path(__file__).parents[2], io.BytesIO()
-    files = {file.relative_to(top.parent): file.read_bytes() for glob in _SOURCES for file in top.glob(glob)}
-    packages = {folder / "__init__.py": b"" for file in files for folder in file.parents[:-1]}
-    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as members:
-        for name, text in (packages | files).items():
-            members.writestr(name.as_posix(), text)
-    return b"%d\n%s" % (len(archive.getvalue()), archive.getvalue())
+    top = Path(__file__).parents[2]
+    files = (file for glob in _SOURCES for file in top.glob(glob))
+    texts = {file.relative_to(top.parent).as_posix(): file.read_text(encoding="utf-8") for file in files}
+    return json.dumps(texts).encode() + b"\n"
