@@ -3,6 +3,14 @@ import os
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A class that inherits its tests cannot mark them, so it lists words of the names of those that CI has time for."""
+    for item in items:
+        if (words := getattr(item.cls, "in_ci", None)) and not any(word in item.name for word in words):
+            item.add_marker("lengthy")
+
+
 @pytest.fixture(scope="session")
 def small_root(tmp_path_factory):
     from tests.sandboxes.roots import write_root

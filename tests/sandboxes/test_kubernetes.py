@@ -103,6 +103,8 @@ def programs(**changes):
 
 @pytest.mark.usefixtures("without_a_trial_pod")
 class TestKubernetes(Contract):
+    in_ci = ("a_mount", "files_go", "outbound_is", "left_over", "run_gives", "time_out", "too_much_memory")
+
     @pytest.fixture
     def image(self):
         return HOST
@@ -278,6 +280,7 @@ async def test_the_trainers_job_is_valid_and_its_service_account_logs_in(configu
     assert not cluster.ours("jobs")
 
 
+@lengthy
 def test_doctor_starts_a_pod(cluster, tmp_path):
     write(tmp_path, {"job.yaml": json.dumps({**JOB, "env": {"kind": "terminal", "val": str(harbor(tmp_path / "a"))}})})
     [check] = (check for check in result_of(tmp_path, "doctor", "job.yaml")["config"] if check["name"] == "sandbox")
@@ -285,6 +288,7 @@ def test_doctor_starts_a_pod(cluster, tmp_path):
     assert check["detail"].startswith("a pod starts in the namespace sandboxes")
 
 
+@lengthy
 @pytest.mark.usefixtures("without_a_trial_pod")
 async def test_a_dockerfile_is_built_once_and_a_failure_gives_its_cause(configure, cluster, tmp_path, monkeypatch):
     text = 'FROM debian:12\nENV WORD=hello\nWORKDIR /work\nRUN echo built >note\nUSER nobody\nCMD ["sleep", "601"]'
@@ -319,6 +323,7 @@ async def test_a_compose_task_runs_as_one_pod(configure):
     assert (grade.reward, len(grade.tests)) == (1, 4), grade
 
 
+@lengthy
 @pytest.mark.usefixtures("without_a_trial_pod")
 async def test_services_start_in_order_and_what_one_pod_cannot_give_is_refused_by_name(configure, tmp_path):
     ordered = """
