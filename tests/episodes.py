@@ -1,5 +1,6 @@
 """Whole episodes: a scripted model behind the real gateway, real agents and real sandboxes."""
 
+import itertools
 import json
 from contextlib import asynccontextmanager, nullcontext
 
@@ -15,6 +16,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.grading import GroupGraders
 from longrein.rollout.mix import Part, load_mix
 from longrein.rollout.play import play
+from longrein.rollout.playback import Playback
 from longrein.rollout.runner import LocalRunner, ReadyPart
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.sandboxes.bubblewrap import Bubblewrap
@@ -65,6 +67,25 @@ async def play_group(gateway, env, agent, size=1, judge=None, **settings):
         scheduler = Scheduler(RolloutConfig(**settings), gateway, runner.play, Progress(), graders=graders)
         [group] = await scheduler.play(Round("val", 0, load_mix([part], "val")[:1], size, Rules(0, 1.0, 500)))
     return group
+
+
+@asynccontextmanager
+async def branching(gateway, env, agent, sandbox=None):
+    """Gives a function that plays a group on the first task, from the first calls of a parent if it has one."""
+    part, steps = Part.model_construct(name="", env=env, agent=agent), itertools.count(1)
+    async with (sandbox or Bubblewrap()).open() as runtime, agent.ready(runtime) as ready:
+        runner, tasks = LocalRunner({"": ReadyPart(env, runtime, ready)}), load_mix([part], "val")[:1]
+        await env.prepare(tasks[0].task, runtime)
+
+        async def group(parent=None, calls=0, size=1, responder=None):
+            async def playbacks(task):
+                return [Playback.of(parent, calls, rules)] * size if parent else []
+
+            rules, sessions = Rules(0, 1.0, 500), gateway.answered_by(responder or gateway.responder)
+            scheduler = Scheduler(RolloutConfig(retries=0, concurrency=2), sessions, runner.play, Progress())
+            return (await scheduler.play(Round("val", next(steps), tasks, size, rules, playbacks)))[0]
+
+        yield group
 
 
 async def play_reference(env, agent, sandbox=None):

@@ -46,6 +46,7 @@ def config(name, python):
         "rollout": {"tasks_per_step": _TASKS_PER_STEP, "group_size": 4, "max_reply_tokens": GAMES[name]["tokens"]},
         "learner": {key: GAMES[name][key] for key in ("steps", "lr")},
         "validation": {"every": 5},
+        "engine": {"cache": "512MiB"},
     }
 
 

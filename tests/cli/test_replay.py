@@ -31,6 +31,10 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def as_replayed(episodes):
+    return [[call | {"replayed": True} for call in episode["calls"]] for episode in episodes]
+
+
 def test_a_training_run_is_graded_again_with_no_model_and_left_as_it_was(project):
     trained = result_of(project, "train", "job.yaml", "learner.steps=2", "validation.group_size=3")
     shutil.rmtree(project / "model")
@@ -38,7 +42,7 @@ def test_a_training_run_is_graded_again_with_no_model_and_left_as_it_was(project
     same, other = result_of(project, *replay), result_of(project, *replay, "env.letter=''")
     assert (same["episodes"], same["departures"]) == (12, [])
     assert same["mean_reward"] == pytest.approx(trained["val"][-1]["mean_reward"])
-    assert [e["calls"] for e in exported(project, same["out"])] == [e["calls"] for e in exported(project, "run")[-12:]]
+    assert [e["calls"] for e in exported(project, same["out"])] == as_replayed(exported(project, "run")[-12:])
     assert result_of(project, "compare", "run", other["out"])["better"] == 4
     assert files(project / "run") == before
 
@@ -73,6 +77,5 @@ def test_a_simulated_user_is_replayed_too(project):
     first = result_of(project, "eval", "job.yaml", "engine.kind=agent.py:Customer")
     again = result_of(project, "eval", "job.yaml", "engine.kind=replay", f"engine.run={first['out']}")
     assert (again["void"], again["departures"], again["outcomes"]) == (0, [], {"done": 2})
-    assert [e["calls"] for e in exported(project, again["out"], "--messages")] == [
-        e["calls"] for e in exported(project, first["out"], "--messages")
-    ]
+    before, after = (exported(project, result["out"], "--messages") for result in (first, again))
+    assert [episode["calls"] for episode in after] == as_replayed(before)

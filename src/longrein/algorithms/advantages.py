@@ -60,12 +60,12 @@ class Grpo(Advantage):
         return [list(map(of_calls, group, _length_rewards(group))) for group in groups]
 
     def _rewards(self, episode: Episode, group: int) -> list[_Reward]:
-        """The episode's own, or with `reward_discount` one for each call, which counts once for each token."""
+        """The episode's own, or with `reward_discount` one for each call, which counts once for each sampled token."""
         assert episode.reward is not None
         if not self.reward_discount:
             return [_Reward(episode.reward, group, 1)]
         return [
-            _Reward(episode.reward * self.reward_discount**later, group, len(call.reply.ids))
+            _Reward(episode.reward * self.reward_discount**later, group, 0 if call.replayed else len(call.reply.ids))
             for call, later in zip(episode.calls, _later_calls(episode), strict=True)
         ]
 

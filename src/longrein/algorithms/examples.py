@@ -47,8 +47,10 @@ def examples(groups: Sequence[Group], advantage: Advantage = _GRPO, loss: Loss =
     tokens, batch = sum(episode.sampled_tokens for episode in episodes), []
     for number, (episode, values) in enumerate(zip(episodes, _of_calls(advantage, groups), strict=True)):
         share = tokens if loss.average == "token" else len(episodes) * episode.sampled_tokens
-        for call, value in zip(episode.calls, values, strict=True):
-            has_signal = not loss.skips_zero_advantage or (value if loss.per_token else any(values))
+        own = [(call, value) for call, value in zip(episode.calls, values, strict=True) if not call.replayed]
+        has_any = any(value for _, value in own)
+        for call, value in own:
+            has_signal = not loss.skips_zero_advantage or (value if loss.per_token else has_any)
             if has_signal and len(call.reply.ids):
                 batch.append(Example(call, value, 1 / share, number))
     return batch

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from longrein.core.masking import mask
 
 if TYPE_CHECKING:
-    from longrein.engines.replay import Departure
+    from longrein.core.episode import Departure
     from longrein.jobs.check import CheckResult
     from longrein.jobs.compare import Ranking
     from longrein.jobs.convert import ConvertResult

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeInt
 
-from longrein.core.episode import Episode, Group, Outcome
+from longrein.core.episode import Episode, Group, Outcome, Parent
 from longrein.core.settings import OneOrMany, Settings
 from longrein.core.task import Verdict
 
@@ -55,6 +55,58 @@ class Selector(Settings, ABC):
     @abstractmethod
     def select(self, draw: Draw) -> Sequence[str]:
         """The ids of `draw.count` tasks. One may be chosen several times."""
+
+
+@dataclass(frozen=True)
+class PlayedEpisode:
+    """An earlier episode that has a reward, as a branching rule sees it."""
+
+    id: int | None
+    """Its number in the run folder. The reference solution has none."""
+    step: int
+    group: int
+    sample: int
+    reward: float
+    passed: bool
+    calls: int
+    """The number of its calls, with those that were replayed."""
+    parent: Parent | None = None
+    missed_fork: bool = False
+    departed: bool = False
+    """Whether anything was not as in its parent before the fork, if only a time in a tool's output."""
+
+
+@dataclass(frozen=True)
+class TaskHistory:
+    """What a branching rule chooses from."""
+
+    task: str
+    step: int
+    """The step that is about to be played."""
+    groups: Sequence[Sequence[PlayedEpisode]]
+    """The task's groups, the oldest first, up to step - rollout.max_staleness - 1."""
+    reference: PlayedEpisode | None = None
+    """The reference solution as the agent plays it, if the rule needs it, the task has one, and it passes."""
+
+
+class Prefix(NamedTuple):
+    parent: PlayedEpisode
+    calls: int
+    """How many of its calls to replay. It is less than all of them, and 0 starts from the beginning."""
+
+
+class Branch(Settings, ABC):
+    """The `algorithm.branch` section. It must depend on the history alone, so that a resumed run chooses the same."""
+
+    kind: str
+
+    @abstractmethod
+    def prefix(self, history: TaskHistory) -> Prefix | None:
+        """What all episodes of the task's next group start from. None is the beginning."""
+
+    def needs_reference(self, history: TaskHistory) -> bool:
+        """Whether to play the reference solution first, which takes an episode's time."""
+        return False
 
 
 class Matcher(Settings):

@@ -46,10 +46,8 @@ class Rules:
     """The step that the episode belongs to, and the run's last step."""
     part: str = ""
     """The name of the mix's part that the episode belongs to."""
-    replays: int | None = None
-    """In a replay, the id of the stored episode."""
     user_replies: Sequence[Message] = ()
-    """In a replay, what the simulated user's model answered."""
+    """What the simulated user's model answered in the parent episode, up to the fork."""
 
 
 @dataclass(frozen=True)

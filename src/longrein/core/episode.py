@@ -18,6 +18,8 @@ Message = Mapping[str, Any]
 
 UNPARSED = "unparsed_tool_call"
 """A key that marks a recorded reply which looks like a tool call, and reached the agent as text."""
+AFTER_CALLS = "after_calls"
+"""The key under which a simulated user's stored reply says how many of the policy's calls had been answered."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,8 @@ class Call:
     """When it was asked and answered. They are not stored."""
     cut: bool = False
     """Whether its reply ran out of tokens."""
+    replayed: bool = False
+    """Whether its reply is that of the episode's parent. It is then only context, with no loss and no staleness."""
 
     @property
     def tokens(self) -> Tokens:
@@ -64,6 +68,33 @@ class OtherCall:
     """It is `chat` or `embeddings`."""
     messages: Sequence[Message]
     """The request's messages and then the reply, or a message for each text that was embedded."""
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The episode of the same task whose first calls another has replayed."""
+
+    step: int | None
+    """The step, the group and the sample are None for the reference solution, which is not stored."""
+    group: int | None
+    sample: int | None
+    calls: int
+    """How many calls come before the fork."""
+    seed: int
+    """The seed of the agent and the World, which all descendants of an episode share."""
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The first place at which an episode was not as its parent, up to the fork."""
+
+    task: str
+    sample: int
+    call: int
+    """The call's number counts from 0."""
+    what: str
+    was: str
+    now: str
 
 
 @dataclass(frozen=True)
@@ -102,6 +133,8 @@ class Episode:
     tool_errors: Sequence[str] = ()
     """The tracebacks of the tool calls that raised."""
     other_calls: Sequence[OtherCall] = ()
+    parent: Parent | None = None
+    departure: Departure | None = None
 
     @property
     def reward(self) -> float | None:
@@ -109,8 +142,19 @@ class Episode:
         return self.grade.reward if self.grade and self.grade.verdict != "skipped" else None
 
     @property
+    def own_calls(self) -> list[Call]:
+        """The calls that were not replayed."""
+        return [call for call in self.calls if not call.replayed]
+
+    @property
     def sampled_tokens(self) -> int:
-        return sum(len(call.reply.ids) for call in self.calls)
+        return sum(len(call.reply.ids) for call in self.own_calls)
+
+    @property
+    def missed_fork(self) -> bool:
+        """Whether it is a branch that did not replay all of its prefix and then go on."""
+        own = len(self.own_calls)
+        return self.parent is not None and not (own and len(self.calls) - own == self.parent.calls)
 
     @property
     def unparsed_tool_calls(self) -> int:

@@ -57,6 +57,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
         "shuffle": "longrein.algorithms.selectors:Shuffle",
         "difficulty": "longrein.algorithms.selectors:Difficulty",
     },
+    "branch": {"none": "longrein.algorithms.branches:NoBranch", "backplay": "longrein.algorithms.branches:Backplay"},
     "filter": {"uniform": "longrein.algorithms.selectors:Uniform"},
     "advantage": {"grpo": "longrein.algorithms.advantages:Grpo"},
     "loss": {

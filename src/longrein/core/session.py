@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from longrein.core.agent import Endpoint
-from longrein.core.chat import Rules
+from longrein.core.chat import Responder, Rules
 from longrein.core.episode import Call, Message, OtherCall, Outcome, RefusedRequest
 
 
@@ -28,6 +28,8 @@ class GatewaySession(Protocol):
     """The requests that were refused. Only the gateway's own machine has them."""
     was_called: bool
     """Whether the model has begun a reply, even one on which the agent hung up."""
+    answered: int
+    """How many calls have been answered. Another machine learns that with each of these methods."""
     refusal: "Refused | None"
     """Why the latest request was refused, if it was."""
     cut: bool
@@ -56,7 +58,11 @@ class GatewaySession(Protocol):
 
 
 class SessionFactory(Protocol):
+    responder: Responder
+
     def open(self, rules: Rules) -> AbstractContextManager[GatewaySession]: ...
+
+    def answered_by(self, responder: Responder) -> "SessionFactory": ...
 
 
 class Refused(Exception):

@@ -89,7 +89,8 @@ class World(ABC):
     usage: Mapping[str, int] = {}
     """What it has used so far, such as a simulated user's tokens."""
     user_replies: Sequence[Message] = ()
-    """What its simulated user's model has answered. They are stored, and a replay sets them before `begin`."""
+    """What its simulated user's model has answered. They are stored. In a replay or a branch, those to give again are
+    set before `begin`."""
 
     async def begin(self, seed: int) -> None:
         """Called before the agent starts, for an `opening` that takes work."""

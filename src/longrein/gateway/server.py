@@ -123,7 +123,8 @@ class Gateway:
             async with asyncio.timeout(_LONG_POLL_SECONDS):
                 result = await _CONTROLS[request.match_info["method"]](session, *arguments)
         refusal = session.refusal and [str(session.refusal), session.refusal.code]
-        return web.json_response({"result": result, "was_called": session.was_called, "refusal": refusal})
+        state = {"was_called": session.was_called, "answered": session.answered, "refusal": refusal}
+        return web.json_response({"result": result, **state})
 
     async def _answer(self, dialect: Dialect | None, request: web.Request) -> web.Response:
         session = self._session(request)

@@ -50,6 +50,7 @@ class RecordingSession:
         self.refused: list[RefusedRequest] = []
         self.refusal: Refused | None = None
         self.was_called = False
+        self.answered = 0
         self.cut = False
         self.pace = 1.0
         self._clock: Clock | None = None
@@ -253,6 +254,7 @@ class RecordingSession:
             tools = last.tools if last.tools == call.tools else call.tools
             call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
         self.calls.append(replace(call, prompt=self._prompts.hold(call.prompt)))
+        self.answered += 1
         self.refusal = None
         self._refusals = 0
         self.unanswered = ()

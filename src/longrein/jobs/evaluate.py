@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 
 from longrein.config.schema import Config
-from longrein.core.episode import Episode, Group
+from longrein.core.episode import Departure, Episode, Group
 from longrein.core.errors import InputError, JobError
 from longrein.engines.reference import Reference
-from longrein.engines.replay import Departure, Replay
+from longrein.engines.replay import Replay
 from longrein.envs.loading import runnable
 from longrein.jobs.inputs import describe_inputs, differences
 from longrein.jobs.resume import check_config_unchanged, fingerprint
@@ -76,7 +76,8 @@ async def evaluate(config: Config, progress: Progress) -> EvalResult:
         scheduler.check_voids(groups)
     decode = gateway.responder.decode
     result = _summarize(config, run, groups, inputs, prompt_sharing(chain(*groups), decode) if decode else None)
-    return replace(result, departures=replay.departures(round, chain(*groups))) if replay else result
+    departures = [episode.departure for episode in chain(*groups) if episode.departure]
+    return replace(result, departures=departures) if replay else result
 
 
 @contextmanager

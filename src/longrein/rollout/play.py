@@ -19,7 +19,7 @@ from longrein.core.blame import (
     traceback_of,
 )
 from longrein.core.checks import check_prompts, checked_grade, checked_reference, checked_response, checked_usage
-from longrein.core.episode import Message, Outcome
+from longrein.core.episode import AFTER_CALLS, Message, Outcome
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Runtime, SandboxLost
 from longrein.core.session import CONTEXT_FULL, GatewaySession, too_late
@@ -55,11 +55,13 @@ class Result:
 async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent, session: GatewaySession) -> Result:
     """Open the World, let the agent act until it ends or reaches a limit, and grade what it left."""
     agent, world, result, acted = agent.variant(task.id, session.rules.seed), None, None, None
+    user_replies: list[Message] = []
     with recording_tool_errors() as tool_errors:
         try:
             async with _bounded(agent), env.open(task, with_mounts(runtime, agent.sandbox_mounts())) as world:
                 await _begin(world, agent, session)
-                result = await _act(agent, world, session)
+                _note_user_replies(user_replies, world, session)
+                result = await _act(agent, world, session, user_replies)
                 if not session.was_called:
                     raise Fault(f"the agent made no model call: {session.refusal or result.detail or result.outcome}")
                 if world.sandbox and world.sandbox.out_of_memory and result.outcome == "agent_error":
@@ -68,9 +70,11 @@ async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent
                 result = replace(result, grade=result.grade or await _grade(world, session, result.outcome))
         except ERRORS as error:
             result = _after_error(error, result, session)
-    usage, replies = (checked_usage(world.usage), world.user_replies) if world else ({}, ())
+    if world:
+        _note_user_replies(user_replies, world, session)
+    usage = checked_usage(world.usage) if world else {}
     grading = time.monotonic() - acted if acted else 0.0
-    return replace(result, usage=usage, grading=grading, user_replies=replies, tool_errors=tool_errors)
+    return replace(result, usage=usage, grading=grading, user_replies=user_replies, tool_errors=tool_errors)
 
 
 async def _begin(world: World, agent: Agent, session: GatewaySession) -> None:
@@ -79,6 +83,11 @@ async def _begin(world: World, agent: Agent, session: GatewaySession) -> None:
         world.user_replies = session.rules.user_replies
     await world.begin(session.rules.seed)
     check_prompts(world)
+
+
+def _note_user_replies(noted: list[Message], world: World, session: GatewaySession) -> None:
+    """Note when the user's new replies came, so that a branch replays only those before its fork."""
+    noted += ({**reply, AFTER_CALLS: session.answered} for reply in world.user_replies[len(noted) :])
 
 
 def _after_error(error: BaseException, so_far: Result | None, session: GatewaySession) -> Result:
@@ -133,11 +142,11 @@ async def configure_session(session: GatewaySession, agent: Agent, world: World 
     )
 
 
-async def _act(agent: Agent, world: World, session: GatewaySession) -> Result:
+async def _act(agent: Agent, world: World, session: GatewaySession, user_replies: list[Message]) -> Result:
     """Play the conversation. Its result has a grade only if the World has failed on a reply."""
     started = asyncio.Event()
     limit = asyncio.create_task(_limit(session, world, started, agent.timeout or world.timeout or DEFAULT_TIMEOUT))
-    conversation = asyncio.create_task(_converse(agent, world, session, started))
+    conversation = asyncio.create_task(_converse(agent, world, session, started, user_replies))
     try:
         await asyncio.wait([limit, conversation], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -194,7 +203,9 @@ async def _follow_pace(session: GatewaySession, world: World, tick: float) -> No
         await asyncio.sleep(tick)
 
 
-async def _converse(agent: Agent, world: World, session: GatewaySession, started: asyncio.Event) -> Result:
+async def _converse(
+    agent: Agent, world: World, session: GatewaySession, started: asyncio.Event, user_replies: list[Message]
+) -> Result:
     turns = iter(range(_TURNS_PER_CALL * agent.max_calls))
     while True:
         async with agent.open(world, session.endpoint) as answer:
@@ -210,6 +221,7 @@ async def _converse(agent: Agent, world: World, session: GatewaySession, started
                     raise
                 except ERRORS as error:
                     return Result("done", grader_error(error))
+                _note_user_replies(user_replies, world, session)
                 if response is None:
                     return Result("max_turns" if world.out_of_turns else "done", None)
                 await session.set_paused(False)

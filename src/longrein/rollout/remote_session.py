@@ -24,6 +24,7 @@ class RemoteSession:
     refused: list[RefusedRequest] = field(default_factory=list)
     unanswered: Sequence[Message] = ()
     was_called: bool = False
+    answered: int = 0
     refusal: Refused | None = None
     cut: bool = False
 
@@ -59,5 +60,6 @@ class RemoteSession:
             raise Fault(f"the trainer's gateway cannot be reached: {type(error).__name__}") from None
         if "error" in answer:
             raise Fault(answer["error"]["message"])
-        self.was_called, self.refusal = answer["was_called"], answer["refusal"] and Refused(*answer["refusal"])
+        self.was_called, self.answered = answer["was_called"], answer["answered"]
+        self.refusal = answer["refusal"] and Refused(*answer["refusal"])
         return answer["result"]

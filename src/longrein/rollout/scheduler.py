@@ -1,24 +1,24 @@
 """Playing many episodes: groups, concurrency, retries, and giving up when most are void."""
 
 import asyncio
-import itertools
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 
 from longrein.core.blame import with_lowest_rewards
 from longrein.core.chat import Rules
 from longrein.core.episode import Episode, Group
 from longrein.core.errors import JobError
-from longrein.core.session import GatewaySession, SessionFactory, derive_seed
+from longrein.core.session import GatewaySession, SessionFactory
 from longrein.core.timeline import Phase, phases
 from longrein.core.world import Split
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.grading import GroupGraders
 from longrein.rollout.mix import TaskRef
 from longrein.rollout.play import Result
+from longrein.rollout.playback import Playback, PlaybackResponder, episode_seed
 from longrein.system.running import Progress
 
 log = logging.getLogger(__name__)
@@ -41,13 +41,8 @@ class Round:
     group_size: int
     rules: Rules
     """Each episode gets a seed of its own, derived from this one."""
-    recorded: Mapping[tuple[str, int], Rules] = field(default_factory=dict)
-    """In a replay, the episodes to play and their rules, by task and sample."""
-
-    def size_of(self, task: TaskRef) -> int:
-        if not self.recorded:
-            return self.group_size
-        return next(sample for sample in itertools.count() if (str(task.id), sample) not in self.recorded)
+    playbacks: Callable[[TaskRef], Awaitable[Sequence[Playback]]] | None = None
+    """What each episode of a task's group starts from. If that is empty, the group starts from the beginning."""
 
 
 RoundCheck = Callable[[Round, Sequence[tuple[TaskRef, Group]]], Awaitable[None]]
@@ -84,10 +79,12 @@ class Scheduler:
         episodes = {(episode.group, episode.sample): episode for episode in finished}
         waiting: set[tuple[int, int]] = set()
 
-        async def play_episode(task: TaskRef, number: int, sample: int) -> None:
+        async def play_episode(task: TaskRef, number: int, sample: int, playback: Playback | None) -> None:
             if (number, sample) not in episodes:
                 async with self._slots:  # Slots go to those that asked first, and so to the earliest step.
-                    episodes[number, sample] = await self._episode(round, task, number, sample)
+                    episodes[number, sample] = await self._episode(
+                        self._sessions, round, task, number, sample, playback
+                    )
                 if _depends_on_group(episodes[number, sample]):
                     waiting.add((number, sample))
                 else:
@@ -96,10 +93,11 @@ class Scheduler:
 
         async def play_group(task: TaskRef | None, number: int) -> None:
             while task is not None:
-                self._count(round.split, 0, size := round.size_of(task))
+                playbacks = (round.playbacks and await round.playbacks(task)) or [None] * round.group_size
+                self._count(round.split, 0, size := len(playbacks))
                 async with asyncio.TaskGroup() as members:
-                    for sample in range(size):
-                        members.create_task(play_episode(task, number, sample))
+                    for sample, playback in enumerate(playbacks):
+                        members.create_task(play_episode(task, number, sample, playback))
                 group = await self._graded(task, [episodes[number, sample] for sample in range(size)])
                 for episode in (episode for episode in group if (number, episode.sample) in waiting):
                     on_episode(episode)
@@ -114,6 +112,13 @@ class Scheduler:
             await self._check(round, played)
         _log_errors([episode for _, group in played for episode in group])
         return [group for _, group in played]
+
+    async def play_alone(self, round: Round, task: TaskRef, sessions: SessionFactory) -> Episode:
+        """Play and grade one episode that is no part of its round, and whose calls other sessions answer."""
+        async with self._slots:
+            episode = await self._episode(sessions, round, task, 0, 0, None)
+        [graded] = await self._graded(task, [episode])
+        return graded
 
     def check_voids(self, groups: Sequence[Group]) -> None:
         """Log the void episodes by task. Raises JobError if most of the recent episodes are void."""
@@ -143,17 +148,19 @@ class Scheduler:
         if ended:
             self._progress.count(f"{split} episodes", done, total)
 
-    async def _episode(self, round: Round, task: TaskRef, group: int, sample: int) -> Episode:
+    async def _episode(
+        self, sessions: SessionFactory, round: Round, task: TaskRef, group: int, sample: int, playback: Playback | None
+    ) -> Episode:
         started = time.monotonic()
-        seed = derive_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
-        rules = round.recorded.get((str(task.id), sample)) or replace(round.rules, seed=seed)
-        rules = replace(rules, part=task.part)
+        seed = episode_seed(round.rules.seed, round.split, round.step, task.id, group, sample)
+        rules = replace(playback.rules if playback else replace(round.rules, seed=seed), part=task.part)
         usage: Counter[str] = Counter()
         timeline: list[Phase] = []
         voids = losses = 0
         while voids <= self._config.retries and losses <= _MAX_LOST_NODES:
             began = time.monotonic()
-            with self._sessions.open(rules) as session:
+            responder = playback and PlaybackResponder(playback, sessions.responder, seed)
+            with (sessions.answered_by(responder) if responder else sessions).open(rules) as session:
                 result = await self._play(task, round.split, session)
             timeline += phases(began, (call.times for call in session.calls), result.grading, time.monotonic())
             usage.update(result.usage)
@@ -161,7 +168,7 @@ class Scheduler:
                 break
             log.debug("An episode of %s is void: %s", task.id, result.detail)
             voids, losses = voids + (not result.lost), losses + result.lost
-        return Episode(
+        episode = Episode(
             task=str(task.id),  # a user's own may be a number
             split=round.split,
             step=round.step,
@@ -180,7 +187,9 @@ class Scheduler:
             user_replies=result.user_replies,
             tool_errors=result.tool_errors,
             other_calls=tuple(session.other_calls),
+            parent=playback.parent if playback else None,
         )
+        return replace(episode, departure=responder.departure(episode)) if responder else episode
 
 
 def _depends_on_group(episode: Episode) -> bool:

@@ -1,6 +1,6 @@
 """What is measured of a round of episodes: mean reward, pass@k, pass^k, sampling metrics and shared prompts."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import comb
@@ -13,6 +13,7 @@ from longrein.core.tokens import RECENT, Tokens, common_prefix
 _OUR_METRICS = {
     *("reward", "void", "entropy", "episode_calls", "episode_tokens", "cut_replies", "uniform_groups", "replaced"),
     *("tampered", "unparsed_tool_calls", "refused_requests", "tool_errors", "grader_errors", "success"),
+    *("branched_reward", "branched_success", "branched_groups", "replayed_calls", "departures", "missed_forks"),
     *("gap", "stale_gap", "staleness", "grad_norm", "lr", "trained_tokens", "warm_start_loss"),
     *("seconds", "rollout_seconds", "tokens_per_second", *(f"{activity}_seconds" for activity in ACTIVITIES)),
 }
@@ -84,22 +85,37 @@ def sampling_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Measure the episodes that are not void. The mean negative logprob of their tokens estimates the entropy."""
     if not (episodes := [episode for group in groups for episode in group if episode.grade]):
         return {}
-    replies = [call.reply for episode in episodes for call in episode.calls]
+    calls = [call for episode in episodes for call in episode.own_calls]
+    replies = [call.reply for call in calls]
     sizes = {"episode_calls": len(replies), "episode_tokens": sum(len(reply.ids) for reply in replies)}
     metrics = {name: size / len(episodes) for name, size in sizes.items()}
     if sampled := sum(len(reply.logprobs) for reply in replies):
         metrics["entropy"] = -sum(float(reply.logprobs.sum()) for reply in replies) / sampled
-    if calls := [call for episode in episodes for call in episode.calls]:
+    if calls:
         metrics["cut_replies"] = fmean(call.cut for call in calls)
     metrics["tampered"] = fmean(episode.grade.verdict == "tampered" for episode in episodes if episode.grade)
-    if passes := [episode.passed for episode in episodes if episode.reward is not None]:
-        metrics["success"] = fmean(passes)
     rewards = [[e.reward for e in group if e.reward is not None] for group in groups]
     if compared := [group for group in rewards if len(group) > 1]:
         metrics["uniform_groups"] = fmean(len(set(group)) == 1 for group in compared)
-    for name in dict.fromkeys(name for episode in episodes if episode.grade for name in episode.grade.parts):
-        metrics[f"reward_{name}"] = fmean(e.grade.parts[name] for e in episodes if e.grade and name in e.grade.parts)
+    if branched := [episode for episode in episodes if episode.parent]:
+        metrics["branched_groups"] = fmean(group[0].parent is not None for group in groups)
+        metrics["replayed_calls"] = sum(call.replayed for episode in branched for call in episode.calls)
+        metrics["departures"] = sum(episode.departure is not None for episode in branched)
+        metrics["missed_forks"] = sum(episode.missed_fork for episode in branched)
     return metrics
+
+
+def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """A branch has had a start that the policy did not earn, so its rewards have names of their own."""
+    values = defaultdict[str, list[float]](list)
+    for episode in (episode for group in groups for episode in group):
+        prefix = "branched_" if episode.parent else ""
+        if episode.reward is not None:
+            values[f"{prefix}reward"].append(episode.reward)
+            values[f"{prefix}success"].append(episode.passed)
+        for name, part in episode.grade.parts.items() if episode.grade else ():
+            values[f"{prefix}reward_{name}"].append(part)
+    return {name: fmean(own) for name, own in values.items()}
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
+from longrein.core.algorithm import PlayedEpisode
 from longrein.core.chat import dump_json, load_json
-from longrein.core.episode import Episode, Message, OtherCall, RefusedRequest
+from longrein.core.episode import Departure, Episode, Message, OtherCall, Parent, RefusedRequest
 from longrein.core.errors import JobError
 from longrein.core.masking import mask, masked
 from longrein.core.task import UNGRADED, Grade
@@ -51,8 +52,13 @@ _LATER_TABLES = {
     "tool_errors": "episode INTEGER NOT NULL, number INTEGER NOT NULL, traceback TEXT, PRIMARY KEY (episode, number)",
     "other_calls": """episode INTEGER NOT NULL, number INTEGER NOT NULL, after_calls INTEGER NOT NULL,
         model TEXT NOT NULL, kind TEXT NOT NULL, messages TEXT NOT NULL, PRIMARY KEY (episode, number)""",
+    "parents": """episode INTEGER PRIMARY KEY, step INTEGER, group_index INTEGER, sample INTEGER,
+        calls INTEGER NOT NULL, seed INTEGER NOT NULL, missed_fork INTEGER NOT NULL""",
+    "replayed_calls": "episode INTEGER NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (episode, number)",
+    "departures": "episode INTEGER PRIMARY KEY, call INTEGER NOT NULL, what TEXT, was TEXT, now TEXT",
 }
 """An older run lacks these. Its reader gets empty ones, and writes nothing."""
+_PARENT = "parents.step, parents.group_index, parents.sample, parents.calls, parents.seed"
 _AS_THEY_ARE = ("task", "split", "step", "sample", "outcome", "detail", "seconds", "stderr")
 
 
@@ -83,6 +89,7 @@ class Database:
                     self._insert("calls", {"episode": key, **call})
                 for number in (number for number, call in enumerate(episode.calls) if call.cut):
                     self._insert("cut_replies", {"episode": key, "number": number})
+                self._insert_descent(key, episode)
                 for table in ("user_replies", "unanswered"):
                     if messages := list(getattr(episode, table)):
                         self._insert(table, {"episode": key, "messages": dump_json(masked(messages)).decode()})
@@ -165,12 +172,17 @@ class Database:
         cut = {number for (number,) in self.select("SELECT number FROM cut_replies WHERE episode = ?", id)}
         tool_errors = self.select("SELECT traceback FROM tool_errors WHERE episode = ? ORDER BY number", id)
         others = self.select("SELECT * FROM other_calls WHERE episode = ? ORDER BY number", id)
+        replayed = {number for (number,) in self.select("SELECT number FROM replayed_calls WHERE episode = ?", id)}
+        parents = self.select(f"SELECT {_PARENT} FROM parents WHERE episode = ?", id)
+        departures = self.select("SELECT call, what, was, now FROM departures WHERE episode = ?", id)
         return replace(
             episode,
+            parent=Parent(*parents[0]) if parents else None,
+            departure=Departure(episode.task, episode.sample, *departures[0]) if departures else None,
             other_calls=tuple(OtherCall(o["after_calls"], o["model"], o["kind"], load_json(o[-1])) for o in others),
             tool_errors=tuple(traceback for (traceback,) in tool_errors),
             grade=grade,
-            calls=[replace(call, cut=number in cut) for number, call in enumerate(episode.calls)],
+            calls=[replace(call, cut=n in cut, replayed=n in replayed) for n, call in enumerate(episode.calls)],
             refused=tuple(RefusedRequest(*each[2:]) for each in refused),
             user_replies=self.messages("user_replies", id),
             unanswered=self.messages("unanswered", id),
@@ -202,9 +214,32 @@ class Database:
         for (task, step, _), rows in groupby(self.select(query, first, last), lambda row: row[:3]):
             yield task, step, [row["reward"] for row in rows]
 
+    def played_groups(self, first: int, last: int) -> Iterator[tuple[str, list[PlayedEpisode]]]:
+        """Yield the task and the graded episodes of each training group of these steps, without their calls."""
+        query = f"""
+            SELECT task, episodes.step, episodes.group_index, episodes.sample, id, reward, passed,
+                (SELECT COUNT(*) FROM calls WHERE calls.episode = id) AS length, missed_fork,
+                id IN (SELECT episode FROM departures) AS departed, {_PARENT}
+            FROM episodes LEFT JOIN parents ON parents.episode = id
+            WHERE split = 'train' AND episodes.step BETWEEN ? AND ? AND NOT superseded AND verdict != 'skipped'
+            ORDER BY 2, 3, 4"""
+        for (task, _, _), rows in groupby(self.select(query, first, last), lambda row: row[:3]):
+            yield task, list(map(_played, rows))
+
     def select(self, query: str, *parameters: Any) -> list[sqlite3.Row]:
         with self._explained():
             return self._connection.execute(query, parameters).fetchall()
+
+    def _insert_descent(self, key: int | None, episode: Episode) -> None:
+        if parent := episode.parent:
+            place = {"step": parent.step, "group_index": parent.group, "sample": parent.sample}
+            fork = {"calls": parent.calls, "seed": parent.seed, "missed_fork": episode.missed_fork}
+            self._insert("parents", {"episode": key, **place, **fork})
+        for number in (number for number, call in enumerate(episode.calls) if call.replayed):
+            self._insert("replayed_calls", {"episode": key, "number": number})
+        if departure := episode.departure:
+            texts = {"what": departure.what, "was": mask(departure.was), "now": mask(departure.now)}
+            self._insert("departures", {"episode": key, "call": departure.call, **texts})
 
     def _insert(self, table: str, columns: Mapping[str, Any]) -> int | None:
         statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
@@ -229,6 +264,12 @@ def _columns(episode: Episode) -> dict[str, Any]:
         columns |= {"verdict": grade.verdict, "passed": grade.passed, "reward": grade.reward, "log": mask(grade.log)}
         columns |= {"tests": json.dumps(masked(dict(grade.tests)), ensure_ascii=False), "patch": masked(grade.patch)}
     return columns
+
+
+def _played(row: sqlite3.Row) -> PlayedEpisode:
+    _, step, group, sample, id, reward, passed, calls, missed_fork, departed, *parent = row
+    descent = (Parent(*parent), bool(missed_fork), bool(departed)) if missed_fork is not None else ()
+    return PlayedEpisode(id, step, group, sample, reward, bool(passed), calls, *descent)
 
 
 def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:

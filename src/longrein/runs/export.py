@@ -40,8 +40,12 @@ def export(run: Path, messages: bool = False) -> Iterator[Json]:
                 "refused_requests": list(map(asdict, episode.refused)),
                 "tool_errors": episode.tool_errors,
                 "other_calls": list(map(asdict, episode.other_calls)),
+                "parent": _parent(episode),
+                "departure": episode.departure and asdict(episode.departure),
                 "calls": [
-                    {**_content(call, messages), **_sampling(call), "trained": episode.trained}
+                    _content(call, messages)
+                    | _sampling(call)
+                    | {"replayed": call.replayed, "trained": episode.trained and not call.replayed}
                     for call in episode.calls
                 ],
             }
@@ -72,6 +76,12 @@ def export_atif(run: Path) -> Iterator[Json]:
             main, *others = (_trajectory(chain, f"{name}-{n}") for n, chain in enumerate(_chains(episode.calls)))
             embedded = {"subagent_trajectories": others} if others else {}
             yield {**main, "session_id": name, **embedded, "extra": _about(episode)}
+
+
+def _parent(episode: Episode) -> Json | None:
+    if not (parent := episode.parent):
+        return None
+    return {"step": parent.step, "task": episode.task, "sample": parent.sample, "calls": parent.calls}
 
 
 def _content(call: Call, messages: bool) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from longrein.core.chat import Request, Tool
+from longrein.core.chat import Request, Tool, tool_call
 from longrein.core.episode import Message
 from longrein.core.judge import AuxiliaryClient
 from longrein.core.session import Refused, derive_seed
@@ -26,7 +26,7 @@ class UserSimulator:
     def __init__(
         self, client: AuxiliaryClient, prompt: str, tools: Sequence[Tool], seed: int, stored: Sequence[Message]
     ) -> None:
-        """In a replay, the `stored` replies are given before the model is asked."""
+        """In a replay or a branch, the `stored` replies are given before the model is asked."""
         self.replies: list[Message] = []
         self._client = client
         self._tools = tools
@@ -70,6 +70,8 @@ class ScriptedUser:
         if not isinstance(case, str):
             case = "\n".join(filter(None, [case.reason_for_call, case.known_info]))
         self._turns: list[tuple[Sequence[Any], str]] = [([], case)]
+        self.replies: list[Message] = []
+        """What a simulator's model would have answered, for a branch that starts from the reference."""
         self.reference: list[Action] = []
         for side, run in groupby(scenario.actions, lambda action: action.requestor):
             actions = list(run)
@@ -87,4 +89,7 @@ class ScriptedUser:
         actions, said = self._turns.pop(0) if self._turns else ([], "###STOP###")
         for action in actions:
             await call_tool(action.name, action.arguments)
+        if calls := [tool_call(action.name, action.arguments) for action in actions]:
+            self.replies.append({"role": "assistant", "content": "", "tool_calls": calls})
+        self.replies.append({"role": "assistant", "content": said})
         return said

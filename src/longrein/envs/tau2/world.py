@@ -75,6 +75,7 @@ class Tau2World(World):
         """The reference brings its own customer. It has a task's actions but not its words, so no judge is asked."""
         self._plays_reference = True
         self._user = script = ScriptedUser(self._scenario)
+        self.user_replies = script.replies
         self.opening = await self._ask_user(_GREETING)
         return script.reference
 

@@ -18,6 +18,7 @@ from longrein.envs.loading import matches, runnable
 from longrein.jobs.inputs import describe_inputs
 from longrein.jobs.rounds import listening, open_graders, rollout_setup
 from longrein.jobs.train.bookmarks import read_bookmarks
+from longrein.jobs.train.branching import Branching
 from longrein.jobs.train.demonstrations import read_demonstrations
 from longrein.jobs.train.logprob_check import check_logprobs
 from longrein.jobs.train.loop import Loop, Stage
@@ -201,5 +202,11 @@ async def _set_up_and_run(
 
         records.trace = Trace(run.new_trace()) if config.trace else None
         scheduler = scheduler_of(gateway)
-        rl = RlStage(config, algorithm, train_tasks, scheduler, records.database, learner, servers, bookmarks.rl)
+        branching = None
+        if algorithm.branch.kind != "none":
+            as_policy = DemonstrationResponder(policy.template, references.responder, policy.model.context)
+            branching = Branching(algorithm.branch, records.database, scheduler, gateway.answered_by(as_policy))
+        rl = RlStage(
+            config, algorithm, train_tasks, scheduler, records.database, learner, servers, bookmarks.rl, branching
+        )
         await Loop(config, sft, await enter(rl), scheduler, val_tasks, policy, learner, records).run(start.step)

@@ -10,7 +10,7 @@ from longrein.core.episode import Group
 from longrein.core.timeline import Phase, shares
 from longrein.jobs.train.recipe import Batch
 from longrein.rollout.mix import by_part
-from longrein.rollout.scores import named_apart, sampling_metrics, score
+from longrein.rollout.scores import named_apart, reward_metrics, sampling_metrics, score
 from longrein.runs.best import comparable_scores
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
@@ -46,7 +46,7 @@ class Records:
         episodes = [episode for group in batch.groups for episode in group]
         seconds = synced - started
         spent = shares([*trainer, *(phase for episode in episodes for phase in episode.phases)], started, synced)
-        tokens = sum(len(call.reply.ids) for episode in episodes for call in episode.calls)
+        tokens = sum(episode.sampled_tokens for episode in episodes)
         metrics |= {f"{activity}_seconds": share for activity, share in spent.items()}
         metrics |= {"seconds": seconds, "rollout_seconds": collected - started, "tokens_per_second": tokens / seconds}
         trainer.insert(0, Phase("waiting", started, collected))
@@ -60,7 +60,7 @@ class Records:
         given = set(metrics)
         for suffix, part in parts.items():
             scores = score(part)
-            found = {"void": scores.void, **sampling_metrics(part), "reward": scores.mean_reward}
+            found = {"void": scores.void, **sampling_metrics(part), **reward_metrics(part)}
             found |= {"unparsed_tool_calls": scores.unparsed_tool_calls, "refused_requests": scores.refused_requests}
             found |= {"tool_errors": scores.tool_errors, "grader_errors": scores.grader_errors}
             found |= named_apart(scores.usage, "usage", {*found, *given})

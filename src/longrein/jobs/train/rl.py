@@ -16,6 +16,7 @@ from longrein.core.algorithm import PlayedGroup
 from longrein.core.episode import Episode, Group
 from longrein.core.session import derive_seed
 from longrein.jobs.rounds import training_round
+from longrein.jobs.train.branching import Branching
 from longrein.jobs.train.overlap import HeadStart
 from longrein.jobs.train.recipe import Batch, Update
 from longrein.jobs.train.records import last_sft_step
@@ -46,6 +47,7 @@ class RlStage:
     learner: LearnerProtocol
     teacher_servers: "TeacherServers | None" = None
     since: Bookmark = START
+    branching: Branching | None = None
     _playing: dict[int, asyncio.Task[Batch]] = field(default_factory=dict, init=False)
     _finished: dict[int, list[Group]] = field(default_factory=dict, init=False)
     """For each step under way, the groups that have ended and will not be replaced."""
@@ -100,7 +102,10 @@ class RlStage:
             finished.append(marked(group, kept))
             return None
 
-        played = await self.scheduler.play(training_round(self.config, step, tasks, rollout.group_size), replacement)
+        round = training_round(self.config, step, tasks, rollout.group_size)
+        if self.branching:
+            round = self.branching.applied_to(round, self._last_known(step))
+        played = await self.scheduler.play(round, replacement)
         self.scheduler.check_voids(played)
         final = {group[0].group: group for group in self._finished.pop(step)}
         groups = [final.get(group[0].group) or marked(group, ()) for group in played]
@@ -127,7 +132,7 @@ class RlStage:
 
         def explained(episode: Episode, group: Group) -> Episode:
             if episode.trained and (own := values[next(numbers)]):
-                return replace(episode, advantage=sum(own) / len(episode.calls))
+                return replace(episode, advantage=sum(own) / len(episode.own_calls))
             return replace(episode, advantage=0.0 if episode.trained else None, no_signal=self._why_out(episode, group))
 
         return [[explained(episode, group) for episode in group] for group in groups]
@@ -137,6 +142,8 @@ class RlStage:
             return "it has no reward"
         if not episode.calls:
             return "its agent hung up before a reply was whole"
+        if not episode.own_calls:
+            return "it ended before its fork"
         if staleness(episode) > self.config.rollout.max_staleness:
             return "its weights are older than rollout.max_staleness allows"
         if not self._is_trainable(episode):
@@ -148,13 +155,16 @@ class RlStage:
     def _draws(self, step: int) -> list[list[TaskRef]]:
         """The step's tasks, and spare ones for each replacement. Those have seeds of their own, so no epoch changes."""
         seed, rollout, selector = self.config.seed, self.config.rollout, self.algorithm.selector
-        # Later steps may have ended by now, but a resumed run would not know them.
-        self._read_history(step - rollout.max_staleness - 1)
+        self._read_history(self._last_known(step))
         draw = partial(
             tasks_of_step, self.tasks, step=step, count=rollout.tasks_per_step, selector=selector, history=self._history
         )
         spare_seeds = (derive_seed(seed, "spare", attempt) for attempt in range(self.algorithm.filter.replacements))
         return [draw(seed, since=self.since), *map(draw, spare_seeds)]
+
+    def _last_known(self, step: int) -> int:
+        """Later steps may have ended when this one begins, but a resumed run would not know them."""
+        return step - self.config.rollout.max_staleness - 1
 
     def _read_history(self, last: int) -> None:
         """The history comes from the run folder, so a resumed run has it. The warm start's steps are left out."""
@@ -169,13 +179,14 @@ class RlStage:
 
     def _is_trainable(self, episode: Episode) -> bool:
         is_fresh = staleness(episode) <= self.config.rollout.max_staleness
-        return episode.reward is not None and is_fresh and not self.algorithm.ignores(episode)
+        is_own = not episode.parent or bool(episode.own_calls)
+        return episode.reward is not None and is_fresh and is_own and not self.algorithm.ignores(episode)
 
 
 def staleness(episode: Episode) -> int:
     """Count the steps by which the weights of its oldest token lag behind those that its step begins with."""
     return max(
-        (episode.step - 1 - int(call.reply.versions.min(initial=episode.step)) for call in episode.calls), default=0
+        (episode.step - 1 - int(call.reply.versions.min(initial=episode.step)) for call in episode.own_calls), default=0
     )
 
 

@@ -1,0 +1,78 @@
+"""The built-in branching rules, which choose the prefix that a task's next group starts from."""
+
+from collections.abc import Sequence
+from itertools import chain
+from statistics import fmean
+
+from longrein.core.algorithm import Branch, PlayedEpisode, Prefix, TaskHistory
+
+_TOO_HARD, _TOO_EASY = 0.25, 0.5
+"""The shares of a group that pass, up to which a task is made easier, and above which a branch is made harder."""
+_STRIDE = 0.25
+"""A prefix grows or shrinks by this share of its parent's calls."""
+
+
+class NoBranch(Branch):
+    """Every episode starts from the beginning."""
+
+    kind: str = "none"
+
+    def prefix(self, history: TaskHistory) -> Prefix | None:
+        return None
+
+
+class Backplay(Branch):
+    """Backplay (Resnick et al., arXiv:1807.06919), which keeps a task where about half of a group passes.
+
+    A task that is too hard starts from a prefix of a success, which shrinks as its groups pass. One that is too easy
+    starts from a prefix of a failure.
+    """
+
+    kind: str = "backplay"
+    reference: bool = True
+    """Whether a task that the run has never passed starts from a prefix of its reference solution."""
+
+    def needs_reference(self, history: TaskHistory) -> bool:
+        return self.reference and bool(history.groups) and not _latest(history, passed=True)
+
+    def prefix(self, history: TaskHistory) -> Prefix | None:
+        if not history.groups:
+            return None
+        last = history.groups[-1]
+        share = fmean(episode.passed for episode in last)
+        if not (fork := last[0].parent):
+            parent = _latest(history, passed=share < 1) if share <= _TOO_HARD or share == 1 else None
+            return Prefix(parent, parent.calls // 2) if parent else None
+
+        earlier = _parent_of(last, history)
+        of_success = earlier is None or earlier.passed
+        if not (parent := _latest(history, passed=of_success)):
+            return None
+        is_too_hard, is_too_easy = share <= _TOO_HARD, share > _TOO_EASY
+        direction = (is_too_hard - is_too_easy) * (1 if of_success else -1)
+        calls = fork.calls + direction * max(1, round(parent.calls * _STRIDE))
+        if not of_success and is_too_easy and fork.calls >= parent.calls - 1:  # It has learned to avoid that failure.
+            return None
+        return Prefix(parent, max(0, min(calls, parent.calls - 1)))
+
+
+def _latest(history: TaskHistory, *, passed: bool) -> PlayedEpisode | None:
+    """The latest success or failure that has a middle, and still leads where it did. The reference comes last."""
+    dropped = {_parent_of(group, history) for group in history.groups if _leads_elsewhere(group, history)}
+    candidates = chain(*reversed(history.groups), filter(None, [history.reference]))
+    return next((each for each in candidates if each.passed == passed and each.calls > 1 and each not in dropped), None)
+
+
+def _leads_elsewhere(group: Sequence[PlayedEpisode], history: TaskHistory) -> bool:
+    """Whether most missed the fork, or all departed and ended otherwise though only the parent's last call was left."""
+    if not (fork := group[0].parent) or not (parent := _parent_of(group, history)):
+        return False
+    ended_otherwise = all(episode.departed and episode.passed != parent.passed for episode in group)
+    return fmean(episode.missed_fork for episode in group) > 0.5 or (ended_otherwise and fork.calls == parent.calls - 1)
+
+
+def _parent_of(group: Sequence[PlayedEpisode], history: TaskHistory) -> PlayedEpisode | None:
+    fork = group[0].parent
+    assert fork
+    place = (fork.step, fork.group, fork.sample)
+    return next((e for e in chain(*history.groups) if (e.step, e.group, e.sample) == place), history.reference)
