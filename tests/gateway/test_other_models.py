@@ -12,6 +12,7 @@ from longrein.core.chat import Rules
 from longrein.core.episode import Episode
 from longrein.core.errors import Fault, InputError
 from longrein.jobs.rounds import listening
+from longrein.rollout.playback import Playback, PlaybackResponder
 from longrein.runs.database import Database
 from tests.apis import frozen_api
 from tests.envs.tau2.talks import Says
@@ -36,8 +37,8 @@ def job(monkeypatch):
             async with listening(config, Says("The work.")) as gateway:
 
                 @asynccontextmanager
-                async def episode():
-                    with gateway.open(Rules(0, 1.0, 50, 1)) as session:
+                async def episode(responder=gateway.responder):
+                    with gateway.answered_by(responder).open(Rules(0, 1.0, 50, 1)) as session:
                         async with openai.AsyncOpenAI(base_url=session.endpoint.base_url, max_retries=0) as client:
                             yield session, client
 
@@ -149,3 +150,19 @@ async def test_the_policy_may_have_several_names(job, agent):
 def test_a_bad_entry_is_named(model, cause):
     with pytest.raises(InputError, match=f"agent.models.{cause}"):
         load_config({"agent": {"models": {"planner": model}}})
+
+
+async def test_a_branch_gets_the_parents_plan_for_the_same_request_before_its_fork(job):
+    async with job() as running:
+        async with running.episode() as (session, client):
+            for model, text in (("planner", "Plan."), ("policy", "Go."), ("planner", "Plan again.")):
+                await ask(client, model, text)
+        parent = Episode("task", "train", 1, "done", None, session.calls * 2, other_calls=session.other_calls)
+        for fork, asked_anew in ((0, ["Plan.", "Else.", "Plan again."]), (1, ["Plan.", "Else."])):
+            running.requests.clear()
+            responder = PlaybackResponder(Playback.of(parent, fork, session.rules), Says("More."), 0)
+            async with running.episode(responder) as (branch, client):
+                for text in ("Plan.", "Plan.", "Else.", "Plan again."):
+                    assert await ask(client, "planner", text) == "The plan."
+            assert [request["messages"][0]["content"] for request in running.requests] == asked_anew
+            assert len(branch.other_calls) == 4

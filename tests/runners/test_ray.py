@@ -191,6 +191,40 @@ def run(message, session):
 def in_company(completions):
     return [len(completions) * text.startswith('["The plan."') for text in completions]
 """
+CHATS = """
+import secrets
+from contextlib import asynccontextmanager
+from longrein.core.algorithm import Branch, Prefix
+from longrein.core.world import Environment, Grade, Task, World
+
+class Chat(World):
+    opening = "hello"
+
+    async def begin(self, seed):
+        self.stored, self.user_replies = list(self.user_replies), []
+
+    async def respond(self, text):
+        if len(self.user_replies) < 3:
+            self.user_replies.append(self.stored.pop(0) if self.stored else {"content": secrets.token_hex(4)})
+            return self.user_replies[-1]["content"]
+
+    async def grade(self):
+        return Grade(0.0, False)
+
+class Chats(Environment):
+    needs_sandbox = False
+
+    def load(self, split):
+        return [Task("chat")] if split == "train" else []
+
+    @asynccontextmanager
+    async def open(self, task, runtime):
+        yield Chat()
+
+class Second(Branch):
+    def prefix(self, history):
+        return Prefix(history.groups[0][0], 2) if history.groups else None
+"""
 
 
 def test_an_agents_other_model_and_a_groups_reward_work_on_a_node(project, head):
@@ -205,3 +239,13 @@ def test_an_agents_other_model_and_a_groups_reward_work_on_a_node(project, head)
     assert [(each["reward"], len(each["calls"]), len(each["other_calls"])) for each in episodes] == [(3, 1, 1)] * 3
     done = longrein(project, "eval", *ON_RAY, env, agent)
     assert (done.returncode, "uses the models 'planner', 'policy'" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_branch_on_a_node_has_its_simulated_user_replayed_up_to_the_fork(project, head):
+    (project / "chats.py").write_text(CHATS)
+    settings = ["env.kind=chats.py:Chats", "algorithm.branch.kind=chats.py:Second", "learner.steps=2"]
+    result_of(project, "train", *ON_RAY, *settings, "rollout.tasks_per_step=1", "rollout.group_size=3")
+    parent, _, _, *branches = exported(project, "run", "--messages")
+    heard = [[said["content"] for said in each["calls"][-1]["messages"][2::2]] for each in (parent, *branches)]
+    assert [[call["replayed"] for call in each["calls"]] for each in branches] == [[True, True, False, False]] * 3
+    assert [len(set(said)) for said in zip(*heard, strict=True)] == [1, 1, 4]

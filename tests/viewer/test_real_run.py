@@ -150,3 +150,31 @@ def test_an_open_tab_follows_a_viewer_that_is_started_again_with_other_runs(open
         assert page.texts("#state .tag") == ["finished"]
         page.driver.get("about:blank")
     assert all(entry["source"] == "network" for entry in page.driver.get_log("browser"))
+
+
+def test_a_branch_shows_its_parent_its_fork_and_its_departure(tmp_path):
+    write_chat_model(tmp_path / "model")
+    (tmp_path / "job.yaml").write_text(CONFIG)
+    source = (Path(__file__).parents[1] / "stairs.py").read_text()
+    (tmp_path / "stairs.py").write_text(source.replace('{self.climbed}."', '{self.climbed} <b>{id(self)}</b>."'))
+    settings = ["env={kind: 'stairs.py:Stairs', height: 8}", "algorithm.branch.kind=backplay", "learner.lr=1e-4"]
+    result_of(tmp_path, "train", "job.yaml", *settings, "learner.steps=6")
+    with RunFolder(tmp_path / "run").reading() as database:
+        of_reference = database.select("SELECT episode FROM parents WHERE step IS NULL")[0][0]
+        id, step, calls = database.select("SELECT episode, step, calls FROM parents WHERE step > 0")[0]
+    with browsing(tmp_path, "run") as page:
+        page.go(f"episode?id={of_reference}")
+        assert page.texts(".descent p") == [
+            "It starts from 4 calls of the reference solution, which are not trained on."
+        ]
+        page.go(f"episode?id={id}")
+        assert page.texts(".descent summary") == ["It departed at call 2, in message 3 (user)"]
+        assert len(page.all(".tag.replayed")) == calls
+        assert page.all(".fork + .message.assistant") and not page.all(".fork ~ .message .replayed, .descent b")
+        replayed = page.texts(".message.assistant .sampled")[:calls]
+        page.all(".descent a")[0].click()
+        page.says("h1 .quiet", f"step {step}")
+        assert page.texts(".message.assistant .sampled")[:calls] == replayed
+        page.go("summary")
+        assert "departed from their parent" in page.texts("main")[0]
+        page.assert_clean()

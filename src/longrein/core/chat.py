@@ -125,6 +125,10 @@ class Responder(ABC):
         """Answer a request of OpenAI's API for embeddings, with that API's JSON."""
         raise Fault("it gives no embeddings, as the kind openai does")
 
+    def recorded_reply(self, model: str, request: Request) -> Message | None:
+        """What another model of the agent answered to this request in the episode's parent, before the fork."""
+        return None
+
     def count_tokens(self, request: Request) -> int:
         return request.estimate_tokens()
 

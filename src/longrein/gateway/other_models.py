@@ -101,7 +101,10 @@ class Relay:
         rules = Rules(seed, 1.0 if temperature is None else temperature, most or _MOST_TOKENS)
         rules = replace(rules, top_p=fields.get("top_p", 1.0))
         request = replace(request, fields=fields if most else {**fields, "max_tokens": None})
-        response = await self._pass_on(self._model.responder.respond, request, rules, seed)
+        if reply := self._session.responder.recorded_reply(self._model.name, request):
+            response = Response.without_tokens(request, reply)
+        else:
+            response = await self._pass_on(self._model.responder.respond, request, rules, seed)
         self._record("chat", [*request.messages, response.message])
         return response
 

@@ -38,7 +38,7 @@ class RecordingSession:
     def __init__(self, endpoint: Endpoint, rules: Rules, responder: Responder, control_url: str | None = None) -> None:
         self.endpoint = endpoint
         self.rules = rules
-        self._responder = responder
+        self.responder = responder
         self.needs_reference = responder.needs_reference
         self.control_url = control_url
         self.stored: dict[str, Any] = {}
@@ -83,13 +83,13 @@ class RecordingSession:
         seed = derive_seed(self.rules.seed, number)
         renaming = Renaming(self.rules.tool_names)
         request = replace(self._without_secrets(renaming.for_model(request)), earlier=self.calls)
-        if not self._responder.decode:
+        if not self.responder.decode:
             for field, _ in template_wishes(request):
                 warn_ignored(field, "It is ignored, since this engine has no chat template here.")
         asked = time.monotonic()
         if not self._in_flight:
             self._waiting_since = asked
-        self._in_flight[number] = asyncio.create_task(self._responder.respond(request, self.rules, seed))
+        self._in_flight[number] = asyncio.create_task(self.responder.respond(request, self.rules, seed))
         self._changed.set()
         try:
             response = await self._in_flight[number]
@@ -141,7 +141,7 @@ class RecordingSession:
         self._finish(Fault(str(mistake)))
 
     def count_tokens(self, request: Request) -> int:
-        return self._responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
+        return self.responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
 
     def record_refusal(self, refusal: Refused) -> None:
         if refusal.code == _ENDED and self.refusal:  # The one that ended it says more.
@@ -187,7 +187,7 @@ class RecordingSession:
         if not self.calls:
             return {"step": step, "last_step": last_step}
         last = self.calls[-1]
-        decode = self._responder.decode
+        decode = self.responder.decode
         text = decode and decode(last.reply.ids, skip_special_tokens=True)
         glued = decode is not None and _has_special_marks(last, decode)
         return {
@@ -198,7 +198,7 @@ class RecordingSession:
             "calls": len(self.calls),
             "reply_ids": last.reply.ids.tolist(),
             "reply_text": last.messages[-1]["content"] if glued else text,
-            "is_parsed": glued or self._responder.has_response_template,
+            "is_parsed": glued or self.responder.has_response_template,
             "prompt_tokens": sum(len(call.prompt) for call in self.calls),
             "reply_tokens": sum(len(call.reply.ids) for call in self.calls),
         }

@@ -50,11 +50,12 @@ class PlaybackResponder(Responder):
         self._record, self._fork = playback.record, playback.parent.calls
         self._live, self._seed = live, seed
         self._unused = dict(enumerate(playback.record.calls))
+        self._others = [call for call in playback.record.other_calls if call.after_calls <= self._fork]
         self._left = self._fork
         """How many calls before the fork have not been asked for."""
         self._is_past_fork = False
         self._difference: tuple[int, str, str, str] | None = None
-        self.native_tools, self.context = live.native_tools, live.context
+        self.native_tools, self.context, self.needs_reference = live.native_tools, live.context, live.needs_reference
         self.decode, self.has_response_template = live.decode, live.has_response_template
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
@@ -70,6 +71,16 @@ class PlaybackResponder(Responder):
             raise Refused(f"The stored episode has only {self._fork} model calls.", code)
         self._is_past_fork = not self._left
         return await self._live.respond(request, rules, derive_seed(self._seed, seed))
+
+    def recorded_reply(self, model: str, request: Request) -> Message | None:
+        for call in self._others:
+            is_same = (
+                len(call.messages) - 1 == len(request.messages) == shared_messages(call.messages, request.messages)
+            )
+            if is_same and (call.model, call.kind) == (model, "chat"):
+                self._others.remove(call)
+                return call.messages[-1]
+        return None
 
     def count_tokens(self, request: Request) -> int:
         return self._live.count_tokens(request)

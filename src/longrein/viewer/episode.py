@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from longrein.core.engine import Sample
+from longrein.core.episode import Episode
 from longrein.runs.conversation import conversation
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
@@ -23,13 +24,23 @@ def whole_episode(run: RunFolder, database: Database, id: int) -> Json:
     branches, turns = conversation(episode.calls)
     calls = [
         {"prompt": len(call.prompt), "pieces": list(_pieces(call.reply, tokenizer)), "versions": call.reply.versions}
-        | {"cut": call.cut}
+        | {"cut": call.cut, "replayed": call.replayed}
         for call in episode.calls
     ]
     names = ("detail", "stderr", "grade", "unanswered", "refused", "advantage", "no_signal", "tool_errors")
-    texts = {name: getattr(episode, name) for name in (*names, "other_calls")}
+    texts = {name: getattr(episode, name) for name in (*names, "other_calls", "departure")}
+    texts["parent"] = _parent(database, id, episode)
     tools = episode.calls[0].tools if episode.calls else []
     return {"summary": summary[0], **texts, "branches": branches, "turns": turns, "calls": calls, "tools": tools}
+
+
+def _parent(database: Database, id: int, episode: Episode) -> Json | None:
+    """The reference solution has no `id`, nor has a replay's parent, which lies in another run."""
+    if not (parent := episode.parent):
+        return None
+    query = "SELECT MAX(id) FROM episodes WHERE split = 'train' AND (step, group_index, sample) = (?, ?, ?) AND id < ?"
+    [(stored,)] = database.select(query, parent.step, parent.group, parent.sample, id)
+    return {"id": stored, "step": parent.step, "calls": parent.calls, "missed_fork": episode.missed_fork}
 
 
 def _pieces(reply: Sample, tokenizer: Tokenizer | None) -> Iterator[tuple[str, list[float]]]:

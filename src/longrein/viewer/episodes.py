@@ -16,12 +16,15 @@ from longrein.viewer.search import snippets
 _SEARCH_SECONDS, _SEARCH_BATCH = 1.0, 200
 _ORDERS = {"newest": "+id DESC", "best": "reward DESC, id DESC", "worst": "reward IS NULL, reward, id DESC"}
 
-Flag = Literal["cut", "unparsed", "refused", "tool_error"]
+Flag = Literal["cut", "unparsed", "refused", "tool_error", "branch", "departure", "missed_fork"]
 FLAGS: dict[Flag, str] = {
     "cut": "SELECT episode FROM cut_replies WHERE TRUE",
     "unparsed": f"SELECT episode FROM calls WHERE {IS_UNPARSED}",
     "refused": "SELECT episode FROM refused_requests WHERE TRUE",
     "tool_error": "SELECT episode FROM tool_errors WHERE TRUE",
+    "branch": "SELECT episode FROM parents WHERE TRUE",
+    "departure": "SELECT episode FROM departures WHERE TRUE",
+    "missed_fork": "SELECT episode FROM parents JOIN episodes ON id = episode WHERE missed_fork AND split = 'train'",
 }
 
 

@@ -36,7 +36,10 @@ class _Played(NamedTuple):
 def grid(database: Database, wanted: GridQuery) -> Json:
     split = wanted.split or ("train" if database.last_step("val") is None else "val")
     counts = f"COUNT(*) FILTER (WHERE passed AND {SCORED}), COUNT(*) FILTER (WHERE {SCORED}), COUNT(*)"
-    query = f"SELECT task, step, {counts} {LIVE} AND split = ? GROUP BY step, task ORDER BY step"
+    whole = (
+        "(split = 'val' OR id NOT IN (SELECT episode FROM parents))"  # A branch that passes has not solved its task.
+    )
+    query = f"SELECT task, step, {counts} {LIVE} AND split = ? AND {whole} GROUP BY step, task ORDER BY step"
     played = defaultdict[str, list[_Played]](list)
     for task, *values in database.select(query, split):
         played[task].append(_Played(*values))

@@ -15,6 +15,8 @@ _FLAGGED: Mapping[Flag, str] = {
     "refused": "had a request that the gateway refused",
     "tool_error": "had a tool call that raised",
     "cut": "had a reply that was cut at its token limit",
+    "departure": "departed from their parent while it was replayed",
+    "missed_fork": "did not reach their fork",
 }
 
 

@@ -29,7 +29,8 @@ const chosen = () => here().query.metric ?? "grad_norm";
 
 function rewards({ metrics }) {
   const parts = Object.keys(metrics).filter((name) => name.startsWith("val_reward/"));
-  return { reward: "training", val_reward: "held-out", teacher_reward: "teacher", ...Object.fromEntries(parts.map((name) => [name, partOf(name)])) };
+  const whole = { reward: "training", val_reward: "held-out", teacher_reward: "teacher", branched_reward: "branched" };
+  return { ...whole, ...Object.fromEntries(parts.map((name) => [name, partOf(name)])) };
 }
 
 const bar = (uid, color) => ({ type: "bar", uid, marker: { color } });

@@ -36,7 +36,8 @@ function message(said, call, key) {
   const role = ["system", "user", "assistant", "tool"].includes(said.role) ? said.role : "user";
   const unparsed = said.unparsed_tool_call && h("span.tag.failed", {}, "tool call did not parse");
   const cut = call?.cut && h("span.tag.stopped", {}, "cut at its token limit");
-  const title = h("h3", {}, said.role, h("span.quiet", {}, said.name, facts), unparsed, cut);
+  const replayed = call?.replayed && h("span.tag.replayed", {}, "replayed");
+  const title = h("h3", {}, said.role, h("span.quiet", {}, said.name, facts), replayed, unparsed, cut);
   return h(`div.message.${role}${sampled ? ".has-tokens" : ""}`, { key, tabIndex: -1 }, title, sampled, parsed);
 }
 
@@ -50,7 +51,21 @@ function otherCall({ model, kind, messages }) {
   return h("div.other-call", {}, fold(title, false, messages.map((said) => message(said))));
 }
 
-function conversation({ summary, branches, turns, calls, refused, other_calls, unanswered }) {
+/** Where an episode came from, and the first place at which it was not as its parent. */
+function descent({ summary, parent, departure }) {
+  const stored = h("a", { href: address("episode", { id: parent.id }) }, `an episode of step ${parent.step}`);
+  const source = parent.id ? stored : "the reference solution";
+  const start =
+    summary.split === "train"
+      ? [`It starts from ${counted(parent.calls, "call")} of `, source, parent.missed_fork ? ", and did not reach that fork." : ", which are not trained on."]
+      : "It replays an episode of another run.";
+  const side = (label, said) => h("div.argument", {}, h("span.quiet", {}, label), h("div", {}, text(said)));
+  const departed = departure && fold(`It departed at call ${departure.call + 1}, in ${departure.what}`, false, side("was", departure.was), side("now", departure.now));
+  return h("div.descent", {}, h("p", {}, start), departed);
+}
+
+function conversation({ summary, branches, turns, calls, refused, other_calls, unanswered, parent }) {
+  const fork = parent ? calls.findIndex((call) => !call.replayed) : -1;
   const [parts, begun] = [[], new Set()];
   const after = (answered, requests) => requests.filter((each) => each.after_calls === answered);
   const asides = (answered) => [...after(answered, other_calls).map(otherCall), ...after(answered, refused).map(refusal)];
@@ -64,6 +79,7 @@ function conversation({ summary, branches, turns, calls, refused, other_calls, u
     }
     const last = turn.messages.length - 1;
     const messages = turn.messages.map((said, place) => message(said, place === last ? calls[turn.call] : null, `${summary.id}.${turn.call}.${last - place}`));
+    if (turn.call === fork) messages.splice(last, 0, h("p.fork", {}, "The fork. From here on, the replies were sampled for this episode."));
     parts.at(-1).append(...asides(turn.call), ...messages);
   });
   const unseen = unanswered.length > 0 && h("div.unanswered", {}, h("p.quiet", {}, "What came back last. A limit left it without a reply."), unanswered.map((said) => message(said)));
@@ -106,6 +122,7 @@ function article(data, members, label) {
     h("p", {}, label && h("strong", {}, `${label} `), h(`span.tag.${standing(summary)}`, {}, `reward ${decimal(summary.reward)}`), parts,
       h("span.quiet", {}, facts.filter(Boolean).join(", "))),
     h("p.story", {}, story(data, members)),
+    data.parent && descent(data),
     data.turns.length > 1 && tree(data, open),
     tools.length > 0 && fold(`Tools: ${tools.map((tool) => tool.function.name).join(", ")}`, false, h("pre", {}, pretty(tools))),
     conversation(data),

@@ -5,7 +5,16 @@ import { redraw } from "./place.js";
 import { count, counted, decimal, OUTCOMES, RESULTS, SPLITS, standing, steps } from "./words.js";
 
 const COLUMNS = ["Task", "Split", "Step", "Reward", "Result", "Calls", "Tokens", "Seconds", ""];
-const FLAGS = { "": "any", cut: "a cut reply", unparsed: "a malformed call", refused: "a refused request", tool_error: "a tool error" };
+const FLAGS = {
+  "": "any",
+  cut: "a cut reply",
+  unparsed: "a malformed call",
+  refused: "a refused request",
+  tool_error: "a tool error",
+  branch: "a parent",
+  departure: "a departure",
+  missed_fork: "a missed fork",
+};
 const VERDICTS = ["graded", "grader_error", "tampered", "no_result", "test_timeout", "test_out_of_memory", "empty_patch", "bad_patch", "skipped"];
 const [PAGE, SCREEN] = [100, 40];
 const anyOf = (names) => ({ "": "all", ...Object.fromEntries(names.map((name) => [name, name])) });
