@@ -5,13 +5,12 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 import psutil
 
-from benchmarks.learning import games, gym, run
+from benchmarks.learning import branching, games, gym, run
 from benchmarks.learning.curves import interval, relative_cost
 from longrein.system.cpu import usable_cores
 
@@ -37,23 +36,12 @@ def against_trl(folder):
 
 
 def on_games(folder, names, seeds, settings, overrides):
-    """Plain GRPO, and each override beside it. Runs of one seed get the same tasks in the same order.
-
-    They are compared by episodes and tokens, so each takes one core.
-    """
+    """Plain GRPO, and each override beside it."""
     python, report = _peer("games"), {"games": {}, "gym_gains": {}, "gym_gains_intervals": {}, "differences": {}}
-
-    def curve(job, start, choice, seed):
-        given = [*settings, *([choice] if choice != "grpo" else []), f"seed={seed}"]
-        result = folder / quote(f"{job.stem}-{'-'.join(given)}.json", safe="=")
-        return run.curve(result, "longrein", job, *start, *given, threads=1)
-
     for name in names:
-        (job := folder / f"{name}.yaml").write_text(json.dumps(games.config(name, python)))
-        play = partial(curve, job, [f"model={_warmed(job, python)}"] if name == "lake" else [])
-        with ThreadPoolExecutor(min(usable_cores(), psutil.virtual_memory().available // _RUN_BYTES) or 1) as pool:
-            started = {choice: pool.map(partial(play, choice), range(seeds)) for choice in ["grpo", *overrides]}
-            curves = {choice: list(own) for choice, own in started.items()}
+        job = _job(folder, name, python)
+        start = [f"model={_warmed(job, python)}"] if name == "lake" else []
+        curves = _curves(job, start, {"grpo": settings} | {choice: [*settings, choice] for choice in overrides}, seeds)
         report["games"] |= {f"{name} {choice}": _summary(own) for choice, own in curves.items()}
         gain, margin = report["games"][f"{name} grpo"][-1]["gain"]
         report["gym_gains"][name], report["gym_gains_intervals"][name] = gain, [gain - margin, gain + margin]
@@ -61,6 +49,36 @@ def on_games(folder, names, seeds, settings, overrides):
             pairs = zip(curves[choice], curves["grpo"], strict=True)
             report["differences"][f"{name} {choice}"] = interval([a[-1]["reward"] - b[-1]["reward"] for a, b in pairs])
     return report
+
+
+def with_branching(folder, seeds, settings):
+    job, curves = _job(folder, "lake", python := _peer("games")), {}
+    for start, arms in (([f"model={_warmed(job, python)}"], branching.WARM), ([], branching.COLD)):
+        curves |= _curves(job, start, {name: [*own, *settings] for name, own in arms.items()}, seeds)
+    return {"branching": {name: _summary(own) for name, own in curves.items()}, **branching.report(curves)}
+
+
+def _job(folder, name, python):
+    (job := folder / f"{name}.yaml").write_text(json.dumps(games.config(name, python)))
+    return job
+
+
+def _curves(job, start, arms, seeds):
+    """Each arm's curves. Runs of one seed get the same tasks in the same order, and run side by side on a core each."""
+
+    def curve(given):
+        return run.curve(
+            job.with_name(quote(f"{job.stem}-{'-'.join(given)}.json", safe="=")),
+            "longrein",
+            job,
+            *start,
+            *given,
+            threads=1,
+        )
+
+    with ThreadPoolExecutor(min(usable_cores(), psutil.virtual_memory().available // _RUN_BYTES) or 1) as pool:
+        curves = list(pool.map(curve, [[*given, f"seed={seed}"] for seed in range(seeds) for given in arms.values()]))
+    return {name: curves[number :: len(arms)] for number, name in enumerate(arms)}
 
 
 def _warmed(job, python):
@@ -91,12 +109,12 @@ def _summary(curves):
 
 
 def _print(report):
-    for part in ("gym", "games"):
+    for part in ("gym", "games", "branching"):
         for name, points in report.get(part, {}).items():
             for point in points:
                 figures = (f"{key} {point[key][0]:.3f} ± {point[key][1]:.3f}" for key in ("reward", "gain", "seconds"))
                 print(f"{part:6} {name:11} {point['episodes']:5} episodes  " + "  ".join(figures))
-    if (name := "time_to_trl_reward") in report:
+    for name in filter(report.get, ("time_to_trl_reward", "branch_tokens", "branch_seconds")):
         print("{} {:.2f} ({:.2f} to {:.2f})".format(name, report[name], *report[f"{name}_interval"]))
     for name, gain in report.get("gym_gains", {}).items():
         print("gym_gains {} {:.2f} ({:.2f} to {:.2f})".format(name, gain, *report["gym_gains_intervals"][name]))
@@ -106,7 +124,9 @@ def _print(report):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
-    parser.add_argument("--only", choices=["trl", "games", *games.GAMES], help="run one benchmark, or one game")
+    parser.add_argument(
+        "--only", choices=["trl", "games", "branching", *games.GAMES], help="run one benchmark, or one game"
+    )
     parser.add_argument("--seeds", type=int, choices=range(1, 11), default=5, help="for each game")
     override = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
     parser.add_argument("--set", **override, help="change every run of the games")
@@ -116,8 +136,10 @@ def main():
     arguments, report = parser.parse_args(), {}
     names = [arguments.only] if arguments.only in games.GAMES else games.GAMES
     parts = {"trl": against_trl} if arguments.only in (None, "trl") else {}
-    if arguments.only != "trl":
+    if arguments.only in (None, "games", *games.GAMES):
         parts["games"] = lambda folder: on_games(folder, names, arguments.seeds, arguments.set, arguments.compare)
+    if arguments.only in (None, "branching"):
+        parts["branching"] = lambda folder: with_branching(folder, arguments.seeds, arguments.set)
     for name, part in parts.items():
         (folder := arguments.folder.resolve() / name).mkdir(parents=True, exist_ok=True)
         report |= part(folder)

@@ -16,7 +16,7 @@ def interval(values):
 
 
 def cost_of(reward, curves, unit):
-    """The `episodes` or `seconds` at which the mean curve, drawn in straight lines, first has this reward."""
+    """The `episodes`, `tokens` or `seconds` at which the mean curve, drawn in straight lines, first has this reward."""
     mean = np.mean([[(point[unit], point["reward"]) for point in curve] for curve in curves], 0).tolist()
     for (start, low), (end, high) in pairwise([mean[0], *mean]):
         if high >= reward - 1e-9:
@@ -24,10 +24,10 @@ def cost_of(reward, curves, unit):
     return inf
 
 
-def relative_cost(curves, baseline, unit):
+def relative_cost(curves, baseline, unit, paired=False):
     """What `curves` take to reach the baseline's final reward, over what the baseline takes to first reach it.
 
-    It comes with a 95% bootstrap interval over the seeds of both.
+    It comes with a 95% bootstrap interval over the seeds of both, which are drawn together if they are `paired`.
     """
 
     def ratio(own, others):
@@ -36,5 +36,6 @@ def relative_cost(curves, baseline, unit):
         return cost_of(reward, own, unit) / needed if needed else inf
 
     draws = [product(each, repeat=len(each)) for each in (curves, baseline)]
-    low, high = np.percentile([ratio(*pair) for pair in product(*draws)], [2.5, 97.5], method="nearest")
+    pairs = zip(*draws, strict=True) if paired else product(*draws)
+    low, high = np.percentile([ratio(*pair) for pair in pairs], [2.5, 97.5], method="nearest")
     return ratio(curves, baseline), float(low), float(high)
