@@ -46,10 +46,8 @@ class Rules:
     """The step that the episode belongs to, and the run's last step."""
     part: str = ""
     """The name of the mix's part that the episode belongs to."""
-    replays: int | None = None
-    """In a replay, the id of the stored episode."""
     user_replies: Sequence[Message] = ()
-    """In a replay, what the simulated user's model answered."""
+    """What the simulated user's model answered in the parent episode, up to the fork."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +124,10 @@ class Responder(ABC):
     async def embed(self, request: Mapping[str, Any]) -> str:
         """Answer a request of OpenAI's API for embeddings, with that API's JSON."""
         raise Fault("it gives no embeddings, as the kind openai does")
+
+    def recorded_reply(self, model: str, request: Request) -> Message | None:
+        """What another model of the agent answered to this request in the episode's parent, before the fork."""
+        return None
 
     def count_tokens(self, request: Request) -> int:
         return request.estimate_tokens()
