@@ -48,12 +48,24 @@ JOB = {"model": "none", "sandbox": {"kind": "kubernetes", **KEYS}, "engine": {"k
 DEPLOY = Path(__file__).parents[2] / "deploy/kubernetes"
 
 
+def layer_with(folder, name):
+    member = tarfile.TarInfo(name)
+    member.type, member.mode = tarfile.DIRTYPE, 0o755
+    with tarfile.open(folder / "layer.tar", "w") as layer:
+        layer.addfile(member)
+    return layer.name
+
+
+def publish(name, *layers):
+    subprocess.run(["skopeo", "copy", "--quiet", ":".join(["tarball", *layers]), f"docker://{name}"], check=True)
+
+
 @pytest.fixture(scope="module")
 def cluster(base_root, tmp_path_factory):
     with open_cluster(tmp_path_factory.mktemp("cluster")) as cluster, pytest.MonkeyPatch.context() as patch:
         for name, value in cluster.variables.items():
             patch.setenv(name, value)
-        subprocess.run(["skopeo", "copy", "--quiet", f"tarball:{base_root}.tar", f"docker://{BASE}"], check=True)
+        publish(BASE, f"{base_root}.tar", layer_with(tmp_path_factory.mktemp("layer"), "app"))
         yield cluster
         asyncio.run(cluster.until_none())
 
@@ -221,9 +233,7 @@ async def test_a_start_waits_while_the_api_is_throttled_and_while_the_quota_is_f
 @pytest.mark.usefixtures("without_a_trial_pod")
 async def test_an_image_that_cannot_be_pulled_gives_its_cause_and_is_not_tried_again(configure, cluster, tmp_path):
     gone = f"{REGISTRY}/gone:1"
-    with tarfile.open(tmp_path / "layer.tar", "w") as layer:
-        layer.add(__file__)
-    subprocess.run(["skopeo", "copy", "--quiet", f"tarball:{layer.name}", f"docker://{gone}"], check=True)
+    publish(gone, layer_with(tmp_path, "gone"))
     async with configure().open() as runtime:
         with pytest.raises(Fault, match=r"the image \S+/never:1 cannot be pulled: .*manifest unknown"):
             await runtime.prepare(Blueprint(f"{REGISTRY}/never:1"))
