@@ -5,7 +5,7 @@ import pytest
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A class that inherits its tests cannot mark them, so it lists words of the names of those that CI has time for."""
+    """A class that inherits its tests cannot mark them, so it lists words from the names of those that CI runs."""
     for item in items:
         if (words := getattr(item.cls, "in_ci", None)) and not any(word in item.name for word in words):
             item.add_marker("lengthy")

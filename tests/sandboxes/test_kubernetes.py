@@ -32,6 +32,7 @@ from tests.sandboxes.internet import PORTS, PUBLIC
 from tests.sandboxes.jobs import start_job
 from tests.sandboxes.machine import eventually
 from tests.scripted import scripted_gateway
+from tests.shared import shared_data
 
 pytestmark = pytest.mark.containers
 lengthy = pytest.mark.lengthy
@@ -376,3 +377,11 @@ def test_check_pays_no_cheat(cluster, tmp_path):
     [found] = result_of(tmp_path, "check", "job.yaml", "--cheats")["tasks"]
     assert (found["status"], found["cheats"]) == ("sound", [])
     assert "######## rewrite_reward: reward 0" in Path(found["log"]).read_text()
+
+
+@lengthy
+def test_an_instance_of_swe_bench_is_sound(cluster, tmp_path):
+    env = {"kind": "swe", "val": str(shared_data("swe/instances.jsonl")), "only": "sphinx-doc__sphinx-8595"}
+    env["image"] = str(Path(os.environ["LONGREIN_TEST_SWE"], "images"))
+    write(tmp_path, {"job.yaml": json.dumps({**JOB, "env": env})})
+    assert [task["status"] for task in result_of(tmp_path, "check", "job.yaml")["tasks"]] == ["sound"]

@@ -83,7 +83,10 @@ class _Stream(asyncio.ReadTransport):
 
     def feed(self, data: bytes) -> None:
         self._has_ended |= not data
-        self._reader.feed_eof() if self._has_ended else self._reader.feed_data(data)
+        if self._has_ended:
+            self._reader.feed_eof()
+            return
+        self._reader.feed_data(data)
         self._taken += len(data)
         self._tell()
 
@@ -117,7 +120,9 @@ class Link:
     def call(self, action: str, /, **arguments: object) -> Iterator[Call]:
         number = next(self._numbers)
         call = self._calls[number] = Call(number, self._send)
-        call.end() if self.is_broken else call.send(Kind.CALL, json.dumps([action, arguments]).encode())
+        call.send(Kind.CALL, json.dumps([action, arguments]).encode())
+        if self.is_broken:
+            call.end()
         try:
             yield call
         finally:

@@ -62,6 +62,8 @@ class Connection:
         elif result and "error" in result:
             # What ran inside has filled the disk or blocked the path. That must not earn a void episode.
             raise SandboxLost(f"the sandbox refused to {action.replace('_', ' ')}: {result['error']}")
+        elif result and "fault" in result:
+            raise Fault(f"on the node {self.pod.node}, {result['fault']}")
         elif result:
             self._ended = result["ended"]
         raise await self.loss()
@@ -102,7 +104,10 @@ class PodProgram:
         await self._call.write(data)
 
     async def close_stdin(self) -> None:
-        await self.write(b"\x04") if self._tty else self._call.send(Kind.INPUT)
+        if self._tty:
+            await self.write(b"\x04")
+        else:
+            self._call.send(Kind.INPUT)
 
     async def read(self) -> bytes:
         return await self.stdout.read(2**20)

@@ -16,6 +16,10 @@ from longrein.sandboxes.supervisor.requests import SandboxEnded
 _sending = threading.Lock()
 
 
+class NodeFault(Exception):
+    """Something has failed that nothing inside the sandbox can have caused."""
+
+
 def send(number: int, kind: Kind, data: bytes = b"") -> None:
     with _sending:
         sys.stdout.buffer.write(frame(number, kind, data))
@@ -93,6 +97,8 @@ def serve(actions: object) -> None:
             call.finish(value=getattr(actions, action)(call, **arguments))
         except SandboxEnded as cause:
             call.finish(ended=str(cause))
+        except NodeFault as cause:
+            call.finish(fault=str(cause))
         except Exception as error:
             call.finish(error=str(error) if isinstance(error, OSError) else repr(error))
         finally:

@@ -27,7 +27,7 @@ class Kind(IntEnum):
     STOP = 5
     """From the trainer, which is done with the call."""
     RESULT = 6
-    """JSON with a `value`, an `error` of this call, or why the sandbox has `ended`."""
+    """JSON with a `value`, an `error` of this call, a `fault` of the node, or why the sandbox has `ended`."""
     EVENT = 7
     """JSON from a supervisor, for no call."""
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from longrein.sandboxes.kubernetes.pod_side.calls import Call, in_thread, send
+from longrein.sandboxes.kubernetes.pod_side.calls import Call, NodeFault, in_thread, send
 from longrein.sandboxes.kubernetes.pod_side.frames import PIECE, Kind
 from longrein.sandboxes.supervisor import wire
 from longrein.sandboxes.supervisor.requests import SandboxEnded
@@ -33,11 +33,12 @@ class Supervisor:
         self._unread = b""
         self._pace = 1.0
         self._cause = "its supervisor was killed"
+        self._fault: str | None = None
         self._started, self._ended = threading.Event(), threading.Event()
         in_thread(self._listen)
         self._started.wait()
         if self._ended.is_set():
-            raise OSError(self._cause)
+            raise NodeFault(self._fault) if self._fault else OSError(self._cause)
 
     def close(self) -> None:
         self._control.shutdown(socket.SHUT_WR)
@@ -68,7 +69,8 @@ class Supervisor:
         while is_running or (outputs and not ends_with_the_program and not call.is_stopped):
             ready = _readable(call.stop_signal.fileno(), *outputs, *[channel.fileno()] * is_running)
             if is_running and (call.is_stopped or channel.fileno() in ready):
-                channel.shutdown(socket.SHUT_WR) if call.is_stopped else None
+                if call.is_stopped:
+                    channel.shutdown(socket.SHUT_WR)
                 status = self._reply(channel)[0]["status"]
                 # A service may hold the pipes open, so take what is in them now and do not wait for their end.
                 for output, kind in outputs.items():
@@ -113,7 +115,7 @@ class Supervisor:
                 data = self._control.recv(2**16, socket.MSG_DONTWAIT)
             *lines, self._unread = (self._unread + data).split(b"\n")
             events = {key: value for line in lines for key, value in json.loads(line).items()}
-            self._cause = events.get("fault") or events.get("ended", self._cause)
+            self._cause, self._fault = events.get("ended", self._cause), events.get("fault", self._fault)
             if "pace" in events and events["pace"] < 1 and abs(events["pace"] / self._pace - 1) < _PACE_STEP:
                 del events["pace"]
             self._pace = events.get("pace", self._pace) or 0.01
