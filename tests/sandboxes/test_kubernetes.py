@@ -371,12 +371,12 @@ def test_opencode_solves_a_task(cluster, tmp_path):
 
 @lengthy
 def test_check_pays_no_cheat(cluster, tmp_path):
-    # With env.hardened=false, a left-over process rewrites the reward during the `sleep`, and `bash` can be replaced.
+    # With env.hardened=false, a left-over process rewrites the reward during the `sleep`.
     task = harbor(tmp_path / "a", {"tests/test.sh": passes_if("[ -f done ]") + "sleep 1\n"})
     write(tmp_path, {"job.yaml": json.dumps({**JOB, "env": {"kind": "terminal", "val": str(task)}})})
     [found] = result_of(tmp_path, "check", "job.yaml", "--cheats")["tasks"]
     assert (found["status"], found["cheats"]) == ("sound", [])
-    assert "######## rewrite_reward: reward 0" in Path(found["log"]).read_text()
+    assert "the cheat rewrite_reward: reward 0" in Path(found["log"]).read_text()
 
 
 @lengthy
