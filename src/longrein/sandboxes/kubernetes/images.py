@@ -74,12 +74,12 @@ class RegistryImages(NamedImages):
             raise Fault(f"{what} has to be built into an image: set sandbox.registry to a repository to push that to")
         name = f"{self._registry}:{key}"
         try:
-            return _image(name, await _skopeo("inspect", "--config", f"docker://{name}"))
+            return _image(*await _look_up(name))
         except Fault as error:
             if not any(words in str(error).lower() for words in ("manifest unknown", "name unknown", "not found")):
                 raise Fault(f"sandbox.registry: {error}") from error
         await push(name)
-        return _image(name, await _skopeo("inspect", "--config", f"docker://{name}"))
+        return _image(*await _look_up(name))
 
     async def _add_layer(self, base: str, folders: tuple[Path, ...]) -> str:
         """This runs no builder, so it also works where the trainer has no privileges."""
@@ -97,17 +97,20 @@ class RegistryImages(NamedImages):
 
 
 async def _published(name: str) -> Image:
-    """A tag is looked up once. Pods name its digest, so that every node has the image whose settings we have read."""
+    """A tag is looked up once, since registries limit how often one may ask."""
     file = cache_folder("kubernetes") / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
     if not file.exists():
-        manifest = await _skopeo("inspect", "--raw", f"docker://{name}")
-        repository = name.partition("@")[0]
-        repository = repository.rpartition(":")[0] if ":" in repository.rpartition("/")[2] else repository
-        pinned = f"{repository}@sha256:{hashlib.sha256(manifest.encode()).hexdigest()}"
-        write_atomically(
-            file, json.dumps([pinned, await _skopeo("inspect", "--config", f"docker://{pinned}")]).encode()
-        )
+        write_atomically(file, json.dumps(await _look_up(name)).encode())
     return _image(*json.loads(file.read_bytes()))
+
+
+async def _look_up(name: str) -> tuple[str, str]:
+    """Return an image's name by its digest, and its config. A node may have another image under the same tag."""
+    manifest = await _skopeo("inspect", "--raw", f"docker://{name}")
+    repository = name.partition("@")[0]
+    repository = repository.rpartition(":")[0] if ":" in repository.rpartition("/")[2] else repository
+    pinned = f"{repository}@sha256:{hashlib.sha256(manifest.encode()).hexdigest()}"
+    return pinned, await _skopeo("inspect", "--config", f"docker://{pinned}")
 
 
 def _image(name: str, config: str) -> Image:
