@@ -36,6 +36,7 @@ def choices(*passes, reference=None, rule=None, **marks):
         ([2, 3, 2], [0, 0, 0]),
         ([2, 0, 2, 3, 4, 2], [0, 4, 4, 2, 0, 0]),
         ([1, 0, 0, 0, 4], [4, 6, 7, 7, 5]),
+        ([1, 4, 0, 0, 4, 0], [4, 2, 3, 3, 1, 2]),
         ([3, 4, 2, 4, 4, 4], [0, -4, -4, -6, -7, 0]),
         ([3, 4, 0, 0], [0, -4, -2, 0]),
     ],
@@ -54,6 +55,10 @@ def test_the_reference_serves_only_until_the_run_has_a_success_of_its_own():
 
 def test_an_episode_of_one_call_has_no_middle():
     assert choices(0, 0, reference=replace(REFERENCE, calls=1)) == [0, 0]
+
+
+def test_a_prefix_that_is_the_whole_solution_is_tried_once():
+    assert choices(0, 4, 0, 0, reference=replace(REFERENCE, calls=2)) == [1, 0, 0, 0]
 
 
 def test_a_parent_that_no_longer_leads_where_it_did_is_dropped_but_not_for_a_small_difference():

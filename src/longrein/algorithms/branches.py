@@ -39,21 +39,32 @@ class Backplay(Branch):
         if not history.groups:
             return None
         last = history.groups[-1]
-        share = fmean(episode.passed for episode in last)
-        if not (fork := last[0].parent):
-            parent = _latest(history, passed=share < 1) if share <= _TOO_HARD or share == 1 else None
-            return Prefix(parent, parent.calls // 2) if parent else None
-
-        earlier = _parent_of(last, history)
-        of_success = earlier is None or earlier.passed
+        fork, share = last[0].parent, fmean(episode.passed for episode in last)
+        if not fork and _TOO_HARD < share < 1:
+            return None
+        of_success = _is_of_success(last, history) if fork else share < 1
         if not (parent := _latest(history, passed=of_success)):
             return None
-        is_too_hard, is_too_easy = share <= _TOO_HARD, share > _TOO_EASY
-        direction = (is_too_hard - is_too_easy) * (1 if of_success else -1)
-        calls = fork.calls + direction * max(1, round(parent.calls * _STRIDE))
-        if not of_success and is_too_easy and fork.calls >= parent.calls - 1:  # It has learned to avoid that failure.
-            return None
-        return Prefix(parent, max(0, min(calls, parent.calls - 1)))
+
+        calls = parent.calls // 2
+        if fork:
+            easier = (share <= _TOO_HARD) - (share > _TOO_EASY)
+            calls = fork.calls + (easier if of_success else -easier) * max(1, round(parent.calls * _STRIDE))
+            if not of_success and easier < 0 and fork.calls >= parent.calls - 1:  # It now avoids that failure.
+                return None
+        limits = [parent.calls, *(_mastered(history) if of_success else ())]
+        return Prefix(parent, max(0, min(calls, min(limits) - 1)))
+
+
+def _mastered(history: TaskHistory) -> list[int]:
+    """The prefixes of successes from which a whole group has passed. Going back to one would teach nothing."""
+    passed = (group for group in history.groups if all(episode.passed for episode in group))
+    return [fork.calls for group in passed if (fork := group[0].parent) and _is_of_success(group, history)]
+
+
+def _is_of_success(group: Sequence[PlayedEpisode], history: TaskHistory) -> bool:
+    parent = _parent_of(group, history)
+    return parent is None or parent.passed
 
 
 def _latest(history: TaskHistory, *, passed: bool) -> PlayedEpisode | None:
