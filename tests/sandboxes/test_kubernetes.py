@@ -161,6 +161,17 @@ async def test_a_sandbox_has_no_rights_cannot_reach_its_bridge_and_loses_no_outp
                 pytest.fail("a command has returned without its end")
 
 
+@lengthy
+async def test_without_a_user_namespace_the_nodes_kernel_is_still_closed(configure):
+    async with configure(pod={"hostUsers": True}).open() as runtime, runtime.start(Blueprint(HOST)) as sandbox:
+        assert (await sandbox.run(["cat", "/proc/self/uid_map"])).stdout.split()[:2] == ["0", "0"]
+        script = "for file in sys/kernel/core_pattern sysrq-trigger; do : >>/proc/$file; done; umount /proc/sys"
+        async with sandbox.isolate(["/tests"]) as tests:
+            for side in (sandbox, tests):
+                said = (await bash(side, script)).output
+                assert (said.count("Read-only"), said.count("not permitted")) == (2, 1), said
+
+
 async def test_an_episode_whose_pod_is_evicted_is_void(episode, cluster):
     def evict():
         name = cluster.newest_pod()
