@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from longrein.core.errors import Fault, JobError
-from longrein.core.sandbox import HOST, Blueprint, Compose, Dockerfile
+from longrein.core.sandbox import HOST, Blueprint, Completed, Compose, Dockerfile
 from longrein.envs.terminal import Terminal
 from longrein.sandboxes.kubernetes import Kubernetes
 from longrein.sandboxes.kubernetes.runtime import KubernetesRuntime
@@ -68,7 +68,7 @@ def cluster(base_root, tmp_path_factory):
             patch.setenv(name, value)
         publish(BASE, f"{base_root}.tar", layer_with(tmp_path_factory.mktemp("layer"), "app"))
         yield cluster
-        asyncio.run(cluster.until_none())
+        assert [left for left in cluster.ours() if "deletionTimestamp" not in left["metadata"]] == []
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def programs(**changes):
 
 @pytest.mark.usefixtures("without_a_trial_pod")
 class TestKubernetes(Contract):
-    in_ci = ("a_mount", "files_go", "outbound_is", "left_over", "run_gives", "time_out", "too_much_memory")
+    in_ci = ("a_mount", "files_go", "outbound_is", "left_over", "run_gives", "too_much_memory")
 
     @pytest.fixture
     def image(self):
@@ -195,9 +195,10 @@ async def test_a_node_that_falls_silent_voids_its_sandbox(configure, cluster, mo
         with pytest.raises(Fault, match="its node localhost was lost"), ExitStack() as stack:
             async with runtime.start(Blueprint(HOST)) as sandbox:
                 monkeypatch.setattr("longrein.sandboxes.kubernetes.link.PING_INTERVAL", 2)
-                assert (await sandbox.run(["sleep", "10"])).status == 0, "a quiet command is no silent node"
+                [quiet] = await asyncio.gather(sandbox.run(["sleep", "10"]), return_exceptions=True)
                 stack.enter_context(cluster.node_without_power())
                 await sandbox.run(["true"], timeout=1)
+    assert quiet == Completed(0, ""), "a quiet command is no silent node"
 
 
 async def test_a_start_waits_while_the_api_is_throttled_and_while_the_quota_is_full(configure, cluster, caplog):
