@@ -18,6 +18,7 @@ from longrein.sandboxes.supervisor.requests import SandboxEnded, Supervisor
 _CLOCK_TICK = 10_000_000
 """A file's times may lag by this many nanoseconds."""
 
+DEVICES = frozenset({"null", "zero", "full", "random", "urandom", "tty"})
 INTERVAL = 0.2
 _FULL, _MIN_FILLER = 2**20, 16 * 2**20
 """A disk with less room than the first is full, and a sandbox that wrote less than the second has not filled it."""
@@ -45,7 +46,7 @@ class OwningSupervisor(Supervisor):
         if not self._one_user:
             linux.remount("/", linux.MS_BIND | linux.MS_NODEV)  # Without nosuid, for sudo. It gains only CAPABILITIES.
             # These are the host's own nodes: `chown -R` inside must not reach them. Devices still take writes.
-            for device in {"null", "zero", "full", "random", "urandom", "tty"}.intersection(os.listdir("/dev")):
+            for device in DEVICES.intersection(os.listdir("/dev")):
                 linux.remount(f"/dev/{device}", linux.MS_BIND | linux.MS_NOSUID | linux.MS_RDONLY)
         linux.drop_privileges(own=(linux.NET_ADMIN,))
         os.chmod("/dev/shm", 0o1777)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from longrein.sandboxes.kubernetes.pod_side import HOLDS_THE_FILES
 from longrein.sandboxes.supervisor import files, linux, pace, processes, wire
-from longrein.sandboxes.supervisor.lifetime import OwningSupervisor
+from longrein.sandboxes.supervisor.lifetime import DEVICES, OwningSupervisor
 
 _CGROUP = "/sys/fs/cgroup"
 _NOT_FILES = re.compile(r"/(proc|sys|dev(?!/shm$))(/|$)")
@@ -70,6 +70,8 @@ def _mount_root(launch: PodLaunch) -> None:
     masks = {path: linux.copy_mounts(path) for path, _ in _mounts() if path.startswith("/proc/")}
     linux.mount("proc", "/proc", linux.MS_NOSUID | linux.MS_NODEV)
     linux.mount("tmpfs", "/dev/shm", linux.MS_NOSUID | linux.MS_NODEV)
+    for device in DEVICES.intersection(os.listdir("/dev")):  # Only in a user namespace are they mounts already.
+        linux.mount(f"/dev/{device}", f"/dev/{device}", linux.MS_BIND)
     for target, tree in {**masks, **ours}.items():
         if target in folders:
             os.makedirs(target, exist_ok=True)
