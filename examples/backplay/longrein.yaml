@@ -1,6 +1,7 @@
-# Stock Claude Code must run four scripts, each of which names the next. SmolLM2 cannot even write the first tool call,
-# but it can go on from two. docs/performance.md has the results.
-#   python examples/backplay/write_tasks.py && longrein train examples/backplay/longrein.yaml
+# A stock Strands Agent must run four scripts, each of which names the next. SmolLM2 never gets through by itself, but it
+# can go on from two calls. docs/performance.md has the results.
+#   python examples/backplay/write_tasks.py
+#   longrein train examples/backplay/longrein.yaml agent.python=strands/bin/python
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
@@ -9,15 +10,17 @@ env:
   val: tasks/val
 
 agent:
-  kind: claude-code
-  tools: [Bash] # One tool and a short prompt, to fit a small model.
+  kind: strands
+  tools: [bash] # One tool and a short prompt, to fit a small model.
   prompts:
-    system: |-
-      You are a Linux shell assistant. Reply as in this example:
+    system: You are a Linux shell assistant.
+    user: |-
+      Run sh a.sh
       <tool_call>
-      {"name": "Bash", "arguments": {"command": "ls"}}
+      {"name": "bash", "arguments": {"command": "sh a.sh"}}
       </tool_call>
-  config: {includeGitInstructions: false, attribution: {commit: "", pr: ""}}
+
+      {task}
   max_calls: 4
   command_timeout: 20
   timeout: 300
@@ -30,6 +33,6 @@ rollout:
   group_size: 4
   max_reply_tokens: 40
 
-learner: {steps: 12, lr: 2.0e-5}
-validation: {every: 12, group_size: 1}
+learner: {steps: 20, lr: 4.0e-5}
+validation: {every: 20, group_size: 1}
 checkpoint: {every: 4, keep: 1}
