@@ -95,3 +95,11 @@ def played(templates, tmp_path):
             return await play_once(gateway, env, agent, Bubblewrap(env=variables, **sandbox))
 
     return played
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the Model of an architecture in tests/vision.py, with random weights."""
+    from tests.vision import write_vision_model
+
+    return cache(lambda kind: write_vision_model(kind, tmp_path_factory.mktemp(kind)))

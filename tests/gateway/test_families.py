@@ -15,7 +15,6 @@ from tests.scripted import write_tokenizer
 
 WITHOUT_TOOLS = ["gemma", "gemma3", "deepseek_r1_distill", "mistral_v2"]
 ONLY_A_NAME = [{"type": "function", "function": {"name": "wait"}}]
-NEED_LISTS_OF_PARTS = ("idefics", "llava", "smolvlm")
 
 
 def system(text):
@@ -116,10 +115,6 @@ def test_every_template_that_trl_ships(tmp_path, caplog):
     counts, failures = Counter(), {}
     for name in sorted(file.stem for file in files if not file.stem.endswith("_training")):
         tokenizer = write_tokenizer(tmp_path / name, name)
-        if name.startswith(NEED_LISTS_OF_PARTS) and name != "smolvlm_v2":
-            with pytest.raises(InputError, match="chat template"):
-                ChatTemplate(tmp_path / name)
-            continue
         caplog.clear()
         with caplog.at_level("INFO", "longrein"):
             template = ChatTemplate(tmp_path / name)

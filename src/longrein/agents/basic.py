@@ -11,6 +11,7 @@ import aiohttp
 from longrein.agents.reprompting import Reprompting
 from longrein.core.agent import Agent, AgentError, Conversation, Endpoint, ModelReply, pick_tools
 from longrein.core.errors import Fault
+from longrein.core.images import for_chat_completions, with_image_urls
 from longrein.core.world import World
 
 _SHELL = "bash"
@@ -29,6 +30,7 @@ class Basic(Reprompting, Agent):
 
     needs_sandbox: ClassVar[bool] = False
     takes_earlier_messages: ClassVar[bool] = True
+    takes_images: ClassVar[bool] = True
 
     @asynccontextmanager
     async def open(self, world: World, endpoint: Endpoint) -> AsyncIterator[Conversation]:
@@ -48,10 +50,10 @@ class _Loop:
         own = _FENCED_SYSTEM if self.fenced else _NATIVE_SYSTEM if self._tools or world.earlier_messages is None else ""
         system = agent.system_prompt(world, own)
         self._messages: list[Mapping[str, Any]] = [{"role": "system", "content": system}] if system else []
-        self._messages += world.earlier_messages or ()
+        self._messages += map(with_image_urls, world.earlier_messages or ())
 
     async def answer(self, text: str) -> str:
-        self._messages.append({"role": "user", "content": text})
+        self._messages.append({"role": "user", "content": for_chat_completions(text)})
         while True:
             reply = await self._ask()
             results = await (self._run_block(reply) if self.fenced else self._run_calls(reply))
@@ -77,7 +79,7 @@ class _Loop:
         if not block:
             return []
         output = await self._tools[_SHELL].call({"command": block[1]}, self._timeout)
-        return [{"role": "user", "content": output or "(no output)"}]
+        return [{"role": "user", "content": for_chat_completions(output) or "(no output)"}]
 
     async def _run_calls(self, reply: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         results: list[Mapping[str, Any]] = []
@@ -87,5 +89,5 @@ class _Loop:
                 output = await self._tools[name].call(json.loads(call["function"]["arguments"]), self._timeout)
             else:
                 output = f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}."
-            results.append({"role": "tool", "tool_call_id": call["id"], "content": output})
+            results.append({"role": "tool", "tool_call_id": call["id"], "content": for_chat_completions(output)})
         return results

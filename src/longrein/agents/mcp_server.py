@@ -12,6 +12,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
+from longrein.core.images import parts_of
 from longrein.core.world import Tool
 from longrein.system.background import in_background
 
@@ -64,7 +65,13 @@ async def _run(manager: StreamableHTTPSessionManager, started: asyncio.Event) ->
 
 
 def _result(text: str, *, failed: bool = False) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)
+    blocks: list[types.ContentBlock] = [
+        types.TextContent(type="text", text=part)
+        if isinstance(part, str)
+        else types.ImageContent(type="image", data=part.base64, mime_type=part.media_type)
+        for part in parts_of(text)
+    ]
+    return types.CallToolResult(content=blocks, is_error=failed)
 
 
 async def _as_asgi(manager: StreamableHTTPSessionManager, request: web.Request) -> web.Response:

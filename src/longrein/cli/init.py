@@ -14,7 +14,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 def init(
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="The job: agent, terminal, swe, tau2, dataset, gym or custom.")
+        str, typer.Argument(metavar="KIND", help="The job: agent, terminal, swe, tau2, dataset, gym, vision or custom.")
     ],
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The folder to write to.")] = Path(),
 ) -> None:

@@ -100,6 +100,7 @@ class Config(Settings):
             self.rollout.max_context,
             self.rollout.template_args,
             self.rollout.tool_format,
+            self.rollout.processor_args,
         )
 
     def written(self) -> dict[str, Any]:

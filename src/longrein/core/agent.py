@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, String
 from longrein.core.auxiliary import AgentModel
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
+from longrein.core.images import concatenated, images_in
 from longrein.core.sandbox import MAX_OUTPUT, Output, Runtime
 from longrein.core.settings import OneOrMany, Seconds, Settings, as_list
 from longrein.core.validation import validated
@@ -140,6 +141,8 @@ class Agent(Settings, ABC):
     """Whether it is a user's own program, which may have its own tools and ask several models."""
     takes_earlier_messages: ClassVar[bool] = False
     """Whether it starts from a World's `earlier_messages` by itself. If not, they are quoted in its first message."""
+    takes_images: ClassVar[bool] = False
+    """Whether it shows the model the images in a user's message. If not, such a message makes its episode void."""
 
     @asynccontextmanager
     async def ready(self, runtime: Runtime) -> AsyncIterator[Self]:
@@ -176,7 +179,14 @@ class Agent(Settings, ABC):
         if "{task}" not in (template := self.prompts[0].user) and "problem_statement" not in world.fields:
             raise Fault("agent.prompts: this environment has no {problem_statement}; take {task}")
         message = fill(template, {**world.fields, "task": world.opening})
-        return message if self.takes_earlier_messages else quoted(world.earlier_messages or ()) + message
+        earlier = world.earlier_messages or ()
+        self.check_images(message, *(each["content"] for each in earlier))
+        return message if self.takes_earlier_messages else concatenated([quoted(earlier), message])
+
+    def check_images(self, *texts: str) -> None:
+        """An agent that was given only a message's text would be trained on a task that it cannot see."""
+        if images_in(*texts) and not self.takes_images:
+            raise Fault(f"the user's message has an image, which the agent {self.kind} cannot take; basic can")
 
     def system_prompt(self, world: World, own: str = "") -> str:
         """The config's system prompt, or else the agent's own, and then the World's standing rules."""

@@ -15,6 +15,7 @@ from pydantic_core import from_json, to_json
 from longrein.core.engine import Unsampled
 from longrein.core.episode import Call, Message
 from longrein.core.errors import Fault
+from longrein.core.images import Image, images_in
 from longrein.core.settings import Settings
 from longrein.core.task import Action
 from longrein.core.tokens import as_tokens
@@ -73,6 +74,10 @@ class Request:
     fields: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of Chat Completions, for an API that takes them. None leaves a field out."""
 
+    @property
+    def images(self) -> list[Image]:
+        return images_in(*(message.get("content") for message in self.messages))
+
     def estimate_tokens(self) -> int:
         return _estimate([self.messages, self.tools])
 
@@ -114,6 +119,8 @@ class Responder(ABC):
     context: int | None = None
     """The most tokens in a call, if that is known."""
     needs_reference = False
+    sees_images = False
+    """Whether its requests keep their images. If not, each is replaced with a note."""
     has_response_template = False
     """Whether the model's tokenizer says how its replies are parsed."""
     decode: Callable[..., str] | None = None
@@ -126,6 +133,10 @@ class Responder(ABC):
     async def embed(self, request: Mapping[str, Any]) -> str:
         """Answer a request of OpenAI's API for embeddings, with that API's JSON."""
         raise Fault("it gives no embeddings, as the kind openai does")
+
+    async def check_images(self, request: Request) -> None:
+        """Decode the request's new images, off the event loop. Raises Refused for one that cannot be shown."""
+        return
 
     def count_tokens(self, request: Request) -> int:
         return request.estimate_tokens()

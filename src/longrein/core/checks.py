@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from longrein.core.errors import Fault, InputError
+from longrein.core.images import as_content
 from longrein.core.masking import mask, masked
 from longrein.core.world import Action, Broken, Grade, Task, World, as_text
 
@@ -33,7 +34,9 @@ def checked_tasks(loaded: Any, source: str) -> list[Task | Broken]:
 
 
 def check_prompts(world: World) -> None:
-    for name, text in (("opening", getattr(world, "opening", None)), ("instructions", world.instructions or "")):
+    if (opening := as_content(given := getattr(world, "opening", None))) is not given:
+        world.opening = opening
+    for name, text in (("opening", opening), ("instructions", world.instructions or "")):
         if not isinstance(text, str):
             raise Fault(f"the environment's {name} gave {text!r:.80}, which is not text")
 
@@ -78,7 +81,7 @@ def _turn_rewards(given: Any) -> tuple[float, ...]:
 
 
 def checked_response(response: Any) -> str | None:
-    if not isinstance(response, str | None):
+    if not isinstance(response := as_content(response), str | None):
         raise TypeError(f"the environment's respond() gave {response!r:.80}, which is neither text nor None")
     return response
 

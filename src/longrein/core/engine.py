@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longrein.core.errors import Fault
+from longrein.core.images import PromptImage
 from longrein.core.settings import Settings
 from longrein.core.tokens import Tokens
 
@@ -50,6 +51,8 @@ class Model:
     colocation: Colocation | None = None
     lora_targets: tuple[str, ...] = ()
     """The linear layers that the adapter changes. Empty stands for the default ones."""
+    processor_args: Mapping[str, Any] = field(default_factory=dict)
+    """The settings of its image processor that differ from those in its files."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Sampling:
     stop_texts: tuple[str, ...] = ()
     episode: int = 0
     """The same for calls that are likely to share a prefix."""
+    images: Sequence[PromptImage] = ()
+    """The images in the prompt. Only an engine that `takes_images` is given any."""
 
     def ends_with_text(self, ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
         """No token is shorter than a byte, so a stop text lies within as many tokens as it has bytes."""
@@ -145,6 +150,9 @@ class EngineConfig(Settings, ABC):
     """The `engine` section."""
 
     kind: str
+
+    takes_images: ClassVar[bool] = False
+    """Whether it reads `Sampling.images`. If not, the model gets a note in place of each image."""
 
     @abstractmethod
     def open(self, model: Model) -> AbstractAsyncContextManager[Engine]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from longrein.core.engine import Sample
+from longrein.core.images import PromptImage
 from longrein.core.task import Grade, Split
 from longrein.core.timeline import Phase
 from longrein.core.tokens import Tokens
@@ -34,6 +35,8 @@ class Call:
     """When it was asked and answered. They are not stored."""
     cut: bool = False
     """Whether its reply ran out of tokens."""
+    images: Sequence[PromptImage] = ()
+    """The images among its prompt's tokens, in their order."""
 
     @property
     def tokens(self) -> Tokens:

@@ -8,6 +8,8 @@ from itertools import zip_longest
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
 
+from longrein.core.images import rewritten
+
 T = TypeVar("T")
 
 MASK = "***"
@@ -59,7 +61,7 @@ def _masked(data: Any) -> Any:
         return {_masked(key): _masked(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return (list if isinstance(data, list) else tuple)(map(_masked, data))
-    return mask(data) if isinstance(data, str) else data
+    return rewritten(data, mask) if isinstance(data, str) else data
 
 
 def _could_be_a_word(value: str) -> bool:

@@ -68,6 +68,7 @@ class Refused(Exception):
 
 
 CONTEXT_FULL = "context_length_exceeded"
+BAD_IMAGE = "invalid_image"
 HUNG_UP = "hung_up"
 TOO_LATE = "too_late"
 """The agent's client has stopped waiting for the engine, and has had no reply since."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from longrein.core.errors import describe_invalid
+from longrein.core.images import Content, as_content
 from longrein.core.world import Tool
 
 
@@ -29,7 +30,8 @@ def tool(function: Callable[..., Any]) -> Tool:
 
     async def act(arguments: Arguments, timeout: float) -> str:
         result = function(**dict(arguments))
-        return str(await result if inspect.isawaitable(result) else result)
+        result = as_content(await result if inspect.isawaitable(result) else result)
+        return result if isinstance(result, Content) else str(result)
 
     arguments = _arguments_of(getattr(function, "__func__", function), inspect.ismethod(function))
     return checked_tool(function.__name__, arguments, act)

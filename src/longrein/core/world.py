@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 from longrein.core.blame import ERRORS, graded, tool_error
 from longrein.core.episode import Message
 from longrein.core.errors import Fault
+from longrein.core.images import Content, as_content, concatenated, parts_of, rewritten
 from longrein.core.masking import mask
 from longrein.core.sandbox import Runtime, Sandbox
 from longrein.core.settings import LocalPath, OneOrMany, Settings
@@ -33,7 +34,10 @@ class Tool:
     parameters: Mapping[str, Any]
     """A JSON schema."""
     call: Callable[[Mapping[str, Any], float], Awaitable[str]]
-    """Takes arguments and a time limit. The model is told of an exception. Cancelling stops the work."""
+    """Takes arguments and a time limit. The model is told of an exception. Cancelling stops the work.
+
+    The function that is given may also return one of Pillow's images, or a list of texts and images.
+    """
     is_shell: bool = False
     """Whether it only gives access to the sandbox, which an agent that runs inside has anyway."""
 
@@ -42,7 +46,7 @@ class Tool:
 
         async def giving_text(arguments: Mapping[str, Any], timeout: float) -> str:
             try:
-                return mask(as_text(await call(arguments, timeout)))
+                return rewritten(as_text(as_content(await call(arguments, timeout))), mask)
             except ERRORS as error:
                 return tool_error(error, arguments)
 
@@ -64,15 +68,21 @@ class Preamble:
     tools: Sequence[Mapping[str, Any]]
 
 
-class NewConversation(str):
+class NewConversation(Content):
     """From `World.respond`: the agent starts anew, with this text as its task."""
+
+    def __new__(cls, task: Any = "") -> Self:
+        return super().__new__(cls, parts_of(as_text(as_content(task))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (as_text(self),)
 
 
 class World(ABC):
     """What one episode acts on. It is used once."""
 
     opening: str
-    """The user's first message."""
+    """The user's first message. Like an answer of `respond`, it may be given as a list of texts and images."""
     instructions: str = ""
     """Standing rules, for the system prompt."""
     earlier_messages: Sequence[Message] | None = None
@@ -117,12 +127,15 @@ class World(ABC):
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, Content):
+        return concatenated([value])
     return "" if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def fill(template: str, fields: Mapping[str, str]) -> str:
     """Replace each `{name}` that is known. Other braces stay, also those in what is put in."""
-    return re.sub(r"\{(\w+)\}", lambda found: as_text(fields.get(found[1], found[0])), template)
+    pieces = enumerate(re.split(r"(\{\w+\})", template))
+    return concatenated(as_text(fields.get(piece[1:-1], piece)) if place % 2 else piece for place, piece in pieces)
 
 
 class TaskFilters(Settings):

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,7 @@ class ModelSpec:
     max_context: int | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     tool_format: str | dict[str, Any] = "auto"
+    processor_args: Mapping[str, Any] = field(default_factory=dict)
 
     def find(self) -> Path | None:
         """Return the model's folder, or None for a Hugging Face name that has not been downloaded."""
@@ -102,12 +103,20 @@ class ModelSpec:
             log.warning(warning, self.max_context, native)
         context = min(filter(None, [native, self.max_context]), default=_UNSTATED_CONTEXT)
         vocabulary = min(vocabulary, data.get("vocab_size") or vocabulary)
-        return Model(folder, vocabulary, context, self.device, self.precision, self.out, fp32_lm_head=self.fp32_lm_head)
+        model = Model(folder, vocabulary, context, self.device, self.precision, self.out)
+        return replace(model, fp32_lm_head=self.fp32_lm_head, processor_args=self.processor_args)
 
     def load_template(self, folder: Path) -> "ChatTemplate":
         from longrein.gateway.template import ChatTemplate  # imports transformers
 
-        return ChatTemplate(folder, self.template_args, self.tool_format)
+        arguments = self.template_args, self.tool_format, self.processor_args
+        return ChatTemplate(folder, *arguments, sees_images=self.sees_images(folder))
+
+    def sees_images(self, folder: Path) -> bool:
+        """Whether the model in this folder has a vision tower, and its engine takes images."""
+        from longrein.models.vision import multimodal_type  # imports transformers
+
+        return bool(multimodal_type(folder)) and (isinstance(self.engine, ChatBackend) or self.engine.takes_images)
 
 
 def _is_path(name: str) -> bool:

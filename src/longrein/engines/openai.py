@@ -16,6 +16,7 @@ from pydantic import PositiveInt
 from longrein.core.chat import ChatBackend, Request, Responder, Response, Rules, tool_call, with_json_arguments
 from longrein.core.episode import Message
 from longrein.core.errors import InputError
+from longrein.core.images import with_image_urls
 from longrein.core.session import CONTEXT_FULL, Refused, is_context_overflow
 from longrein.core.settings import MayChange, Seconds, Url
 from longrein.system.retries import ApiFault, with_retries
@@ -43,6 +44,8 @@ class OpenAI(ChatBackend):
     """The environment variable that holds the API key. The default is OPENAI_API_KEY, if that is set."""
     extra: dict[str, Any] = {}
     """Extra fields for each request. They override longrein's, and null removes a field."""
+    vision: bool = False
+    """Whether the model is sent images. If not, it gets a note in place of each."""
     timeout: MayChange[Seconds] = 600
     """The time limit for one request, in seconds."""
     attempts: MayChange[PositiveInt] = 8
@@ -66,6 +69,7 @@ class _Client(Responder):
     def __init__(self, config: OpenAI, session: aiohttp.ClientSession, key: str) -> None:
         self._config, self._session, self._key = config, session, key
         self._unsupported: set[str] = set()
+        self.sees_images = config.vision
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         left_out = set(self._unsupported)
@@ -143,7 +147,7 @@ class _Client(Responder):
 
 
 def _outgoing(message: Message) -> Message:
-    sent = {key: value for key, value in message.items() if key != "reasoning_content"}
+    sent = {key: value for key, value in with_image_urls(message).items() if key != "reasoning_content"}
     return {**sent, "tool_calls": list(map(with_json_arguments, sent["tool_calls"]))} if "tool_calls" in sent else sent
 
 

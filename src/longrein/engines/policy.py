@@ -68,6 +68,7 @@ def fetch_auxiliary(policy: ModelSpec, model: AuxiliaryModel) -> tuple[ModelSpec
         engine = engine.model_copy(update={"cache": _CACHE})
     name = model.model or policy.name
     spec = replace(policy, name=name, engine=engine, max_context=None, template_args=model.extra, tool_format="auto")
+    spec = replace(spec, processor_args=policy.processor_args if name == policy.name else {})
     if (folder := spec.fetch_if_sampled()) is None:
         return spec, None
     # It reads its instructions and an episode, and then replies.

@@ -25,6 +25,7 @@ class Reference(ChatBackend):
 
 class _ReferenceResponder(Responder):
     needs_reference = True
+    sees_images = True
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         # An agent that has tools leaves them out when it only wants text, such as a summary.

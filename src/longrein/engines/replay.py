@@ -102,6 +102,7 @@ class _ReplayResponder(Responder):
     def __init__(self, run: RunFolder, database: Database, config: Mapping[str, Any]) -> None:
         self._database, self._episodes = database, LRUCache[int, Episode](_HELD_EPISODES)
         self.native_tools = bool(database.select("SELECT 1 FROM calls WHERE tools != '[]' LIMIT 1"))
+        self.sees_images = database.images.exists()
         self.context = config.get("rollout", {}).get("max_context")
         if database.select("SELECT 1 FROM calls WHERE length(reply) LIMIT 1") and (tokenizer := find_tokenizer(run)):
             self.decode = lambda ids, skip_special_tokens=False: tokenizer.decode(list(ids), skip_special_tokens)

@@ -10,12 +10,13 @@ from typing import Any
 from longrein.core.engine import Engine, Model, Sampling
 from longrein.core.errors import Fault, InputError
 from longrein.core.tokens import Tokens
-from longrein.engines.servers import Servers
+from longrein.engines.servers import Servers, images
 from longrein.engines.servers.api import Api, Http, ReplyPart, Served, ServerError, sampling_params
 from longrein.engines.servers.broadcast import CUMEM, Group, Post, Receiver
 
 _ACTIVATIONS = 0.1
 """The share of a device that SGLang needs beside the weights and the cache, which --mem-fraction-static counts."""
+_IMAGE_FIX = "Start SGLang on the model's own files, without --mm-process-config or SGLANG_MM_AVOID_RETOKENIZE=0."
 _NAMEABLE = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
@@ -36,6 +37,11 @@ class Sglang(Servers):
 
     @asynccontextmanager
     async def open(self, model: Model) -> AsyncIterator[Engine]:
+        if model.processor_args:
+            raise InputError(
+                "rollout.processor_args: SGLang counts an image's tokens by the model's own files alone. "
+                "Put these settings in a copy of its preprocessor_config.json, or take engine.kind=vllm."
+            )
         if self.transfer == "broadcast":
             os.environ.setdefault(CUMEM, "0")  # SGLang's own default, which the learner must have before it starts.
         async with super().open(model) as engine:
@@ -127,11 +133,16 @@ class _Api:
             "ignore_eos": not sampling.stop_ids,  # here it would switch off our stop tokens too
         }
         request = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True, "lora_path": adapter}
+        if shown := sampling.images:
+            request |= {"input_ids": images.collapsed(prompt, shown), "return_prompt_token_ids": True}
+            request["image_data"] = await images.data_urls(shown)
         match await self.http("/generate", request):
             case {"meta_info": {"finish_reason": {"matched": "NaN happened"}}}:  # it then makes up a stop token
                 raise Fault(f"{self.http.url} computed NaN logits in a reply")
             case {"meta_info": {"finish_reason": {"type": finish}} as meta} as answer:
                 entries = meta.get("output_token_logprobs") or []  # one that was aborted in the queue has none
+                if shown and entries:
+                    images.check_expansion(self.http.url, prompt, answer.get("prompt_token_ids"), _IMAGE_FIX)
                 return ReplyPart(answer.get("output_ids") or [], [entry[0] for entry in entries], finish == "abort")
         raise ServerError("/generate gave no finish_reason", 200)
 

@@ -1,5 +1,6 @@
 """The vLLM engine: how to start its server, and which routes sample and sync weights."""
 
+import json
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,14 +8,20 @@ from typing import Any, ClassVar
 
 from longrein.core.engine import Model, Sampling
 from longrein.core.errors import Fault, InputError
+from longrein.core.images import PromptImage
 from longrein.core.tokens import Tokens
-from longrein.engines.servers import Servers
+from longrein.engines.servers import Servers, images
 from longrein.engines.servers.api import Api, Http, ReplyPart, Served, ServerError, sampling_params
 from longrein.engines.servers.broadcast import Group, Post, Receiver
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """All that --max-lora-rank takes."""
 _NCCL = '{"backend":"nccl"}'
+_WITH_IMAGES = "/inference/v1/generate"
+_IMAGE_FIX = (
+    "For images, start vLLM 0.32 or later with --enable-scale-out, with rollout.processor_args as "
+    "--mm-processor-kwargs, and without --language-model-only."
+)
 _DEFAULT_SHARE = 0.9
 """About what vLLM takes of a device without --gpu-memory-utilization."""
 _BESIDE_CACHE = 2 * 1024**3
@@ -32,6 +39,8 @@ class Vllm(Servers):
         return _Api(http)
 
     def command(self, model: Model, dtype: str, port: int) -> tuple[Sequence[str], Mapping[str, str]]:
+        from longrein.models.vision import load_vision  # imports transformers
+
         arguments = [
             *("-m", "vllm.entrypoints.cli.main", "serve", str(model.folder), "--dtype", dtype),
             *("--host", "127.0.0.1", "--port", str(port), "--tensor-parallel-size", str(self.tensor_parallel)),
@@ -50,6 +59,8 @@ class Vllm(Servers):
             arguments += ["--weight-transfer-config", _NCCL]
         if model.fp32_lm_head:
             arguments += ["--hf-overrides", '{"head_dtype": "float32"}']
+        if load_vision(model.folder, model.processor_args):
+            arguments += ["--enable-scale-out", "--mm-processor-kwargs", json.dumps(dict(model.processor_args))]
         if model.colocation:
             arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{model.colocation.spare:.2f}"]
         return arguments, variables
@@ -122,24 +133,41 @@ class _Api:
 
         Only the seed is not. On a CPU, a request with one ends the server if its prompt is read in two parts.
         """
-        request = {
-            "model": adapter or self._name,
-            "prompt": prompt,
-            "max_tokens": sampling.max_tokens,
-            **sampling_params(sampling),
-            "top_k": 0,
-            "ignore_eos": True,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
+        settings = {"max_tokens": sampling.max_tokens, **sampling_params(sampling)}
+        settings |= {"top_k": 0, "ignore_eos": True, "logprobs": 0}
+        request: dict[str, Any] = {"model": adapter or self._name, "return_token_ids": True}
+        if sampling.images:
+            return await self._generate_with_images(prompt, sampling.images, {**request, "sampling_params": settings})
+        request |= {"prompt": prompt, **settings, "return_tokens_as_token_ids": True}
         match await self.http("/v1/completions", request):
-            case {"choices": [{"finish_reason": finish} as choice]}:
-                if finish not in ("stop", "length", "abort"):
-                    raise Fault(f"{self.http.url} ended a reply with the finish_reason {finish!r}")
-                logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
-                return ReplyPart(choice.get("token_ids") or [], logprobs or [], finish == "abort")
+            case {"choices": [{"finish_reason": _} as choice]}:
+                return self._part(choice, (choice.get("logprobs") or {}).get("token_logprobs") or [])
         raise ServerError("/v1/completions gave no choice", 200)
+
+    async def _generate_with_images(
+        self, prompt: Tokens, shown: Sequence[PromptImage], request: Mapping[str, Any]
+    ) -> ReplyPart:
+        """Only this route takes token ids together with images."""
+        parts = [{"type": "image_url", "url": url} for url in await images.data_urls(shown)]
+        request = {**request, "token_ids": images.collapsed(prompt, shown), "content_parts": parts}
+        try:
+            answer = await self.http(_WITH_IMAGES, request)
+        except ServerError as error:
+            if error.status in (400, 403, 404):
+                raise Fault(f"{self.http.url} refused a prompt with images: {error}. {_IMAGE_FIX}") from None
+            raise
+        match answer:
+            case {"choices": [{"finish_reason": _} as choice]}:
+                if choice.get("token_ids"):
+                    images.check_expansion(self.http.url, prompt, answer.get("prompt_token_ids"), _IMAGE_FIX)
+                entries = (choice.get("logprobs") or {}).get("content") or []
+                return self._part(choice, [entry["logprob"] for entry in entries])
+        raise ServerError(f"{_WITH_IMAGES} gave no choice", 200)
+
+    def _part(self, choice: Mapping[str, Any], logprobs: Sequence[float]) -> ReplyPart:
+        if (finish := choice["finish_reason"]) not in ("stop", "length", "abort"):
+            raise Fault(f"{self.http.url} ended a reply with the finish_reason {finish!r}")
+        return ReplyPart(choice.get("token_ids") or [], logprobs, finish == "abort")
 
     async def score(self, tokens: Tokens, start: int) -> Sequence[float]:
         request = {"model": self._name, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}

@@ -49,6 +49,8 @@ class Row:
     """The row as the file has it, with None for an empty cell of a CSV file."""
     is_padded: bool = False
     """Whether its file gives all objects of a column the same keys, as Parquet does. `cells` then has no null keys."""
+    folder: Path = Path()
+    """Where its relative paths start."""
 
 
 def read_source(source: str, keys: Collection[str]) -> list[Row]:
@@ -114,7 +116,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def _rows(path: str, records: Iterable[tuple[str, Any]], keys: Collection[str], is_padded: bool = False) -> list[Row]:
-    rows = []
+    rows, folder = [], Path() if path.startswith(HUB) else Path(path).parent
     for where, record in records:
         if not isinstance(record, dict):
             raise InputError(
@@ -123,7 +125,8 @@ def _rows(path: str, records: Iterable[tuple[str, Any]], keys: Collection[str], 
         # A column with no name is the index that pandas writes.
         filled = {name: value for name, value in record.items() if name and value is not None and str(value).strip()}
         if cells := {column_name(name): value for name, value in filled.items()}:
-            rows.append(Row(f"{path}, {where}", without_nulls(cells) if is_padded else cells, record, is_padded))
+            cells = without_nulls(cells) if is_padded else cells
+            rows.append(Row(f"{path}, {where}", cells, record, is_padded, folder))
     if not rows:
         raise InputError(f"{path}: it has no row")
     if keys and not any(key in row.cells for row in rows for key in keys):

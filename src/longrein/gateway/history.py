@@ -6,6 +6,7 @@ from typing import Any
 
 from longrein.core.chat import tool_call
 from longrein.core.episode import Message
+from longrein.core.images import concatenated
 from longrein.gateway import probe
 
 
@@ -161,4 +162,4 @@ def _one_by_one(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _joined(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))
+    return concatenated([piece for text in texts if text for piece in ("\n\n", text)][1:])

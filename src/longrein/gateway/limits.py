@@ -18,6 +18,8 @@ from longrein.core.session import Refused
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 16 * 1024**2
+MAX_BYTES_WITH_IMAGES = 128 * 1024**2
+"""The limit for a model that sees images, since each request repeats all the earlier ones."""
 MAX_SECONDS = 30
 """The time limit from a request's first byte to its last."""
 
@@ -52,8 +54,8 @@ def template_wishes(request: Request) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 async def read_body(request: web.Request) -> bytes:
-    if (size := request.content_length or 0) > MAX_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BYTES, size)
+    if (size := request.content_length or 0) > request.client_max_size:
+        raise web.HTTPRequestEntityTooLarge(request.client_max_size, size)
     try:
         body = await request.read()
     except web.RequestPayloadError as error:

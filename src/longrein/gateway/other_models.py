@@ -86,6 +86,7 @@ class Relay:
         self._model = model
         self.endpoint = replace(session.endpoint, model=model.name)
         self.stored = session.stored
+        self.sees_images = model.responder.sees_images
         self.data, self._fields = _split(data)
 
     async def answer(self, request: Request) -> Response:
@@ -110,7 +111,8 @@ class Relay:
         self._record("embeddings", [{"role": "user", "content": str(each)} for each in as_list(data.get("input"))])
         return web.Response(text=answer, content_type="application/json")
 
-    def count_tokens(self, request: Request) -> int:
+    async def count_tokens(self, request: Request) -> int:
+        await self._model.responder.check_images(request)
         return self._model.responder.count_tokens(request)
 
     async def _pass_on(self, send: Callable[..., Awaitable[T]], *arguments: Any) -> T:

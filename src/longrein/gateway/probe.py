@@ -57,6 +57,10 @@ class ProbedTemplate(Protocol):
     def replace_source(self, source: str) -> None: ...
 
 
+def prelude(name: str) -> str:
+    return (_PRELUDES / f"{name}.jinja").read_text().rstrip("\n")
+
+
 def choose_format(template: ProbedTemplate, given: str | Mapping[str, Any]) -> ToolFormat:
     """With `auto`, a chat template that has no format that is known gets longrein's tools."""
     if given == "auto":
@@ -82,8 +86,7 @@ def _detect(template: ProbedTemplate) -> ToolFormat:
     source = template.tokenizer.get_chat_template()
 
     def works_with(tool_format: str, *preludes: str) -> bool:
-        added = "".join((_PRELUDES / f"{name}.jinja").read_text().rstrip("\n") for name in preludes)
-        template.replace_source(added + source)
+        template.replace_source("".join(map(prelude, preludes)) + source)
         return template.reads_back(FORMATS[tool_format])
 
     if _LFM2_MARK in source and works_with("lfm2", "lfm2"):

@@ -1,5 +1,6 @@
 """The Responders that know the model's tokens."""
 
+import asyncio
 import logging
 from abc import ABC
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 from longrein.core.chat import RESPONSE_TEMPLATE_KEYS, Request, Responder, Response, Rules
 from longrein.core.engine import Engine, Sample, Sampling, Unsampled
 from longrein.core.episode import Call, Message
+from longrein.core.errors import Fault
 from longrein.core.session import Refused, derive_seed
 from longrein.core.tokens import Tokens
 from longrein.gateway.template import ChatTemplate, Overlong
@@ -27,8 +29,13 @@ class _Rendering(Responder, ABC):
         self._template = template
         self.context = context
         self.native_tools = template.native_tools
+        self.sees_images = template.sees_images
         self.decode = template.decode
         self.has_response_template = any(getattr(template.tokenizer, key, None) for key in RESPONSE_TEMPLATE_KEYS)
+
+    async def check_images(self, request: Request) -> None:
+        if self.sees_images and request.images:
+            await asyncio.to_thread(self._template.check_images, request, self.context)
 
     def count_tokens(self, request: Request) -> int:
         try:
@@ -53,14 +60,15 @@ class SamplingResponder(_Rendering):
         self._warned = False
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
-        prompt = self._template.render(request, self.context)
+        await self.check_images(request)
+        prompt, images = self._template.prompt(request, self.context)
         room = self._room(prompt)
         budget = min(room, rules.max_reply_tokens, request.max_tokens or room)
         stops = self._template.stop_ids, request.stop
-        sampling = Sampling(budget, rules.temperature, rules.top_p, seed, *stops, episode=rules.seed)
+        sampling = Sampling(budget, rules.temperature, rules.top_p, seed, *stops, episode=rules.seed, images=images)
         sample, stop = await self._sample(request, prompt, sampling)
         message, cut = self._template.parse(request, prompt, sample.ids)
-        call = Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools)
+        call = Call(prompt, sample, rules.temperature, [*request.messages, message], request.tools, images=images)
         self._parsed += "tool_calls" in message
         if unparsed := self._template.has_unparsed_call(request, message):
             self._count_unparsed(message, cut)
@@ -110,8 +118,13 @@ class DemonstrationResponder(_Rendering):
         self.needs_reference = teacher.needs_reference
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
-        prompt = self._template.render(request, self.context)
+        await self.check_images(request)
+        prompt, images = self._template.prompt(request, self.context)
         self._room(prompt)
+        if images and not self._teacher.sees_images:
+            raise Fault(
+                "learner.warm_start.engine: a prompt has an image, so take the kind openai, with `vision: true`"
+            )
         response = await self._teacher.respond(request, rules, seed)
         try:
             _, reply = self._template.write_whole(request, response.message)
@@ -119,5 +132,5 @@ class DemonstrationResponder(_Rendering):
             reply = self._template.write(request, response.message)
         reply = reply[: -1 if response.cut else None]
         self._room(prompt, len(reply))
-        call = replace(response.call, prompt=prompt, reply=Unsampled.of(reply))
+        call = replace(response.call, prompt=prompt, reply=Unsampled.of(reply), images=images)
         return Response(call, response.cut, len(prompt), len(reply))

@@ -17,10 +17,10 @@ from pydantic import validate_call
 from longrein.core.agent import POLICY, Endpoint
 from longrein.core.chat import Responder, Rules
 from longrein.core.errors import Fault, InputError, JobError
-from longrein.core.session import Refused
+from longrein.core.session import BAD_IMAGE, Refused
 from longrein.gateway.config import GatewayConfig
 from longrein.gateway.dialects import chat_completions, messages, responses, wire
-from longrein.gateway.limits import MAX_BYTES, Deadline, parse_json, read_body
+from longrein.gateway.limits import MAX_BYTES, MAX_BYTES_WITH_IMAGES, Deadline, parse_json, read_body
 from longrein.gateway.other_models import AgentModels, OtherModel, Relay
 from longrein.gateway.session import RecordingSession
 from longrein.system.background import in_background
@@ -66,7 +66,8 @@ class Gateway:
 
     @asynccontextmanager
     async def listening(self, config: GatewayConfig) -> AsyncIterator["Gateway"]:
-        app = web.Application(middlewares=[_kept_alive, _errors_as_json], client_max_size=MAX_BYTES)
+        most = MAX_BYTES_WITH_IMAGES if self.responder.sees_images else MAX_BYTES
+        app = web.Application(middlewares=[_kept_alive, _errors_as_json], client_max_size=most)
         for path, dialect in _ROUTES.items():
             app.router.add_post(f"/{{secret}}/v1/{path}", partial(self._answer, dialect))
         app.router.add_post("/{secret}/v1/{other:.*}", partial(self._answer, None))
@@ -144,6 +145,8 @@ class Gateway:
             raise
         except web.HTTPClientError as error:
             session.store_refused(route, _code(error), error.text or error.reason, body)
+            if session.sees_images and isinstance(error, web.HTTPRequestEntityTooLarge):
+                session.record_refusal(Refused(f"the request is too large: {error.text}", BAD_IMAGE))
             raise
 
     def _other_model(self, session: RecordingSession, data: Any, route: str) -> OtherModel | None:

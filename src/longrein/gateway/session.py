@@ -40,6 +40,7 @@ class RecordingSession:
         self.rules = rules
         self._responder = responder
         self.needs_reference = responder.needs_reference
+        self.sees_images = responder.sees_images
         self.control_url = control_url
         self.stored: dict[str, Any] = {}
         """A dialect keeps here what later requests may refer to."""
@@ -139,7 +140,8 @@ class RecordingSession:
         self.mistake = mistake
         self._finish(Fault(str(mistake)))
 
-    def count_tokens(self, request: Request) -> int:
+    async def count_tokens(self, request: Request) -> int:
+        await self._responder.check_images(request)
         return self._responder.count_tokens(Renaming(self.rules.tool_names).for_model(request))
 
     def record_refusal(self, refusal: Refused) -> None:

@@ -16,12 +16,14 @@ from transformers import AutoTokenizer
 from longrein.core.chat import Request, Tool, find_call_markup
 from longrein.core.episode import Message
 from longrein.core.errors import Fault, InputError
+from longrein.core.images import PromptImage, rewritten, with_notes
 from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.core.settings import as_list
 from longrein.core.tokens import Tokens, as_tokens
 from longrein.gateway import probe, saved_format
 from longrein.gateway.encoding import Encoder
 from longrein.gateway.history import Arranger
+from longrein.gateway.images import ImageRenderer
 from longrein.gateway.limits import THINKING_SWITCHES, template_wishes, warn_ignored
 from longrein.gateway.parsing import ToolFormat
 
@@ -53,6 +55,9 @@ class ChatTemplate:
         folder: Path,
         arguments: Mapping[str, Any] | None = None,
         tool_format: str | Mapping[str, Any] = "auto",
+        processor_args: Mapping[str, Any] | None = None,
+        *,
+        sees_images: bool = False,
     ) -> None:
         self.tokenizer = _load(folder)
         self._variables = _variables(self.tokenizer)
@@ -60,12 +65,17 @@ class ChatTemplate:
             log.warning("rollout.template_args: the model's chat template takes no %s, so it is left out.", name)
         self._arguments = arguments or {}
         self._encoder = Encoder(self.tokenizer)
+        self._images = ImageRenderer(folder, processor_args or {}, self.tokenizer, self._encoder)
+        self.sees_images = sees_images
+        """Whether images are shown, or else refused with the architecture's name. If not, each becomes a note."""
         self._special = {id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         try:
             self._generation = _generation_config(folder)
             listed = as_list(self._generation.get("eos_token_id"))
             self._configured_stops = {*listed, self.tokenizer.eos_token_id} - {None}
-            if probe.QUESTION["content"] not in self._text([probe.QUESTION, probe.ANSWER]):
+            if not self._shows_plain_text():
+                self.tokenizer.chat_template = probe.prelude("parts") + self.tokenizer.get_chat_template()
+            if not self._shows_plain_text():
                 raise ValueError("its chat template leaves out a message whose content is a plain text")
             self._study_template()
         except (Refused, ValueError) as error:
@@ -76,9 +86,13 @@ class ChatTemplate:
         """The name of the format in which replies are read."""
         self._response_template = self._template_to_save(tool_format)
 
+    def _shows_plain_text(self) -> bool:
+        return probe.QUESTION["content"] in self._text([probe.QUESTION, probe.ANSWER])
+
     def save(self, folder: Path) -> None:
         """Save the tokenizer, with what a server needs to prompt, end and parse replies as they were in training."""
         self.tokenizer.save_pretrained(folder)
+        (folder / "chat_template.json").unlink(missing_ok=True)  # A processor would prefer it to the one just saved.
         saved_format.write_generation_config(folder, self._generation, self.stop_ids)
         if self._response_template:
             stops = [self.decode(as_tokens([id])) for id in self.stop_ids]
@@ -95,19 +109,35 @@ class ChatTemplate:
         return saved_format.built_in(self.tool_format)
 
     def render(self, request: Request, context: int | None = None) -> Tokens:
+        return self.prompt(request, context)[0]
+
+    def prompt(self, request: Request, context: int | None = None) -> tuple[Tokens, Sequence[PromptImage]]:
         """Render the prompt as a production server would, except that what users and tools wrote stays text.
 
         Raises Overlong, without tokenising all of it, if it is far past the context.
         """
         messages = [
-            {**message, "content": self._encoder.defuse(message["content"])}
-            if message["role"] in ("user", "tool")
-            else message
+            {**message, "content": self._shown(message["content"])} if message["role"] in ("user", "tool") else message
             for message in request.messages
         ]
         prefill = messages.pop()["content"] if request.continue_final_message else ""
+        arranged, tools = self._arranger.arrange(messages), self._tools(request)
         arguments = self._arguments_for(request)
-        text = self._text(self._arranger.arrange(messages), self._tools(request), arguments, ask=True) + prefill
+        if not (self.sees_images and request.images):
+            return self._encode(self._text(arranged, tools, arguments, ask=True) + prefill, context), ()
+        tools, prefill = self._images.defused([tools, prefill])
+        text = self._text(self._images.for_template(arranged), tools, arguments, ask=True) + prefill
+        return self._images.expanded(self._encode(text, context), arranged, context)
+
+    def check_images(self, request: Request, context: int) -> None:
+        """Raise Refused for an image that cannot be shown. It is slow for a new one, and any thread may call it."""
+        if self.sees_images:
+            self._images.check(request.images, context)
+
+    def _shown(self, content: str) -> str:
+        return rewritten(content if self.sees_images else with_notes(content), self._encoder.defuse)
+
+    def _encode(self, text: str, context: int | None) -> Tokens:
         if context and (tokens := self._encoder.excess(text, context)):
             raise Overlong(tokens, context)
         return self._encoder.encode(text)

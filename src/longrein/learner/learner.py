@@ -67,6 +67,7 @@ class Learner:
                 )
             elif reference:
                 self._networks["reference"] = self._load(replace(model, folder=reference), device, torch.float32)
+                self._networks["reference"].share_tower(self.network)
             if teacher:
                 self._networks["teacher"] = self._load(replace(model, folder=teacher), device, self._dtype)
             for network in self._networks.values():

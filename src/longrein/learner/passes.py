@@ -42,6 +42,8 @@ def run_pass(
     Of several `ranks`, one scores each token, and the others give it 0.
     """
     tree, batch_tokens = pack(batch)
+    if tree.keys and network.why_no_tree:
+        raise network.no_images()
     head = Head(network, dtype, objective, len(batch_tokens), plan.logit_rows, entropy)
     if ranks.size > 1:
         head.scores.zero_()
@@ -104,6 +106,7 @@ class _Walk:
         self._ranks = ranks
         self._nodes: Indices = np.arange(0)
         """The nodes of the context."""
+        self._positions = _rope_positions(head.network, tree) if tree.keys else None
 
     def forward(self, run: range) -> Tensor:
         """The run's hidden states."""
@@ -152,5 +155,19 @@ class _Walk:
     def _forward_tree(self, new: Indices, paths: Paths, attend: Attend, mix: Mix) -> Tensor:
         ranks, tokens = self._ranks, upload(self._tree.tokens[new], self._device).long()
         attend, mix = ranks.attend(attend, len(new), self._head.dtype), ranks.mix(mix, len(new))
+        network, tree = self._head.network, self._tree
+        positions = paths.positions if self._positions is None else upload(self._positions[new], self._device)
+        features = network.tower.embeddings(tree.keys, tree.tokens[new]) if tree.keys else None
+        features = features if features is None else ranks.own(features)
         with self._head.autocast():
-            return self._head.network.forward_tree(ranks.own(tokens), ranks.own(paths.positions), attend, mix)
+            return network.forward_tree(ranks.own(tokens), ranks.own(positions), attend, mix, features)
+
+
+def _rope_positions(network: Network, tree: TokenTree) -> Indices | None:
+    """M-RoPE's positions [nodes, 3], or None if each node's position is its depth."""
+    parts = []
+    for branch in tree.branches(range(len(tree))):
+        if (positions := network.tower.positions(tree.keys, tree.tokens[tree.path(branch[-1])])) is None:
+            return None
+        parts.append(positions[-len(branch) :].copy())
+    return np.concatenate(parts)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longrein.algorithms.examples import Example
+from longrein.core.image_keys import ImageKeys
 from longrein.core.tokens import Indices, Tokens, as_tokens, common_prefix
 
 _ROOT = -1
@@ -20,13 +21,14 @@ Scores = NDArray[np.float32]
 @dataclass(frozen=True, eq=False)
 class TokenTree:
     tokens: Tokens
-    """The id at each node."""
+    """The id at each node. Those of images are negative, and `keys` knows them."""
     starts: Sequence[int]
     """The first node of each branch."""
     parents: Sequence[int]
     """The node that each branch hangs from."""
     ends: Sequence[int]
     """The last node of each sequence that the tree was made of."""
+    keys: ImageKeys = field(default_factory=ImageKeys)
 
     @classmethod
     def of(cls, sequences: Iterable[Tokens]) -> "TokenTree":
@@ -112,9 +114,15 @@ class TokenBatch:
         return self[slice(*np.searchsorted(self.node, [nodes.start, nodes.stop]))]
 
 
+def sequences_of(batch: Sequence[Example], keys: ImageKeys) -> Iterator[Tokens]:
+    """A reply's last token predicts nothing, so it needs no node."""
+    return (keys.keyed(example.call.tokens[:-1], example.call.images) for example in batch)
+
+
 def pack(batch: Sequence[Example]) -> tuple[TokenTree, TokenBatch]:
-    """All calls as one tree. A reply's last token predicts nothing, so it needs no node."""
-    tree = TokenTree.of(example.call.tokens[:-1] for example in batch)
+    """All calls as one tree."""
+    keys = ImageKeys()
+    tree = replace(TokenTree.of(sequences_of(batch, keys)), keys=keys)
     replies = [example.call.reply for example in batch]
     lengths = [len(reply.ids) for reply in replies]
     batch_tokens = TokenBatch(

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<revision>[0-9a-f]{40})")
 _FACTOR = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_[AB]\.weight")
-_DECODER = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.")
+_DECODER = re.compile(r"^(model\.language_model|model\.text_model|language_model\.model|backbone)\.")
 """What some architectures' files have in place of the `model.` of a loaded text model."""
 _VARIANTS = (
     "use_dora",

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from longrein.core.errors import InputError
+from longrein.models.vision import multimodal_type, why_no_images
 
 _TREE_MODELS = (
     *("gemma", "gemma2", "gemma3_text", "gpt_oss", "granite", "llama", "mistral", "mixtral", "olmo2", "phi3", "phimoe"),
@@ -26,11 +27,24 @@ _NOT_ADAPTED = {"gate", "router", "shared_expert_gate", "lm_head"}
 def meta_model(folder: Path) -> Any:
     """Build the model in this folder on the meta device, where it takes no memory."""
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = text_model_options(folder).get("config") or AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config)
     except (AttributeError, OSError, TypeError, ValueError) as error:
         raise InputError(f"model: cannot load {folder}: {str(error).partition(chr(10))[0]}") from None
+
+
+def text_model_options(folder: Path) -> dict[str, Any]:
+    """Give what AutoModelForCausalLM needs to load the text model alone. Raises ValueError if it cannot."""
+    if not (kind := multimodal_type(folder)):
+        return {}
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return {}
+    if kind != "idefics3":
+        raise ValueError(why_no_images(kind))
+    config.text_config.tie_word_embeddings = config.tie_word_embeddings
+    return {"config": config.text_config, "key_mapping": {r"^model\.text_model\.": "model."}}
 
 
 def decoder_layers(module: nn.Module) -> list[nn.Module]:

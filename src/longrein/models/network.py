@@ -1,8 +1,9 @@
 """A stock transformers model, cut in two: a body from tokens to hidden states, and a head from those to logits."""
 
 import copy
+import logging
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,19 @@ from transformers.utils.logging import disable_progress_bar
 
 from longrein.core.engine import Model
 from longrein.core.errors import InputError
-from longrein.models.architecture import decoder_layers, length_matters, recurrent_layers, why_no_tree
+from longrein.models.architecture import (
+    decoder_layers,
+    length_matters,
+    recurrent_layers,
+    text_model_options,
+    why_no_tree,
+)
 from longrein.models.attention import IMPLEMENTATION, Attend, AttentionScoring, Paths
 from longrein.models.attention.blocks import Span
 from longrein.models.device import fit_threads
 from longrein.models.recurrent import Mix, Mixer, Scan, Segment, State
+from longrein.models.tower import Tower, tower_of
+from longrein.models.vision import multimodal_type, why_no_images
 
 
 class Network:
@@ -32,6 +41,7 @@ class Network:
         self.vocabulary = model.vocabulary
         self._fp32_lm_head = model.fp32_lm_head
         module, self.unexpected = _load(model, dtype)
+        self._folder, self._tower = model.folder, tower_of(model)
         self.module = module.to(device).eval()  # eval: dropout and router noise stay off
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         self.buffers = {name: value for name, value in self.module.state_dict().items() if name not in parameters}
@@ -47,20 +57,42 @@ class Network:
             self.why_no_tree = self._check_tree()
             """The reason that the model cannot take a tree, or None. One that can runs only through `forward_tree`."""
 
+    @property
+    def tower(self) -> Tower:
+        """Raises InputError if the model cannot be given images."""
+        if self.why_no_tree or not self._tower:
+            raise self.no_images()
+        return self._tower
+
+    def share_tower(self, other: "Network") -> None:
+        """Take the tower of another version of this model, which is the same, since it is never trained."""
+        self._tower = other._tower
+
+    def no_images(self) -> InputError:
+        on_tree = f"images need the token tree, and {self.why_no_tree}"
+        cause = on_tree if self._tower else why_no_images(multimodal_type(self._folder))
+        return InputError(f"model: {self._folder} is given an image, but {cause}")
+
     def settle(self) -> None:
         """The module has all its weights now, an adapter's too."""
 
-    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None) -> Tensor:
-        """Return hidden states [n, hidden] of tokens [n].
+    def forward_tree(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None, features: Tensor | None = None
+    ) -> Tensor:
+        """Return hidden states [n, hidden] of tokens [n] at positions [n], or with M-RoPE [n, 3].
 
-        Attention is left to `attend`, and recurrent layers to `mix`.
+        Attention is left to `attend`, and recurrent layers to `mix`. A negative token's embedding is its row of
+        `features` [n, hidden].
         """
         body = self.module.get_decoder()
         # Without a padding mask, transformers would wait for the device to look for packed sequences.
         mask = torch.ones_like(tokens[None], dtype=torch.bool)
-        output = body(
-            tokens[None], attention_mask=mask, position_ids=positions[None], use_cache=False, attend=attend, mix=mix
-        )
+        inputs = {"input_ids": tokens[None]}
+        if features is not None:
+            embedded = body.get_input_embeddings()(tokens.clamp(min=0))
+            inputs = {"inputs_embeds": torch.where(tokens[:, None] < 0, features.to(embedded), embedded)[None]}
+        position_ids = positions[None] if positions.ndim == 1 else positions.T[:, None]
+        output = body(**inputs, attention_mask=mask, position_ids=position_ids, use_cache=False, attend=attend, mix=mix)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -179,9 +211,11 @@ def _load(model: Model, dtype: torch.dtype | None) -> tuple[Any, set[str]]:
     """Load the model. Also return the names of the tensors that it has no place for."""
     disable_progress_bar()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            model.folder, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False
-        )
+        options = text_model_options(model.folder)
+        with _without_load_report() if options else nullcontext():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                model.folder, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False, **options
+            )
     except Exception as error:
         raise InputError(f"model: cannot load {model.folder}: {str(error).partition(chr(10))[0]}") from error
     module, report = loaded
@@ -191,6 +225,17 @@ def _load(model: Model, dtype: torch.dtype | None) -> tuple[Any, set[str]]:
         module.set_attn_implementation("eager")  # SDPA would drop the cap
     module.config.get_text_config().output_router_logits = False
     return module, report["unexpected_keys"]
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers would warn of each tensor of the vision tower, which is left out on purpose."""
+    logger, is_other = logging.getLogger("transformers.modeling_utils"), lambda said: "LOAD REPORT" not in str(said.msg)
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 class OutputLayer(nn.Module):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 SIDE_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 _INDEX = "model.safetensors.index.json"
-_TEXT_MODEL = "model.language_model."
+_TEXT_MODELS = ("model.language_model.", "model.text_model.")
 
 
 class Published:
@@ -34,8 +34,8 @@ class Published:
         )
         self._untrained = {name: tensors[name].clone() for name in unloaded}
         self.names = set(tensors)
-        is_nested = [any(name.startswith(_TEXT_MODEL) for name in names) for names in (tensors, loaded)]
-        self.prefix = _TEXT_MODEL if is_nested == [True, False] else "model."
+        renamed = tensors.keys() - loaded
+        self.prefix = next((p for p in _TEXT_MODELS if any(name.startswith(p) for name in renamed)), "model.")
         """What stands for `model.` in the names of the published architecture's modules."""
 
     def complete(self, folder: Path, dtype: torch.dtype) -> None:

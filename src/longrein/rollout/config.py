@@ -30,6 +30,8 @@ class RolloutConfig(Settings):
     """The most tokens in one call, prompt and reply together. The model's context is the default and the limit."""
     template_args: dict[str, Any] = {}
     """Keyword arguments for the model's chat template, such as `enable_thinking: false`."""
+    processor_args: dict[str, Any] = {}
+    """Keyword arguments for the model's image processor, such as `do_image_splitting: false`."""
     tool_format: str | dict[str, Any] = "auto"
     """How the model's tool calls and reasoning are parsed: the name of a format, such as `hermes`, or a response
     template of transformers. `auto` takes the format that reads a call as the model's chat template writes it."""

@@ -22,7 +22,7 @@ from longrein.core.checks import check_prompts, checked_grade, checked_reference
 from longrein.core.episode import Message, Outcome
 from longrein.core.errors import Fault
 from longrein.core.sandbox import Runtime, SandboxLost
-from longrein.core.session import CONTEXT_FULL, GatewaySession, too_late
+from longrein.core.session import BAD_IMAGE, CONTEXT_FULL, GatewaySession, too_late
 from longrein.core.transcript import READER, Transcript
 from longrein.core.world import Environment, Grade, NewConversation, Task, World, as_text
 from longrein.sandboxes.defaults import with_mounts
@@ -60,7 +60,7 @@ async def play(env: Environment[Any], task: Task, runtime: Runtime, agent: Agent
             async with _bounded(agent), env.open(task, with_mounts(runtime, agent.sandbox_mounts())) as world:
                 await _begin(world, agent, session)
                 result = await _act(agent, world, session)
-                if not session.was_called:
+                if not (session.was_called or (session.refusal and session.refusal.code == BAD_IMAGE)):
                     raise Fault(f"the agent made no model call: {session.refusal or result.detail or result.outcome}")
                 if world.sandbox and world.sandbox.out_of_memory and result.outcome == "agent_error":
                     result = replace(result, outcome="out_of_memory")
@@ -213,7 +213,7 @@ async def _converse(agent: Agent, world: World, session: GatewaySession, started
                 if response is None:
                     return Result("max_turns" if world.out_of_turns else "done", None)
                 await session.set_paused(False)
-                message = str(response)
+                agent.check_images(message := as_text(response))
                 if isinstance(response, NewConversation):
                     world.opening = message
                     break

@@ -13,11 +13,12 @@ from longrein.core.engine import Sample, Unsampled
 from longrein.core.episode import Call
 from longrein.core.masking import masked
 from longrein.core.tokens import RECENT, Prefixes, Tokens, common_prefix
+from longrein.runs.images import ImageFolder
 
 _INT, _FLOAT = "<i4", "<f4"
 
 
-def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
+def encode_calls(calls: Sequence[Call], images: ImageFolder) -> Iterator[dict[str, Any]]:
     recent: deque[tuple[int, Tokens]] = deque(maxlen=RECENT)
     for number, call in enumerate(calls):
         # A chat backend's calls may have no tokens. They all tie then, and the latest is the base.
@@ -37,17 +38,17 @@ def encode_calls(calls: Sequence[Call]) -> Iterator[dict[str, Any]]:
             "versions": call.reply.versions.astype(_INT).tobytes(),
             "temperature": call.temperature,
             "shared_messages": messages,
-            "messages": dump_json(masked(list(call.messages[messages:]))).decode(),
+            "messages": images.dump_messages(call.messages[messages:]),
             "tools": None if same_tools else dump_json(masked(list(call.tools))).decode(),
         }
 
 
-def decode_calls(rows: Sequence[Row]) -> list[Call]:
+def decode_calls(rows: Sequence[Row], images: ImageFolder) -> list[Call]:
     calls: list[Call] = []
     prompts = Prefixes()
     for row in rows:
         prompt = np.frombuffer(row["prompt"], _INT)
-        messages = load_json(row["messages"])
+        messages = images.load_messages(row["messages"])
         if row["base"] is not None:
             prompt = np.concatenate([calls[row["base"]].tokens[: row["shared_tokens"]], prompt])
             messages = [*calls[row["base"]].messages[: row["shared_messages"]], *messages]

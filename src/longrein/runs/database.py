@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from longrein.core.chat import dump_json, load_json
-from longrein.core.episode import Episode, Message, OtherCall, RefusedRequest
+from longrein.core.episode import Call, Episode, Message, OtherCall, RefusedRequest
 from longrein.core.errors import JobError
 from longrein.core.masking import mask, masked
 from longrein.core.task import UNGRADED, Grade
 from longrein.runs.calls import decode_calls, encode_calls
+from longrein.runs.images import ImageFolder, dump_places
 from longrein.runs.migrations import repair_numpy_bytes
 
 _SCHEMA = """
@@ -45,6 +46,7 @@ _LATER_TABLES = {
     "reward_parts": "episode INTEGER NOT NULL, name TEXT NOT NULL, value REAL NOT NULL, PRIMARY KEY (episode, name)",
     "turn_rewards": "episode INTEGER NOT NULL, number INTEGER NOT NULL, reward REAL, PRIMARY KEY (episode, number)",
     "cut_replies": "episode INTEGER NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (episode, number)",
+    "prompt_images": "episode INTEGER NOT NULL, number INTEGER NOT NULL, places TEXT, PRIMARY KEY (episode, number)",
     "unanswered": "episode INTEGER PRIMARY KEY, messages TEXT NOT NULL",
     "signals": "episode INTEGER PRIMARY KEY, advantage REAL, no_signal TEXT NOT NULL",
     "user_replies": "episode INTEGER PRIMARY KEY, messages TEXT NOT NULL",
@@ -61,6 +63,7 @@ class Database:
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self._path = path
+        self.images = ImageFolder(path.parent)
         with self._explained():
             self._connection = sqlite3.connect(f"{path.as_uri()}?mode={'rwc' if create else 'rw'}", 60, uri=True)
             self._connection.row_factory = sqlite3.Row
@@ -79,13 +82,15 @@ class Database:
         with self._explained(), self._connection:
             for episode in episodes:
                 key = self._insert("episodes", _columns(episode))
-                for call in encode_calls(episode.calls):
+                for call in encode_calls(episode.calls, self.images):
                     self._insert("calls", {"episode": key, **call})
                 for number in (number for number, call in enumerate(episode.calls) if call.cut):
                     self._insert("cut_replies", {"episode": key, "number": number})
+                for number, images in ((n, call.images) for n, call in enumerate(episode.calls) if call.images):
+                    self._insert("prompt_images", {"episode": key, "number": number, "places": dump_places(images)})
                 for table in ("user_replies", "unanswered"):
                     if messages := list(getattr(episode, table)):
-                        self._insert(table, {"episode": key, "messages": dump_json(masked(messages)).decode()})
+                        self._insert(table, {"episode": key, "messages": self.images.dump_messages(messages)})
                 if episode.advantage is not None or episode.no_signal:
                     signal = {"advantage": episode.advantage, "no_signal": episode.no_signal}
                     self._insert("signals", {"episode": key, **signal})
@@ -93,7 +98,7 @@ class Database:
                     self._insert("refused_requests", {"episode": key, "number": number, **masked(asdict(request))})
                 for number, other in enumerate(episode.other_calls):
                     columns = masked(asdict(other))
-                    columns["messages"] = dump_json(columns["messages"]).decode()
+                    columns["messages"] = self.images.dump_messages(other.messages)
                     self._insert("other_calls", {"episode": key, "number": number, **columns})
                 for number, traceback in enumerate(episode.tool_errors):
                     self._insert("tool_errors", {"episode": key, "number": number, "traceback": mask(traceback)})
@@ -156,7 +161,10 @@ class Database:
 
     def episode(self, id: int) -> Episode:
         [row] = self.select("SELECT * FROM episodes WHERE id = ?", id)
-        episode = _episode(row, self.select("SELECT * FROM calls WHERE episode = ? ORDER BY number", id))
+        calls = decode_calls(self.select("SELECT * FROM calls WHERE episode = ? ORDER BY number", id), self.images)
+        for number, places in self.select("SELECT number, places FROM prompt_images WHERE episode = ?", id):
+            calls[number] = replace(calls[number], images=self.images.load_places(places))
+        episode = _episode(row, calls)
         refused = self.select("SELECT * FROM refused_requests WHERE episode = ? ORDER BY number", id)
         parts = self.select("SELECT name, value FROM reward_parts WHERE episode = ? ORDER BY rowid", id)
         grade = episode.grade and replace(episode.grade, parts={part["name"]: part["value"] for part in parts})
@@ -167,7 +175,9 @@ class Database:
         others = self.select("SELECT * FROM other_calls WHERE episode = ? ORDER BY number", id)
         return replace(
             episode,
-            other_calls=tuple(OtherCall(o["after_calls"], o["model"], o["kind"], load_json(o[-1])) for o in others),
+            other_calls=tuple(
+                OtherCall(o["after_calls"], o["model"], o["kind"], self.images.load_messages(o[-1])) for o in others
+            ),
             tool_errors=tuple(traceback for (traceback,) in tool_errors),
             grade=grade,
             calls=[replace(call, cut=number in cut) for number, call in enumerate(episode.calls)],
@@ -179,7 +189,7 @@ class Database:
 
     def messages(self, table: Literal["user_replies", "unanswered"], id: int) -> Sequence[Message]:
         rows = self.select(f"SELECT messages FROM {table} WHERE episode = ?", id)
-        return load_json(rows[0][0]) if rows else ()
+        return self.images.load_messages(rows[0][0]) if rows else ()
 
     def latest_episodes(self) -> dict[str, list[sqlite3.Row]]:
         """For each task, the episodes with calls of its latest validation, or else of its latest training step."""
@@ -231,7 +241,7 @@ def _columns(episode: Episode) -> dict[str, Any]:
     return columns
 
 
-def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:
+def _episode(row: sqlite3.Row, calls: Sequence[Call]) -> Episode:
     grade = None
     if row["verdict"]:
         tests = load_json(row["tests"])
@@ -239,7 +249,7 @@ def _episode(row: sqlite3.Row, calls: Sequence[sqlite3.Row]) -> Episode:
     return Episode(
         **{name: row[name] for name in _AS_THEY_ARE},
         grade=grade,
-        calls=decode_calls(calls),
+        calls=calls,
         group=row["group_index"],
         trained=bool(row["trained"]),
         usage=load_json(row["usage"] or "{}"),

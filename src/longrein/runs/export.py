@@ -1,22 +1,26 @@
 """What `longrein export` prints: episodes as plain data, as SWE-bench's predictions, or as Harbor's trajectories."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from longrein.core.episode import Call, Episode, Message
 from longrein.core.errors import InputError
+from longrein.core.images import Image, images_in, with_notes, with_parts
 from longrein.core.version import __version__
 from longrein.runs.conversation import conversation
 from longrein.runs.folder import RunFolder
+from longrein.runs.images import ImageFolder
 
 Json = dict[str, Any]
 
 
 def export(run: Path, messages: bool = False) -> Iterator[Json]:
     with RunFolder(run).reading() as database:
+        shown = partial(_with_paths, database.images)
         for episode in database.episodes():
             grade = episode.grade
             yield {
@@ -29,7 +33,7 @@ def export(run: Path, messages: bool = False) -> Iterator[Json]:
                 "advantage": episode.advantage,
                 "no_signal": episode.no_signal,
                 "cut_replies": [number for number, call in enumerate(episode.calls) if call.cut],
-                "unanswered": episode.unanswered,
+                "unanswered": shown(episode.unanswered),
                 "detail": episode.detail,
                 "stderr": episode.stderr,
                 "tests": grade.tests if grade else {},
@@ -39,9 +43,9 @@ def export(run: Path, messages: bool = False) -> Iterator[Json]:
                 "unparsed_tool_calls": episode.unparsed_tool_calls,
                 "refused_requests": list(map(asdict, episode.refused)),
                 "tool_errors": episode.tool_errors,
-                "other_calls": list(map(asdict, episode.other_calls)),
+                "other_calls": [{**vars(other), "messages": shown(other.messages)} for other in episode.other_calls],
                 "calls": [
-                    {**_content(call, messages), **_sampling(call), "trained": episode.trained}
+                    {**_content(call, shown if messages else None), **_sampling(call), "trained": episode.trained}
                     for call in episode.calls
                 ],
             }
@@ -69,15 +73,27 @@ def export_atif(run: Path) -> Iterator[Json]:
     with folder.reading() as database:
         for episode in (episode for episode in database.episodes() if episode.calls):
             name = f"{folder.path.name}-{episode.split}-{episode.step}-{episode.group}-{episode.sample}"
-            main, *others = (_trajectory(chain, f"{name}-{n}") for n, chain in enumerate(_chains(episode.calls)))
+            chains = enumerate(_chains(episode.calls))
+            main, *others = (_trajectory(chain, f"{name}-{n}", database.images) for n, chain in chains)
             embedded = {"subagent_trajectories": others} if others else {}
             yield {**main, "session_id": name, **embedded, "extra": _about(episode)}
 
 
-def _content(call: Call, messages: bool) -> Json:
-    if messages:
-        return {"messages": call.messages, "tools": call.tools}
-    return {"prompt_ids": call.prompt.tolist(), "reply_ids": call.reply.ids.tolist()}
+def _content(call: Call, shown: Callable[[Sequence[Message]], list[Message]] | None) -> Json:
+    images = [each.image for each in call.images] or images_in(*(message.get("content") for message in call.messages))
+    hashes = {"images": [image.hash for image in images]}
+    if shown:
+        return {"messages": shown(call.messages), "tools": call.tools, **hashes}
+    return {"prompt_ids": call.prompt.tolist(), "reply_ids": call.reply.ids.tolist(), **hashes}
+
+
+def _with_paths(images: ImageFolder, messages: Sequence[Message]) -> list[Message]:
+    """An image becomes a part that names its file, as transformers takes it."""
+
+    def part(image: Image) -> Json:
+        return {"type": "image", "path": str(images.path_of(image.hash))}
+
+    return [{**m, "content": with_parts(m["content"], part)} if images_in(m.get("content")) else m for m in messages]
 
 
 def _sampling(call: Call) -> Json:
@@ -100,13 +116,16 @@ def _chains(calls: Sequence[Call]) -> list[list[Call]]:
     return list(chains.values())
 
 
-def _trajectory(chain: Sequence[Call], name: str) -> Json:
+def _trajectory(chain: Sequence[Call], name: str, images: ImageFolder) -> Json:
+    def part(image: Image) -> Json:
+        return {"type": "image", "source": {"media_type": image.media_type, "path": str(images.path_of(image.hash))}}
+
     own = {len(call.messages) - 1: call for call in chain}
     last = chain[-1]
     steps: list[Json] = []
     for place, message in enumerate(last.messages):
         role = message["role"]
-        text = message.get("content") or ""
+        text = with_parts(message.get("content") or "", part)
         if role == "assistant":
             steps.append(_reply(message, own.get(place), place))
         elif role == "tool" and steps and steps[-1]["source"] == "agent":
@@ -166,4 +185,4 @@ def _opening(episode: Episode) -> tuple[str, str]:
     """What the model was first asked, and its reply."""
     *_, asked, reply = episode.calls[0].messages
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ())]
-    return asked["content"], "\n".join([reply["content"], *calls])
+    return with_notes(asked["content"]), "\n".join([reply["content"], *calls])

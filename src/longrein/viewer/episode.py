@@ -1,6 +1,7 @@
 """One episode, with its conversation and its tokens."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -9,6 +10,7 @@ from longrein.core.engine import Sample
 from longrein.runs.conversation import conversation
 from longrein.runs.database import Database
 from longrein.runs.folder import RunFolder
+from longrein.runs.images import with_hashes
 from longrein.runs.tokenizer import find_tokenizer
 from longrein.viewer.episodes import summaries
 from longrein.viewer.queries import Json
@@ -21,6 +23,7 @@ def whole_episode(run: RunFolder, database: Database, id: int) -> Json:
     episode = database.episode(id)
     tokenizer = find_tokenizer(run)
     branches, turns = conversation(episode.calls)
+    turns = [replace(turn, messages=list(map(with_hashes, turn.messages))) for turn in turns]
     calls = [
         {"prompt": len(call.prompt), "pieces": list(_pieces(call.reply, tokenizer)), "versions": call.reply.versions}
         | {"cut": call.cut}
@@ -28,6 +31,8 @@ def whole_episode(run: RunFolder, database: Database, id: int) -> Json:
     ]
     names = ("detail", "stderr", "grade", "unanswered", "refused", "advantage", "no_signal", "tool_errors")
     texts = {name: getattr(episode, name) for name in (*names, "other_calls")}
+    texts["unanswered"] = list(map(with_hashes, episode.unanswered))
+    texts["other_calls"] = [replace(o, messages=list(map(with_hashes, o.messages))) for o in episode.other_calls]
     tools = episode.calls[0].tools if episode.calls else []
     return {"summary": summary[0], **texts, "branches": branches, "turns": turns, "calls": calls, "tools": tools}
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from longrein.core.chat import dump_json
 from longrein.core.errors import InputError, JobError, describe_invalid
 from longrein.runs.folder import RunFolder
+from longrein.runs.images import ImageFolder
 from longrein.system.serving import serving
 from longrein.viewer.comparison import comparison
 from longrein.viewer.curves import curves
@@ -69,8 +70,16 @@ async def open_viewer(paths: Sequence[Path], host: str, port: int) -> AsyncItera
         except (ValueError, LookupError, OverflowError, JobError) as error:
             return web.Response(status=400, text=str(error))
 
+    async def image(request: web.Request) -> web.StreamResponse:
+        try:
+            path = ImageFolder(_run(runs, request.query.get("run") or None).path).path_of(request.match_info["hash"])
+        except (ValueError, JobError) as error:
+            return web.Response(status=404, text=str(error))
+        return web.FileResponse(path, headers={"Content-Type": f"image/{path.suffix[1:]}"})
+
     app = web.Application(middlewares=[_guard(host)])
     app.router.add_get("/api/{view}", view)
+    app.router.add_get("/images/{hash:[0-9a-f]{64}}", image)
     app.router.add_get("/{name:[^/]*}", file)
     async with serving(app, host, port) as url:
         yield f"{url}/"

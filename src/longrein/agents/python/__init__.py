@@ -17,6 +17,7 @@ from pydantic import PrivateAttr
 
 from longrein.core.agent import POLICY, Agent, AgentError, Conversation, Endpoint, pick_tools, quoted
 from longrein.core.errors import Fault, InputError
+from longrein.core.images import for_chat_completions, with_image_urls
 from longrein.core.sandbox import Runtime
 from longrein.core.settings import PathOrName, function_name
 from longrein.core.world import Tool, World
@@ -68,7 +69,7 @@ class InWorker(Agent, ABC):
         assert self._forks, "the agent was not made ready"
         settings: dict[str, Any] = {"system": self.system_prompt(world), "options": self.options}
         earlier = (self.takes_earlier_messages and world.earlier_messages) or []
-        settings |= {"earlier": list(earlier), "quoted": quoted(earlier)}
+        settings |= {"earlier": list(map(with_image_urls, earlier)), "quoted": quoted(earlier)}
         settings |= {name: getattr(endpoint, name) for name in ("base_url", "api_key", "model", "context")}
         tools = self._tools(world)
         async with self._forks.start(endpoint.stderr) as fork:
@@ -85,6 +86,7 @@ class Python(InWorker):
 
     is_users_own: ClassVar[bool] = True
     takes_earlier_messages: ClassVar[bool] = True
+    takes_images: ClassVar[bool] = True
 
     def _function(self) -> str:
         return self.function
@@ -114,7 +116,7 @@ class _EpisodeProcess:
         self._tools = {tool.name: tool for tool in tools}
 
     async def answer(self, message: str) -> str:
-        self._fork.send({"message": message})
+        self._fork.send({"message": for_chat_completions(message)})
         try:
             async with asyncio.TaskGroup() as group:
                 calls = []
@@ -141,4 +143,4 @@ class _EpisodeProcess:
             text = await self._tools[name].call(arguments, self._timeout)
         else:
             text = f"There is no tool {name!r}. The tools are: {', '.join(self._tools)}."
-        self._fork.send({"result": number, "text": text})
+        self._fork.send({"result": number, "content": for_chat_completions(text)})

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import ClassVar
 
 from pydantic import ByteSize, PositiveInt
 
@@ -17,6 +18,8 @@ class Embedded(EngineConfig):
     cache: MayChange[ByteSize | None] = None
     """Memory for the KV cache. By default three quarters of the accelerator's free memory, and 4GiB on a CPU. It is
     raised to hold one whole context."""
+
+    takes_images: ClassVar[bool] = True
 
     @property
     def probes(self) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longrein.core.tokens import Indices, as_tokens
+from longrein.core.image_keys import ImageKeys
+from longrein.core.tokens import Indices, Tokens, as_tokens
 from longrein.engines.embedded.caches import Budget, PrefixCache, StateCache
 from longrein.engines.embedded.reply import Reply
 from longrein.models.architecture import attention_heads
@@ -57,6 +58,9 @@ class TreeExecutor:
 
     def clear(self) -> None:
         self._cache = PrefixCache(self._budget.store)
+        self._keys = ImageKeys()
+        self._positions: Indices | None = None
+        """M-RoPE's positions [slots, 3], once an image has made them differ from the depths."""
         empty, device = self._network.empty_states, self._network.device
         self._states = StateCache(empty, self._budget.states, device) if empty else None
         self._slots: dict[Reply, Indices] = {}
@@ -72,7 +76,7 @@ class TreeExecutor:
         prompts = dict[Reply, tuple[Indices, int]]()
         twins = dict[bytes, Reply]()
         for reply in replies[: self._budget.states - len(self._slots)] if self._states else replies:
-            tokens = reply.tokens[:-1]
+            tokens = self._keyed(reply)[:-1]
             reserved = self._cache.reserve(tokens, len(reply.prompt) + reply.sampling.max_tokens - 1)
             if reserved is None:
                 break
@@ -81,6 +85,7 @@ class TreeExecutor:
             self._filled[reply] = len(tokens)
             prompts[reply] = (slots[: len(tokens)], cached)
             self._tokens[slots[: len(tokens)]] = tokens
+            self._place(tokens, slots)
             self._cache.remember(tokens, slots[: len(tokens)])
             self._twin[reply] = twins.setdefault(tokens.tobytes(), reply)
             if self._states:
@@ -120,8 +125,25 @@ class TreeExecutor:
         del self._twin[reply]
         if self._states:
             self._states.snapshot(reply, int(slots[filled - 1]))
-        self._cache.remember(reply.tokens[:filled], slots[:filled])
+        self._cache.remember(self._keyed(reply)[:filled], slots[:filled])
         self._cache.release(slots)
+
+    def _keyed(self, reply: Reply) -> Tokens:
+        return self._keys.keyed(reply.tokens, reply.sampling.images)
+
+    def _place(self, tokens: Tokens, slots: Indices) -> None:
+        """Note the positions of a sequence that starts with these tokens, and goes on as text."""
+        if not self._keys:
+            return
+        positions = self._network.tower.positions(self._keys, np.pad(tokens, (0, len(slots) - len(tokens))))
+        if positions is None:
+            return
+        if self._positions is None and (tokens < 0).any():
+            self._positions = np.zeros((self._budget.store, 3), np.int64)
+            for earlier in self._slots.values():  # None of the others has an image.
+                self._positions[earlier] = np.arange(len(earlier))[:, None]
+        if self._positions is not None:
+            self._positions[slots] = positions
 
     def _prefill(self, spans: Sequence[Span]) -> None:
         """Prefill the spans, a chunk at a time."""
@@ -165,7 +187,11 @@ class TreeExecutor:
                 stored.index_copy_(1, targets, new if rows is None else new.index_select(1, rows))
             return paths.forward([queries, *self._kv_cache[layer]], scoring)[0]
 
-        return self._network.forward_tree(upload(tokens, device), paths.positions, attend, mix)
+        positions = paths.positions
+        if self._positions is not None:
+            positions = upload(self._positions[np.concatenate([span.path[-span.new :] for span in spans])], device)
+        features = self._network.tower.embeddings(self._keys, tokens) if self._keys else None
+        return self._network.forward_tree(upload(tokens, device), positions, attend, mix, features)
 
 
 class PlainExecutor:
@@ -182,6 +208,8 @@ class PlainExecutor:
         Each counts with the longest that it may become, and as if every layer kept keys.
         """
         for number, reply in enumerate(replies):
+            if reply.sampling.images:
+                raise self._network.no_images()
             if sum(len(each.prompt) + each.sampling.max_tokens for each in [*self._caches, reply]) > self._capacity:
                 return replies[:number]
             self._caches[reply] = None

@@ -53,6 +53,7 @@ class Servers(EngineConfig):
     timeout: MayChange[Seconds] = 1800
     """The seconds to wait for a reply, for a server to start or load weights, or for one to return if all are lost."""
 
+    takes_images: ClassVar[bool] = True
     nccl_library_variable: ClassVar[str | None] = None
     """The variable that names the NCCL library for a broadcast, if the engine has one."""
 

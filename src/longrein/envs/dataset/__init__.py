@@ -9,11 +9,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, PositiveInt
 
 from longrein.core.auxiliary import Connect
 from longrein.core.episode import Message
 from longrein.core.errors import InputError
+from longrein.core.images import Image, as_lines, images_in
 from longrein.core.judge import Judge
 from longrein.core.sandbox import Runtime
 from longrein.core.settings import MayChange, Seconds, as_list
@@ -25,17 +26,26 @@ from longrein.envs.dataset.rewards import RUBRIC_FIELD, Reward, Rewards
 from longrein.envs.dataset.task import PromptTask, answer_of
 from longrein.envs.files import validate
 from longrein.envs.loading import gather_tasks
-from longrein.envs.rows import Sources, as_chat, column_name, read_source
+from longrein.envs.row_images import with_images
+from longrein.envs.rows import Row, Sources, as_chat, column_name, read_source
 
 _IN_LATEX = re.compile(r"(?:\\[a-zA-Z]+|[}^_\\])\Z")
 """Braces after this are those of a formula, as in \\frac{a}{b}, unless they name a column."""
+
+
+def _content(given: Any) -> str:
+    parts = given if isinstance(given, list) else [given]
+    parts = [part.get("image") or part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(part, str | Image) for part in parts):
+        raise ValueError(f"expected a text, or a list of text and image parts, found {given!r:.40}")
+    return as_lines(parts)
 
 
 class _PromptMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
+    content: Annotated[str, PlainValidator(_content)] = ""
 
 
 class _ChatRow(BaseModel):
@@ -83,7 +93,7 @@ class Dataset(Environment[PromptTask]):
             id = str(cells.get("id", digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"))
             columns = {name: row.record.get(name) for name in names}
             try:
-                yield PromptTask(id, _messages(cells.get(prompt), row.place), isinstance(cells[prompt], str), columns)
+                yield PromptTask(id, _messages(cells.get(prompt), row), isinstance(cells[prompt], str), columns)
             except InputError as error:
                 yield Broken(id, str(error))
 
@@ -141,12 +151,17 @@ class _DatasetWorld(World):
         return Grade.later(replace(answer_of(self._task, "", Transcript()), is_untouched=True))
 
 
-def _messages(prompt: Any, place: str) -> list[Message]:
+def _messages(prompt: Any, row: Row) -> list[Message]:
+    place = row.place
     if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
+        prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list):
         raise InputError(f"{place}: prompt: expected a text or a list of chat messages, found {prompt!r:.40}")
+    if all(isinstance(message, dict) for message in prompt):
+        prompt = with_images(prompt, row)
     messages = validate(_ChatRow, {"prompt": prompt}, place).prompt
+    if any(images_in(message.content) for message in messages if message.role not in ("user", "tool")):
+        raise InputError(f"{place}: prompt: only the messages of the user and of tools can have images")
     if messages[-1].role != "user":
         raise InputError(f"{place}: prompt: its last message must be the user's, and has the role {messages[-1].role}")
-    return [message.model_dump(exclude_none=True) for message in messages]
+    return [{**message.model_dump(exclude_none=True), "content": message.content} for message in messages]

@@ -22,7 +22,13 @@ FULL_REWARD = 1 - 1e-6
 """Shares of 1 may add up to a little less."""
 
 _ENTRY = Path(__file__).with_name("calls.py")
-_PACKAGES = {"gem": "gem-llm", "gymnasium": "gymnasium", "textarena": "textarena", "verifiers": "verifiers uv"}
+_PACKAGES = {
+    "gem": "gem-llm",
+    "gymnasium": "gymnasium",
+    "textarena": "textarena",
+    "verifiers": "verifiers uv",
+    "PIL": "pillow",
+}
 """What pip must install for a module. A guess from the module's name could fetch a stranger's code."""
 _MAX_ERROR_CHARS = 3000
 _CLOSING_SECONDS = 10

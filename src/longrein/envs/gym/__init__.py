@@ -1,4 +1,4 @@
-"""Environments with Gymnasium's `reset` and `step`, over text. A task is a seed, and an action is the agent's reply."""
+"""Environments with Gymnasium's `reset` and `step`. A task is a seed, and an action is the agent's reply."""
 
 import math
 from collections.abc import AsyncIterator, Sequence
@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from longrein.core.auxiliary import Connect
 from longrein.core.errors import Fault
+from longrein.core.images import Image, as_lines
 from longrein.core.sandbox import Runtime
 from longrein.core.settings import function_name
 from longrein.core.world import Action, Grade, Split, Task, World
@@ -59,7 +60,11 @@ class Gym(Forking[Seed]):
                 opening = await adapter.call("reset", self.timeout, seed=task.seed)
             except Failed as error:
                 raise Fault(f"the environment did not start: {error}") from None
-            yield Game(adapter, opening, self.timeout)
+            yield Game(adapter, _message(opening), self.timeout)
+
+
+def _message(parts: Sequence[str | dict[str, str]]) -> str:
+    return as_lines(part if isinstance(part, str) else Image.of_base64(part["png"]) for part in parts)
 
 
 class Game(World):
@@ -78,8 +83,7 @@ class Game(World):
             return None
         self._steps.append(step := await self._adapter.call("step", self._timeout, action=text))
         self.out_of_turns = step["truncated"] and not self._has_passed()
-        observation: str | None = step["observation"]
-        return observation
+        return None if step["observation"] is None else _message(step["observation"])
 
     async def reference(self) -> Sequence[Action] | None:
         try:

@@ -1,7 +1,9 @@
 """A gym environment as its own interpreter sees it. This file imports nothing of longrein, and must run on 3.10."""
 
+import base64
 import importlib
 import importlib.util
+import io
 import math
 import random
 import sys
@@ -27,13 +29,13 @@ class Game:
         self._make = make
         self._env: Any = None
 
-    def reset(self, seed: int) -> str:
+    def reset(self, seed: int) -> list[Any]:
         random.seed(seed)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(seed)
         self._env = self._make()
         observation, info = _unpacked(self._env.reset(seed=seed), "reset", "observation", "info")
-        return _text(observation, info)
+        return _parts(observation, info)
 
     def step(self, action: str) -> dict[str, Any]:
         names = ("observation", "reward", "terminated", "truncated", "info")
@@ -41,7 +43,7 @@ class Game:
         if not math.isfinite(reward := float(reward)):
             sys.exit(f"step gave the reward {reward}, which is no finite number")
         return {
-            "observation": None if terminated or truncated else _text(observation, info),
+            "observation": None if terminated or truncated else _parts(observation, info),
             "last_words": observation if isinstance(observation, str) else "",
             "reward": reward,
             "truncated": bool(truncated),
@@ -63,10 +65,33 @@ def _unpacked(result: Any, method: str, *names: str) -> list[Any]:
     return [*result[:-1], result[-1] or {}]
 
 
-def _text(observation: Any, info: Mapping[str, Any]) -> str:
+def _parts(observation: Any, info: Mapping[str, Any]) -> list[Any]:
+    if isinstance(observation, str):
+        return [_text(observation, info)]
+    items = list(observation.values()) if isinstance(observation, Mapping) else observation
+    items = items if isinstance(items, list | tuple) else [items]
+    if not any(map(_is_image, items)) or not all(isinstance(item, str) or _is_image(item) for item in items):
+        sys.exit(f"the observation {observation!r:.80} is no text or image; write a wrapper that describes it")
+    return [item if isinstance(item, str) else {"png": _png(item)} for item in items]
+
+
+def _is_image(value: Any) -> bool:
+    """It may be one of Pillow's, or an array of bytes [height, width, 3], as Gymnasium renders it."""
+    pillow = sys.modules.get("PIL.Image")
+    is_array = getattr(value, "shape", ())[2:] == (3,) and str(value.dtype) == "uint8"
+    return is_array or bool(pillow and isinstance(value, pillow.Image))
+
+
+def _png(value: Any) -> str:
+    from PIL import Image
+
+    pixels = value if isinstance(value, Image.Image) else Image.fromarray(value)
+    pixels.convert("RGBA").save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _text(observation: str, info: Mapping[str, Any]) -> str:
     """gem gives the board and the call to move as a `suffix`, without which its games cannot be played."""
-    if not isinstance(observation, str):
-        sys.exit(f"the observation {observation!r:.80} is no text; write a wrapper that describes it")
     parts = [part for part in (info.get("prefix"), observation, info.get("suffix")) if part and isinstance(part, str)]
     return "".join([*(part if part.endswith("\n") else f"{part}\n" for part in parts[:-1]), *parts[-1:]])
 

@@ -18,6 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from longrein.core.errors import Fault
+from longrein.core.images import FORMATS, BadImage, Image, Part, as_lines, concatenated, rewritten
 from longrein.core.masking import mask
 from longrein.core.sandbox import MAX_OUTPUT, Output, Process, Sandbox, SandboxLost
 from longrein.core.world import Tool
@@ -63,17 +64,40 @@ async def _call(session: ClientSession, sandbox: Sandbox, name: str, arguments: 
         return f"(stopped after {limit:g} seconds)"
     except Exception as error:
         return f"The tool failed: {_cause(error)}"
+    return rewritten(result_text(result), _shortened) or "(no output)"
+
+
+def _shortened(text: str) -> str:
     shortened = Output(MAX_OUTPUT)
-    shortened.add(mask(result_text(result)).encode(errors="replace"))
-    return shortened.text() or "(no output)"
+    shortened.add(mask(text).encode(errors="replace"))
+    return shortened.text()
 
 
 def result_text(result: types.CallToolResult) -> str:
-    texts = list(map(_part_text, result.content))
+    parts = [_image(part) or _part_text(part) for part in result.content]
+    texts = [part for part in parts if isinstance(part, str)]
     if result.structured_content is not None and not _repeats(result.structured_content, texts):
-        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
-    text = "\n".join(texts)
-    return f"Error: {text}" if result.is_error and not text.lower().startswith("error") else text
+        parts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    text = as_lines(parts)
+    return concatenated(["Error: ", text]) if result.is_error and not text.lower().startswith("error") else text
+
+
+def _image(part: types.ContentBlock) -> Part | None:
+    """The policy may have made the file that a server sends, so it is told what is wrong with one."""
+    match part:
+        case types.ImageContent(data=data):
+            pass
+        case types.EmbeddedResource(resource=types.BlobResourceContents(blob=data, mime_type=str(kind))) if (
+            kind.removeprefix("image/") in FORMATS
+        ):
+            pass
+        case _:
+            return None
+    try:
+        (image := Image.of_base64(data)).size()
+    except BadImage as error:
+        return f"[image, which cannot be shown: {error}]"
+    return image
 
 
 def _part_text(part: types.ContentBlock) -> str:

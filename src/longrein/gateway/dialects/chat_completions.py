@@ -45,7 +45,7 @@ class _ChatToolCall(BaseModel):
 
 class _ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: wire.Text = ""
+    content: wire.Shown = ""
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[Annotated[_ChatToolCall, BeforeValidator(_as_function_call)]] | None = None
     tool_call_id: str | None = None
@@ -89,7 +89,7 @@ class ChatBody(wire.Body):
 
 
 async def complete(data: Any, session: wire.Answerer) -> web.Response:
-    body = wire.read(ChatBody, data)
+    body = wire.read(ChatBody, data, session.sees_images)
     response = await session.answer(_request(body))
     message = _message(response, body)
     calls = next((key for key in ("tool_calls", "function_call") if key in message), None)
@@ -104,8 +104,8 @@ async def complete(data: Any, session: wire.Answerer) -> web.Response:
     return wire.stream(({**head, "object": "chat.completion.chunk", **chunk} for chunk in chunks), b"data: [DONE]\n\n")
 
 
-def read_request(data: Any) -> Request:
-    return _request(wire.read(ChatBody, data))
+def read_request(data: Any, sees_images: bool = False) -> Request:
+    return _request(wire.read(ChatBody, data, sees_images))
 
 
 def error(status: int, message: str, code: str) -> Json:

@@ -1,14 +1,15 @@
 """Anthropic's Messages."""
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, PositiveInt, ValidationInfo
 
 from longrein.core.chat import Request, Response, Tool, dump_json, tool_call
 from longrein.core.episode import Message
+from longrein.core.images import Image, Part, as_lines, concatenated
 from longrein.core.session import CONTEXT_FULL, Refused
 from longrein.gateway.dialects import tools, wire
 from longrein.gateway.dialects.wire import Json
@@ -22,6 +23,11 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 class _Text(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class _Image(BaseModel):
+    type: Literal["image"]
+    image: InstanceOf[Image]
 
 
 class _Thinking(BaseModel):
@@ -41,13 +47,21 @@ class _ToolReference(BaseModel):
     tool_name: str
 
 
-_Returned = Annotated[_Text | _ToolReference, Field(discriminator="type")]
+_Returned = Annotated[_Text | _Image | _ToolReference, Field(discriminator="type")]
 
 
-def _as_blocks(content: Any) -> Any:
+def _as_blocks(content: Any, info: ValidationInfo) -> Any:
     if isinstance(content, str | None):
         return [{"type": "text", "text": content or ""}]
-    return list(map(wire.as_text_part, content)) if isinstance(content, list) else content
+    if not isinstance(content, list):
+        return content
+    images = [wire.shows_images(info) and wire.image_in(part) for part in content]
+    pairs = zip(content, images, strict=True)
+    return [{"type": "image", "image": image} if image else wire.as_text_part(part) for part, image in pairs]
+
+
+def _said(blocks: Sequence[BaseModel]) -> list[Part]:
+    return [each.text if isinstance(each, _Text) else each.image for each in blocks if isinstance(each, _Text | _Image)]
 
 
 class _ToolResult(BaseModel):
@@ -57,24 +71,24 @@ class _ToolResult(BaseModel):
     is_error: bool | None = None
 
     def neutral(self, offered: Mapping[str, Tool]) -> Message:
-        texts = [block.text for block in self.content if isinstance(block, _Text)]
+        texts = _said(self.content)
         if names := [block.tool_name for block in self.content if isinstance(block, _ToolReference)]:
             texts.append(tools.describe_found(offered[name] for name in dict.fromkeys(names) if name in offered))
-        text = "Error: " * bool(self.is_error) + "\n".join(texts)
+        text = concatenated(["Error: " * bool(self.is_error), as_lines(texts)])
         return {"role": "tool", "content": text, "tool_call_id": self.tool_use_id}
 
 
 class _Turn(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
-        list[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]],
+        list[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]],
         BeforeValidator(_as_blocks),
     ]
 
     def neutral(self, offered: Mapping[str, Tool]) -> Iterator[Message]:
         results = [block for block in self.content if isinstance(block, _ToolResult)]
         yield from (block.neutral(offered) for block in results)
-        message: Json = {"role": self.role, "content": "\n".join(b.text for b in self.content if isinstance(b, _Text))}
+        message: Json = {"role": self.role, "content": as_lines(_said(self.content))}
         if thoughts := [block.thinking for block in self.content if isinstance(block, _Thinking)]:
             message["reasoning_content"] = "\n".join(thoughts)
         if calls := [
@@ -160,7 +174,7 @@ class MessagesBody(wire.Body):
 
 
 async def create(data: Any, session: wire.Answerer) -> web.Response:
-    body = wire.read(MessagesBody, data)
+    body = wire.read(MessagesBody, data, session.sees_images)
     response = await session.answer(body.neutral())
     answer = {
         "id": f"msg_{secrets.token_hex(12)}",
@@ -176,7 +190,8 @@ async def create(data: Any, session: wire.Answerer) -> web.Response:
 
 
 async def count_tokens(data: Any, session: wire.Answerer) -> web.Response:
-    return wire.whole({"input_tokens": session.count_tokens(wire.read(MessagesBody, data).neutral())})
+    request = wire.read(MessagesBody, data, session.sees_images).neutral()
+    return wire.whole({"input_tokens": await session.count_tokens(request)})
 
 
 def error(status: int, message: str, code: str) -> Json:

@@ -27,7 +27,7 @@ _EMPTY: dict[str, Json] = {
 class _Said(BaseModel):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: wire.Text = ""
+    content: wire.Shown = ""
 
 
 class _Reasoning(BaseModel):
@@ -52,7 +52,7 @@ class _Call(BaseModel):
 class _CallOutput(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: wire.Text = ""
+    output: wire.Shown = ""
 
 
 class _Search(BaseModel):
@@ -126,7 +126,7 @@ class ResponsesBody(_InputItems, wire.Body):
 
 
 async def respond(data: Any, session: wire.Answerer) -> web.Response:
-    body = wire.read(ResponsesBody, data)
+    body = wire.read(ResponsesBody, data, session.sees_images)
     items = _recall(session, body.previous_response_id) if body.previous_response_id else []
     for item in body.input:
         items += _recall(session, item.id) if isinstance(item, _ItemReference) else [item]

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Protocol, TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, ValidationInfo
 
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Request, Response, dump_json
 from longrein.core.errors import describe_invalid
-from longrein.core.session import Refused, derive_seed
+from longrein.core.images import PART_TYPES, BadImage, Image, Part, as_lines, with_notes
+from longrein.core.session import BAD_IMAGE, Refused, derive_seed
 from longrein.core.settings import as_list
 from longrein.gateway.limits import UNENFORCED, warn_ignored
 
@@ -24,7 +25,7 @@ _BOOKKEEPING = {
 """The fields that are about a provider's accounts, caches and speed. They do not change a reply."""
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty"}
 _MEDIA = {
-    **dict.fromkeys(["image", "image_url", "input_image"], "An image"),
+    **dict.fromkeys(PART_TYPES, "An image"),
     **dict.fromkeys(["document", "file", "input_file"], "A file"),
     **dict.fromkeys(["audio", "input_audio"], "A recording"),
     **dict.fromkeys(["video_url", "input_video"], "A video"),
@@ -36,10 +37,11 @@ class Answerer(Protocol):
 
     endpoint: Endpoint
     stored: dict[str, Any]
+    sees_images: bool
 
     async def answer(self, request: Request) -> Response: ...
 
-    def count_tokens(self, request: Request) -> int: ...
+    async def count_tokens(self, request: Request) -> int: ...
 
 
 class Body(BaseModel):
@@ -63,23 +65,58 @@ def as_text_part(part: Any) -> Any:
     return part
 
 
-def _as_text(content: Any) -> Any:
+def image_in(part: Any) -> Image | None:
+    """Read a part that is an image, in the form of any API. Raises BadImage, also for one that is only named."""
+    match part:
+        case {"type": "image", "image": Image() as image}:  # from a file of demonstrations
+            pass
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            image = Image.of_base64(data)
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
+            image = Image.of_url(url)
+        case {"type": "image", "source": {"url": str(url)}}:
+            image = Image.of_url(url)
+        case {"type": str(kind)} if kind in PART_TYPES:
+            raise BadImage("the image has no data; give its bytes, in base64")
+        case _:
+            return None
+    image.size()
+    return image
+
+
+def shows_images(info: ValidationInfo) -> bool:
+    """Whether the content that is being read keeps its images. Templates take them only from users and tools."""
+    return bool(info.context) and info.data.get("role") not in ("system", "developer", "assistant")
+
+
+def _as_text(content: Any, with_images: bool = False) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in map(as_text_part, content)]
-    if not all(isinstance(text, str) for text in texts):
+    pieces: list[Any] = [(with_images and image_in(part)) or as_text_part(part) for part in content]
+    pieces = [piece.get("text") if isinstance(piece, dict) else piece for piece in pieces]
+    if not all(isinstance(piece, Part) for piece in pieces):
         raise ValueError("a part is neither text nor an image, a file or a recording")
-    return "\n".join(texts)
+    return as_lines(pieces)
 
 
-Text = Annotated[str, BeforeValidator(_as_text)]
+def _as_shown(content: Any, info: ValidationInfo) -> str:
+    if not isinstance(text := _as_text(content, shows_images(info)), str):
+        raise ValueError(f"should be a valid string or a list of parts, got {content!r:.80}")
+    return text if shows_images(info) else with_notes(text)
+
+
+Text = Annotated[str, BeforeValidator(lambda content: _as_text(content))]
+Shown = Annotated[str, PlainValidator(_as_shown)]
+"""A content that keeps its images, for a model that sees them."""
 Stops = Annotated[list[Annotated[str, Field(max_length=4096)]], BeforeValidator(as_list), Field(max_length=16)]
 
 
-def read(body: type[BodyT], data: Any) -> BodyT:
+def read(body: type[BodyT], data: Any, sees_images: bool = False) -> BodyT:
     try:
-        found = body.model_validate(data)
+        found = body.model_validate(data, context=sees_images)
     except ValidationError as error:
+        if isinstance(error.errors()[0].get("ctx", {}).get("error"), BadImage):
+            raise Refused(describe_invalid(error), BAD_IMAGE) from None
         raise Refused(describe_invalid(error)) from None
     _warn_unread(found)
     return found

@@ -138,7 +138,8 @@ async def _set_up_and_run(
         demonstrations = []
         if warm_start and warm_start.data:
             held_out = load_mix(config.parts, "val") if config.validation.limit else val_tasks
-            demonstrations = read_demonstrations(warm_start.data, loaded, held_out)
+            sees_images = await in_own_thread(config.policy.sees_images, folder)
+            demonstrations = read_demonstrations(warm_start.data, loaded, held_out, sees_images)
         backend = await enter(warm_start.engine.open()) if warm_start and not demonstrations else None
         graders = await enter(open_graders(config))
         runner = await enter(config.rollout.runner.open(rollout_setup(config)))

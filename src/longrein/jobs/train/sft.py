@@ -111,14 +111,16 @@ class SftFromFiles:
             for place in dialogue.replies:
                 for before, reply in self._turns(messages, place):
                     request = replace(dialogue.request, messages=before, continue_final_message=False)
-                    prompt = self.template.render(request, self.context)
+                    self.template.check_images(request, self.context)
+                    prompt, images = self.template.prompt(request, self.context)
                     try:
                         written, ids = self.template.write_whole(request, reply)
                     except Refused as refusal:
                         raise Refused(f"message {place + 1}: {refusal}") from None
                     if len(prompt) + len(ids) > self.context:
                         raise Overlong(len(prompt) + len(ids), self.context)
-                    yield Call(prompts.hold(prompt), Unsampled.of(ids), 1.0, [*before, written], request.tools)
+                    said = [*before, written]
+                    yield Call(prompts.hold(prompt), Unsampled.of(ids), 1.0, said, request.tools, images=images)
                     if reply is messages[place]:  # Later prompts show it as the model will have given it.
                         messages[place] = written
 

@@ -45,6 +45,8 @@ class TeacherServers:
 
     async def scored(self, batch: Sequence[Example]) -> list[Example]:
         """Add the teacher's logprobs. Calls that continue each other take one request."""
+        if any(example.call.images for example in batch):
+            raise InputError(f"{_KEY}.urls: a prompt has an image, which only an embedded teacher scores; set model")
         scored, slots = list(batch), asyncio.Semaphore(_REQUESTS_PER_SERVER * len(self.apis))
 
         async def score(first: int, tokens: Tokens, numbers: Sequence[int]) -> None:

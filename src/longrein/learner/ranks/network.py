@@ -57,8 +57,10 @@ class ShardedNetwork(Network):
         self._dummy_pass(_Pass.FORWARD)  # FSDP notes at the first pass which weights are trained
         self._root.reshard()
 
-    def forward_tree(self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None) -> Tensor:
-        return self._in_step(partial(super().forward_tree, tokens, positions, attend, mix))
+    def forward_tree(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None, features: Tensor | None = None
+    ) -> Tensor:
+        return self._in_step(partial(super().forward_tree, tokens, positions, attend, mix, features))
 
     def forward_sequence(self, tokens: Tensor) -> Tensor:
         return self._in_step(partial(super().forward_sequence, tokens))

@@ -9,8 +9,9 @@ import numpy as np
 
 from longrein.algorithms.examples import Example
 from longrein.core.episode import Call
+from longrein.core.image_keys import ImageKeys
 from longrein.core.tokens import Indices, Tokens, as_tokens
-from longrein.learner.tree import depth_first
+from longrein.learner.tree import depth_first, sequences_of
 
 _ATTENTION_EQUALS_WEIGHTS = 24_000
 """The position at which a token's attention takes as many FLOPs as the weights do, in a dense 8B model."""
@@ -21,9 +22,10 @@ def shares_of(batch: Sequence[Example], ranks: int) -> list[list[Example]]:
 
     def for_rank(example: Example, is_own: bool) -> Example:
         call = example.call
-        return replace(example, call=Call(call.prompt if is_own else as_tokens([]), call.reply, call.temperature))
+        prompt, images = (call.prompt, call.images) if is_own else (as_tokens([]), ())
+        return replace(example, call=Call(prompt, call.reply, call.temperature, images=images))
 
-    shares = map(set, partition((example.call.tokens[:-1] for example in batch), ranks))
+    shares = map(set, partition(sequences_of(batch, ImageKeys()), ranks))
     return [[for_rank(example, number in share) for number, example in enumerate(batch)] for share in shares]
 
 

@@ -16,6 +16,16 @@ function text(content) {
   return [h("pre", {}, content.slice(0, LONG)), fold(`${count(content.length - LONG)} more characters`, false, h("pre", {}, content.slice(LONG)))];
 }
 
+/** In a message with images, a mark stands for each. */
+function content(said) {
+  if (!said.image_hashes) return text(said.content);
+  const image = (hash) => {
+    const src = `images/${hash}?${new URLSearchParams({ run: here().query.run })}`;
+    return h("a.image", { href: src, target: "_blank" }, h("img", { src, alt: `Image ${hash.slice(0, 8)}`, loading: "lazy" }));
+  };
+  return said.content.split(/\[image ([0-9a-f]{64})\]/).map((part, place) => (place % 2 ? image(part) : part && text(part)));
+}
+
 function toolCall({ function: { name, arguments: given } }) {
   const argument = ([key, value]) => h("div.argument", {}, h("span.quiet", {}, key), h("div", {}, text(pretty(value))));
   return h("div.tool-call", {}, h("strong", {}, name), Object.entries(given).map(argument));
@@ -29,7 +39,7 @@ function message(said, call, key) {
     "div.parsed",
     {},
     said.reasoning_content && fold("Reasoning", true, text(said.reasoning_content)),
-    said.content && text(said.content),
+    said.content && content(said),
     (said.tool_calls ?? []).map(toolCall),
   );
   const sampled = facts && tokens(call.pieces);

@@ -10,6 +10,16 @@ from typing import Any
 _RESULTS = {"agents": "final_output", "pydantic_ai": "output", "smolagents": "output", "langchain_core": "text"}
 """The frameworks that wrap an agent's result in an object, by their packages, with the attribute that holds it."""
 
+Content = str | list[dict[str, Any]]
+"""A message's content in Chat Completions. It is a list of parts only if it has an image."""
+
+
+def as_text(content: Content) -> str:
+    """Give what a reader gets that takes no images."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text", "[An image is here, and cannot be shown.]") for part in content)
+
 
 class Caller:
     def __init__(self, function: Callable[..., Any], session: Any, quoted: str) -> None:
@@ -21,14 +31,18 @@ class Caller:
         self.takes_session = first.kind == first.VAR_POSITIONAL or any(map(_is_for_session, others[:1]))
         self._takes_chat = first.name == "messages" and not self.takes_session
 
-    def answer(self, message: str, loop: asyncio.AbstractEventLoop) -> str:
+    def would_lose_images(self, earlier: list[dict[str, Any]]) -> bool:
+        """A function that takes only a message gets the earlier turns as a text."""
+        return not (self.takes_session or self._takes_chat) and any(isinstance(m["content"], list) for m in earlier)
+
+    def answer(self, message: Content, loop: asyncio.AbstractEventLoop) -> str:
         result = self._function(*self._arguments(message))
         reply = as_reply(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
         if self._takes_chat:
             self._session.messages.append({"role": "assistant", "content": reply})
         return reply
 
-    def _arguments(self, message: str) -> list[Any]:
+    def _arguments(self, message: Content) -> list[Any]:
         """A function with no session must not miss the task's rules and its earlier turns."""
         if self.takes_session:
             return [message, self._session]
@@ -36,7 +50,9 @@ class Caller:
             self._session.messages.append({"role": "user", "content": message})
             return [list(self._session.messages)]
         start, self._start = self._start, ""
-        return [start + message]
+        if isinstance(message, str):
+            return [start + message]
+        return [[{"type": "text", "text": start}, *message] if start else message]
 
 
 def _is_for_session(parameter: inspect.Parameter) -> bool:

@@ -17,12 +17,13 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
-from .calling import Caller
+from .calling import Caller, Content, as_text
 
 _UNREAD = (
     "a task has earlier turns, and the function did not read them from session.messages. "
     "A function that takes no session gets them in its message"
 )
+_UNSEEN = "a task's earlier turns have an image, so the function must take `messages`, or a session"
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 
 
@@ -55,11 +56,11 @@ class Session:
     def messages(self, messages: list[Any]) -> None:
         self._messages = messages
 
-    def call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+    def call(self, name: str, arguments: Mapping[str, Any] | str) -> Content:
         """Call a tool. The arguments may be JSON text."""
         return self._channel.call(name, arguments).result()
 
-    async def acall(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+    async def acall(self, name: str, arguments: Mapping[str, Any] | str) -> Content:
         return await asyncio.shield(asyncio.wrap_future(self._channel.call(name, arguments)))
 
     def complete(self, messages: list[Any], **fields: Any) -> dict[str, Any]:
@@ -82,7 +83,8 @@ class Session:
 
         def function(*values: Any, **arguments: Any) -> str:
             given = {**dict(zip(names, values, strict=False)), **arguments}
-            return self.call(schema["name"], {k: v for k, v in given.items() if v is not None or k in required})
+            given = {name: value for name, value in given.items() if value is not None or name in required}
+            return as_text(self.call(schema["name"], given))
 
         parameters = [_parameter(name, properties[name], name in required) for name in names]
         notes = [
@@ -112,7 +114,7 @@ class _Channel:
         self._connection = connection
         self._sending = threading.Lock()
         self._numbers = itertools.count()
-        self._calls: dict[int, Future[str]] = {}
+        self._calls: dict[int, Future[Content]] = {}
         self.inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -122,7 +124,7 @@ class _Channel:
         with self._sending:
             self._connection.sendall(line)
 
-    def call(self, name: str, arguments: Mapping[str, Any] | str) -> "Future[str]":
+    def call(self, name: str, arguments: Mapping[str, Any] | str) -> "Future[Content]":
         number = next(self._numbers)
         result = self._calls[number] = Future()
         self.send(
@@ -134,7 +136,7 @@ class _Channel:
         try:
             for data in map(json.loads, self._connection.makefile("rb")):
                 if "result" in data:
-                    self._calls.pop(data["result"]).set_result(data["text"])
+                    self._calls.pop(data["result"]).set_result(data["content"])
                 else:
                     self.inbox.put(data)
         finally:
@@ -156,6 +158,9 @@ def serve_episode(
         message = channel.inbox.get()["message"]
         try:
             caller = caller or Caller(load(), session, settings["quoted"])
+            if caller.would_lose_images(settings["earlier"]):
+                channel.send(mistake=_UNSEEN)
+                continue
             reply = caller.answer(message, loop)
             if caller.takes_session and session._has_unread_turns:
                 channel.send(mistake=_UNREAD)

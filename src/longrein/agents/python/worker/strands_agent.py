@@ -1,5 +1,6 @@
 """A Strands Agent with its stock OpenAIModel, and the World's tools."""
 
+import base64
 from typing import Any
 
 import openai.resources.chat  # noqa: F401  # the client imports this lazily, which each fork would pay for
@@ -23,10 +24,18 @@ def run(message: str, session: Session) -> str:
     return str(session.state["agent"](message)).removesuffix("\n")
 
 
+def _block(part: dict[str, Any]) -> dict[str, Any]:
+    if "text" in part:
+        return {"text": part["text"]}
+    head, _, data = part["image_url"]["url"].partition(";base64,")
+    return {"image": {"format": head.partition("/")[2], "source": {"bytes": base64.b64decode(data)}}}
+
+
 def _tool(session: Session, function: dict[str, Any]) -> Any:
     async def call(use: Any, /, **_: Any) -> Any:
-        text = await session.acall(function["name"], use["input"])
-        return {"toolUseId": use["toolUseId"], "status": "success", "content": [{"text": text}]}
+        content = await session.acall(function["name"], use["input"])
+        blocks = [{"text": content}] if isinstance(content, str) else list(map(_block, content))
+        return {"toolUseId": use["toolUseId"], "status": "success", "content": blocks}
 
     name = function["name"]
     schema = {"json": function["parameters"]}

@@ -12,6 +12,7 @@ from longrein.core.errors import InputError
 from longrein.core.session import Refused
 from longrein.envs.files import validate
 from longrein.envs.loading import first_few
+from longrein.envs.row_images import with_images
 from longrein.envs.rows import Row, nested, read_rows
 from longrein.gateway.dialects import chat_completions
 from longrein.jobs.train.demonstrations import chats
@@ -47,11 +48,11 @@ class Demonstration:
 
 
 def read_demonstrations(
-    sources: Sequence[Path], train: Sequence[TaskRef] = (), val: Sequence[TaskRef] = ()
+    sources: Sequence[Path], train: Sequence[TaskRef] = (), val: Sequence[TaskRef] = (), sees_images: bool = False
 ) -> list[Demonstration]:
     """Read all records, but for those that are marked as not to be imitated, and those of the held-out tasks."""
     try:
-        found = [demonstration for source in sources for demonstration in _read(source)]
+        found = [demonstration for source in sources for demonstration in _read(source, sees_images)]
     except InputError as error:
         raise InputError(f"{_KEY}: {error}") from None
     held_out = _HeldOut(train, val)
@@ -101,19 +102,19 @@ def _statements(tasks: Sequence[TaskRef]) -> set[str]:
     return {text.strip() for ref in tasks if isinstance(text := getattr(ref.task, "statement", None), str)} - {""}
 
 
-def _read(source: Path) -> list[Demonstration]:
+def _read(source: Path, sees_images: bool) -> list[Demonstration]:
     if not source.is_dir():
-        return [_of_row(row) for row in read_rows(source, (*chats.COLUMNS, "completion", "steps"))]
+        return [_of_row(row, sees_images) for row in read_rows(source, (*chats.COLUMNS, "completion", "steps"))]
     if run := RunFolder(source).find_run():
         found = list(_of_run(run))
     else:
-        found = [each for file in sorted(source.rglob("trajectory*.json")) for each in _read(file)]
+        found = [each for file in sorted(source.rglob("trajectory*.json")) for each in _read(file, sees_images)]
     if not found:
         raise InputError(f"{source} is neither a run with an episode that passed, nor has it a trajectory.json")
     return found
 
 
-def _of_row(row: Row) -> Demonstration:
+def _of_row(row: Row, sees_images: bool) -> Demonstration:
     cells = row.cells
     try:
         if chats.is_rejected(row):
@@ -126,7 +127,9 @@ def _of_row(row: Row) -> Demonstration:
             ]
         else:
             found = [(str(cells.get("agent")), *chats.read_chat(row))]
-        dialogues = [_dialogue(*each) for each in found]
+        if sees_images:
+            found = [(name, with_images(messages, row), tools) for name, messages, tools in found]
+        dialogues = [_dialogue(*each, sees_images) for each in found]
     except InputError:
         raise
     except (Refused, ValueError) as error:
@@ -138,11 +141,11 @@ def _of_row(row: Row) -> Demonstration:
     return Demonstration(row.place, dialogues, task)
 
 
-def _dialogue(agent: str, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> Dialogue:
+def _dialogue(agent: str, messages: list[dict[str, Any]], tools: list[dict[str, Any]], sees_images: bool) -> Dialogue:
     """Raises Refused for what the gateway would refuse."""
     if agent.startswith("terminus-2"):
         messages, tools = as_terminus_spoke(messages), []
-    request = chat_completions.read_request({"messages": messages, "tools": tools})
+    request = chat_completions.read_request({"messages": messages, "tools": tools}, sees_images)
     wanted = (message["role"] == "assistant" and message["weight"] for message in messages)
     return Dialogue(request, [place for place, is_wanted in enumerate(wanted) if is_wanted and place])
 

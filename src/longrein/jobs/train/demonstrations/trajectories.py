@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from longrein.core.chat import tool_call
 from longrein.gateway.dialects import wire
@@ -19,6 +19,17 @@ _TERMINUS_PROSE = re.compile(
 _TERMINUS_REJECTION = "Previous response had parsing errors"
 
 
+def _text_or_parts(content: Any) -> Any:
+    """Parts stay as they are if one is an image, whose file is read later."""
+    parts = content if isinstance(content, list) else ()
+    has_image = any(isinstance(part, dict) and part.get("type") == "image" for part in parts)
+    return content if has_image else _TEXT.validate_python(content)
+
+
+_TEXT = TypeAdapter[str](wire.Text)
+_Content = Annotated[str | list[Json], BeforeValidator(_text_or_parts)]
+
+
 class _StepCall(BaseModel):
     tool_call_id: str
     function_name: str
@@ -27,7 +38,7 @@ class _StepCall(BaseModel):
 
 class _StepResult(BaseModel):
     source_call_id: str | None = None
-    content: wire.Text = ""
+    content: _Content = ""
 
 
 class _Observation(BaseModel):
@@ -36,7 +47,7 @@ class _Observation(BaseModel):
 
 class _Step(BaseModel):
     source: Literal["system", "user", "agent"]
-    message: wire.Text
+    message: _Content
     reasoning_content: str | None = None
     tool_calls: list[_StepCall] | None = None
     observation: _Observation | None = None
