@@ -7,7 +7,6 @@ from importlib.metadata import distribution
 import pytest
 
 from longrein.core.chat import Request, tool_call
-from longrein.core.errors import InputError
 from longrein.core.session import Refused
 from longrein.gateway.template import ChatTemplate
 from tests.gateway.chats import ARGUMENTS, FAMILIES, HELLO, TOOLS, arguments_of, calling, written

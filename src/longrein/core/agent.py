@@ -41,6 +41,8 @@ class Endpoint:
     """What is added here is stored with the episode, however that ends."""
     hosts: list[object] = field(default_factory=list, compare=False)
     """The sandboxes and processes that the agent adds as its own. Its clock runs at the slowest `pace` among them."""
+    sees_images: bool = False
+    """Whether the model is shown the images that it is sent."""
 
     def variables(self) -> dict[str, str]:
         """What the official clients read."""

@@ -47,10 +47,8 @@ class Rules:
     """The step that the episode belongs to, and the run's last step."""
     part: str = ""
     """The name of the mix's part that the episode belongs to."""
-    replays: int | None = None
-    """In a replay, the id of the stored episode."""
     user_replies: Sequence[Message] = ()
-    """In a replay, what the simulated user's model answered."""
+    """What the simulated user's model answered in the parent episode, up to the fork."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +135,10 @@ class Responder(ABC):
     async def check_images(self, request: Request) -> None:
         """Decode the request's new images, off the event loop. Raises Refused for one that cannot be shown."""
         return
+
+    def recorded_reply(self, model: str, request: Request) -> Message | None:
+        """What another model of the agent answered to this request in the episode's parent, before the fork."""
+        return None
 
     def count_tokens(self, request: Request) -> int:
         return request.estimate_tokens()

@@ -104,6 +104,7 @@ class Gateway:
             self.responder.native_tools,
             context=self.responder.context,
             max_reply_tokens=rules.max_reply_tokens,
+            sees_images=self.responder.sees_images,
         )
         session = RecordingSession(endpoint, rules, self.responder, self._url + control)
         self._sessions |= {path: session, control: session}
@@ -124,7 +125,8 @@ class Gateway:
             async with asyncio.timeout(_LONG_POLL_SECONDS):
                 result = await _CONTROLS[request.match_info["method"]](session, *arguments)
         refusal = session.refusal and [str(session.refusal), session.refusal.code]
-        return web.json_response({"result": result, "was_called": session.was_called, "refusal": refusal})
+        state = {"was_called": session.was_called, "answered": session.answered, "refusal": refusal}
+        return web.json_response({"result": result, **state})
 
     async def _answer(self, dialect: Dialect | None, request: web.Request) -> web.Response:
         session = self._session(request)

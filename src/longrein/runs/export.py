@@ -44,8 +44,12 @@ def export(run: Path, messages: bool = False) -> Iterator[Json]:
                 "refused_requests": list(map(asdict, episode.refused)),
                 "tool_errors": episode.tool_errors,
                 "other_calls": [{**vars(other), "messages": shown(other.messages)} for other in episode.other_calls],
+                "parent": _parent(episode),
+                "departure": episode.departure and asdict(episode.departure),
                 "calls": [
-                    {**_content(call, shown if messages else None), **_sampling(call), "trained": episode.trained}
+                    _content(call, shown if messages else None)
+                    | _sampling(call)
+                    | {"replayed": call.replayed, "trained": episode.trained and not call.replayed}
                     for call in episode.calls
                 ],
             }
@@ -77,6 +81,12 @@ def export_atif(run: Path) -> Iterator[Json]:
             main, *others = (_trajectory(chain, f"{name}-{n}", database.images) for n, chain in chains)
             embedded = {"subagent_trajectories": others} if others else {}
             yield {**main, "session_id": name, **embedded, "extra": _about(episode)}
+
+
+def _parent(episode: Episode) -> Json | None:
+    if not (parent := episode.parent):
+        return None
+    return {"step": parent.step, "task": episode.task, "sample": parent.sample, "calls": parent.calls}
 
 
 def _content(call: Call, shown: Callable[[Sequence[Message]], list[Message]] | None) -> Json:

@@ -26,10 +26,7 @@ class ImageFolder:
     def dump_messages(self, messages: Iterable[Message]) -> str:
         """Write messages as JSON, and store their new images."""
         messages = masked(list(messages))
-        for image in images_in(*(message.get("content") for message in messages)):
-            if not (path := self._folder / f"{image.hash}.{image.format}").exists():
-                self._folder.mkdir(exist_ok=True)
-                write_atomically(path, image.data)
+        self._store(images_in(*(message.get("content") for message in messages)))
         return dump_json(list(map(with_hashes, messages))).decode()
 
     def load_messages(self, text: str) -> list[Any]:
@@ -38,6 +35,11 @@ class ImageFolder:
             if hashes := message.pop(_KEY, None):
                 message["content"] = restored(message["content"], {hash: self._image(hash) for hash in hashes})
         return messages
+
+    def dump_places(self, images: Sequence[PromptImage]) -> str:
+        """A replayed call has its parent's images among its tokens, whatever its messages have."""
+        self._store(each.image for each in images)
+        return json.dumps([[each.image.hash, each.start, each.stop, each.placeholder] for each in images])
 
     def load_places(self, text: str) -> list[PromptImage]:
         return [PromptImage(self._image(hash), *place) for hash, *place in json.loads(text)]
@@ -48,6 +50,12 @@ class ImageFolder:
         if not (path := next(filter(Path.is_file, paths), None)):
             raise JobError(f"{self._folder} lacks the image {hash}")
         return path
+
+    def _store(self, images: Iterable[Image]) -> None:
+        for image in images:
+            if not (path := self._folder / f"{image.hash}.{image.format}").exists():
+                self._folder.mkdir(exist_ok=True)
+                write_atomically(path, image.data)
 
     def _image(self, hash: str) -> Image:
         """Its file is read only when its bytes are needed."""
@@ -61,7 +69,3 @@ def with_hashes(message: Message) -> Message:
     """JSON keeps only a message's marks, so the list says that they stand for images."""
     images = images_in(message.get("content"))
     return {**message, _KEY: [image.hash for image in images]} if images else message
-
-
-def dump_places(images: Sequence[PromptImage]) -> str:
-    return json.dumps([[each.image.hash, each.start, each.stop, each.placeholder] for each in images])

@@ -30,6 +30,7 @@ _PACKAGE_VARIABLES = {"version", "arch"}
 _LAUNCH_VARIABLES = _PACKAGE_VARIABLES | {
     *("package", "home", "base_url", "api_key", "model", "context", "max_reply_tokens", "command_timeout"),
     *("system_prompt", "instructions", "tools", "mcp_url", "mcp_tools", "subagents", "compaction", "message", "resume"),
+    "sees_images",
 }
 _RESULT_VARIABLES = {"status", "stdout", "events"}
 _VARIABLES = {

@@ -17,7 +17,9 @@ config:
       npm: "@ai-sdk/openai-compatible"
       options: {baseURL: "{{ base_url }}", apiKey: "{{ api_key }}", timeout: false, headerTimeout: false}
       models:
-        "{{ model }}": {limit: {context: "{{ context }}", output: "{{ max_reply_tokens }}"}}
+        "{{ model }}":
+          limit: {context: "{{ context }}", output: "{{ max_reply_tokens }}"}
+          modalities: {if: sees_images, then: {input: [text, image], output: [text]}}
   enabled_providers: [longrein]
   model: longrein/{{ model }}
   permission: >- # The last rule that matches wins, and a denied tool is not offered. Nobody is there to be asked.

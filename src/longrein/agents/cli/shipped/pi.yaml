@@ -30,4 +30,8 @@ files:
         api: openai-completions
         baseUrl: "{{ base_url }}"
         apiKey: "{{ api_key }}"
-        models: [{id: "{{ model }}", contextWindow: "{{ context }}", maxTokens: "{{ max_reply_tokens }}"}]
+        models:
+          - id: "{{ model }}"
+            contextWindow: "{{ context }}"
+            maxTokens: "{{ max_reply_tokens }}"
+            input: [text, {if: sees_images, then: image}]
