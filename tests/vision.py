@@ -64,6 +64,7 @@ def write_vision_model(kind, folder, **changes):
         own = {f"{key}_token_id": id_of(f"<|{name}|>") for key, name in names.items()}
         processor = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor"}
         processor |= {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
+    processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, text_config=text, vision_config=tower, **own)

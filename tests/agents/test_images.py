@@ -14,10 +14,11 @@ from tests.episodes import ending, native, play_once
 from tests.harnesses import harness
 from tests.learner.test_images import assert_same, gradients
 from tests.scripted import scripted_gateway
-from tests.vision import Plain, image, picture, template_of
+from tests.vision import Plain, image, template_of
 
 pytestmark = pytest.mark.harnesses
-WRITE = f"echo {image(1).base64} | base64 -d >a.png; touch done"
+SMALL = image(1, 4, 3)
+WRITE = f"echo {SMALL.base64} | base64 -d >a.png; touch done"
 REPLIES = {
     "claude-code": [native("Bash", command=WRITE), native("Read", file_path="/app/a.png")],
     "codex": [native("exec_command", cmd=WRITE), native("view_image", path="/app/a.png")],
@@ -35,11 +36,11 @@ async def test_it_reads_an_image_file_and_that_call_is_trained_on(name, seeing, 
         result, session = await play_once(gateway, Terminal(val=harbor(tmp_path / "task")), agent)
     last = session.calls[-1]
     assert (*ending(result), session.refused) == ("done", 1, []), session.endpoint.stderr.text()
-    assert [each.image.size() for each in last.images] == [picture(1).size], last.messages[-2]
+    assert [each.image.size() for each in last.images] == [(4, 3)], last.messages[-2]
     if name == "pi":  # Its prompt is the shortest.
         batch = [Example(call, 1.0, 1.0) for call in session.calls]
         learner, (logprobs, gradient) = Learner(LearnerConfig(), model), Plain(model).expected(batch)
-        assert (seeds_in(last), np.abs(set_gradient(learner, batch) - logprobs).max() < 1e-4) == ([1], True)
+        assert (last.images[0].image, np.abs(set_gradient(learner, batch) - logprobs).max() < 1e-4) == (SMALL, True)
         assert_same(gradients(learner), gradient)
 
 

@@ -59,8 +59,10 @@ class Vllm(Servers):
             arguments += ["--weight-transfer-config", _NCCL]
         if model.fp32_lm_head:
             arguments += ["--hf-overrides", '{"head_dtype": "float32"}']
-        if load_vision(model.folder, model.processor_args):
-            arguments += ["--enable-scale-out", "--mm-processor-kwargs", json.dumps(dict(model.processor_args))]
+        if vision := load_vision(model.folder, model.processor_args):
+            # It then resizes as the learner does. Qwen's processor also reads videos, which only torchvision does.
+            backend = {"backend": "pil"} if vision.config["model_type"] == "idefics3" else {}
+            arguments += ["--enable-scale-out", "--mm-processor-kwargs", json.dumps({**backend, **model.processor_args})]
         if model.colocation:
             arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{model.colocation.spare:.2f}"]
         return arguments, variables
