@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := 2
 
-.PHONY: demo test integration harnesses environments engines floor cluster product containers lint docs soak bench learning gpu wheels sandbox test-tools
+.PHONY: demo test integration harnesses environments engines floor cluster product containers lint docs soak bench learning gpu wheels sandbox browser test-tools
 
 demo: .venv/installed sandbox
 	$(BIN)/longrein train out=runs/demo $(ARGS)
@@ -33,8 +33,7 @@ floor: .venv/installed-dev test-tools
 cluster: .venv/installed-dev test-tools
 	.ci/offline $(BIN)/pytest -m cluster $(ARGS)
 
-product: .venv/installed-dev test-tools
-	@.ci/install chromium chromium-driver fonts-dejavu-core
+product: .venv/installed-dev test-tools browser
 	.ci/offline $(BIN)/pytest -m product $(ARGS)
 
 containers: .venv/installed-dev test-tools
@@ -56,9 +55,10 @@ bench: .venv/installed-dev sandbox
 	for peer in vllm trl rllm; do benchmarks/install-peer $$peer >/dev/null || exit; done
 	.ci/offline $(BIN)/python -m benchmarks $(if $(JSON),--json "$(JSON)") $(ARGS)
 
-learning: .venv/installed-dev sandbox
+learning: .venv/installed-dev sandbox browser
 	for peer in gym games; do benchmarks/install-peer $$peer >/dev/null || exit; done
 	$(BIN)/longrein prepare env.limit=1 >/dev/null
+	$(BIN)/longrein prepare env.limit=1 model=HuggingFaceTB/SmolVLM-256M-Instruct >/dev/null
 	.ci/offline $(BIN)/python -m benchmarks.learning $(if $(JSON),--json "$(JSON)") $(ARGS)
 
 gpu:
@@ -92,6 +92,9 @@ $(BIN)/pip:
 # Outside Linux the sandbox is Docker, and longrein itself says how to get that.
 sandbox:
 	@[ "$$(uname)" != Linux ] || command -v bwrap >/dev/null || docker version >/dev/null 2>&1 || .ci/install bubblewrap
+
+browser:
+	@.ci/install chromium chromium-driver fonts-dejavu-core
 
 test-tools:
 	@.ci/install $$(cat .ci/packages/sandboxes.txt) gcc libc6-dev

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import psutil
 
-from benchmarks.learning import branching, games, gym, run
+from benchmarks.learning import branching, games, gym, run, vision
 from benchmarks.learning.curves import interval, relative_cost
 from longrein.system.cpu import usable_cores
 
@@ -116,6 +116,12 @@ def _print(report):
                 print(f"{part:6} {name:11} {point['episodes']:5} episodes  " + "  ".join(figures))
     for name in filter(report.get, ("time_to_trl_reward", "branch_tokens", "branch_seconds")):
         print("{} {:.2f} ({:.2f} to {:.2f})".format(name, report[name], *report[f"{name}_interval"]))
+    for name, runs in report.get("vision", {}).items():
+        print(
+            "{}_gain {:.2f} ({:.2f} to {:.2f})".format(name, report[f"{name}_gain"], *report[f"{name}_gain_interval"])
+        )
+        for each in runs:
+            print(f"  in {each['seconds']:.0f} s, with {each['cpu_seconds']:.0f} s of CPU time")
     for name, gain in report.get("gym_gains", {}).items():
         print("gym_gains {} {:.2f} ({:.2f} to {:.2f})".format(name, gain, *report["gym_gains_intervals"][name]))
     for name, (difference, margin) in report.get("differences", {}).items():
@@ -125,7 +131,7 @@ def _print(report):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
     parser.add_argument(
-        "--only", choices=["trl", "games", "branching", *games.GAMES], help="run one benchmark, or one game"
+        "--only", choices=["trl", "games", "branching", "vision", *games.GAMES], help="run one benchmark, or one game"
     )
     parser.add_argument("--seeds", type=int, choices=range(1, 11), default=5, help="for each game")
     override = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
@@ -140,6 +146,8 @@ def main():
         parts["games"] = lambda folder: on_games(folder, names, arguments.seeds, arguments.set, arguments.compare)
     if arguments.only in (None, "branching"):
         parts["branching"] = lambda folder: with_branching(folder, arguments.seeds, arguments.set)
+    if arguments.only in (None, "vision"):
+        parts["vision"] = lambda folder: vision.on_screenshots(folder, arguments.seeds)
     for name, part in parts.items():
         (folder := arguments.folder.resolve() / name).mkdir(parents=True, exist_ok=True)
         report |= part(folder)

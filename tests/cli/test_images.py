@@ -10,6 +10,7 @@ from longrein.jobs.train.demonstrations import read_demonstrations
 from longrein.runs.folder import RunFolder
 from longrein.viewer.server import open_viewer
 from tests.cli.commands import exported, longrein, metric, result_of
+from tests.viewer.browser import browsing
 from tests.vision import image
 
 IMAGES = [image(seed) for seed in range(3)]
@@ -70,3 +71,24 @@ async def test_the_viewer_serves_a_runs_images_and_nothing_else_under_that_path(
         assert (answer.content_type, await answer.read()) == ("image/png", IMAGES[2].data)
         for name in ("0" * 64, "..%2Fconfig.yaml", f"{IMAGES[2].hash}?run=other"):
             assert (await client.get(f"/images/{name}")).status == 404
+
+
+@pytest.mark.product
+def test_the_viewer_shows_the_image_in_the_conversation(job):
+    with browsing(job, "run") as page:
+        page.go("episode?id=1")
+        widths = "return [...document.querySelectorAll('.message.user img')].map(image => image.naturalWidth)"
+        page.wait(lambda: page.js(widths) == [24])
+        assert page.texts(".message.user pre") == [f"the [image: {IMAGES[0].hash}]"]
+        assert page.driver.get_log("browser") == []
+
+
+@pytest.mark.product
+def test_init_vision_is_solved_by_its_reference_in_chromium_and_trains_on_the_screenshots(seeing, tmp_path):
+    assert longrein(tmp_path, "init", "vision").returncode == 0
+    small = ["env.train=2", "env.val=2", "rollout={tasks_per_step: 2, group_size: 2}"]
+    small += ["learner={steps: 1, warm_start: {steps: 1}}", f"model={seeing('idefics3').folder}"]
+    result_of(tmp_path, "train", "longrein.yaml", *small)
+    taught = [episode for episode in exported(tmp_path, "runs/vision") if episode["split"] == "train"]
+    assert {(episode["reward"], episode["calls"][0]["trained"]) for episode in taught} == {(1, True)}
+    assert len({hash for episode in taught for hash in episode["calls"][0]["images"]}) == 2

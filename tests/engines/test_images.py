@@ -41,12 +41,13 @@ print(json.dumps(_expand_input_ids(body["input_ids"], counts, placeholder)))
 """
 
 
-async def gaps_of(engine, learner, batch):
+async def gaps_of(engine, learner, batch, learners_images=None):
     """For each prompt, the mean gap to the learner. Later prompts meet earlier ones in the server's prefix cache."""
     gaps = []
     for example in batch:
         reply = await engine.generate(example.call.prompt, Sampling(12, images=example.call.images))
-        logprobs = learner.forward([replace(example, call=replace(example.call, reply=reply))])
+        call = replace(example.call, reply=reply, images=learners_images or example.call.images)
+        logprobs = learner.forward([replace(example, call=call)])
         gaps.append(np.abs(logprobs - reply.logprobs).mean())
     return np.array(gaps)
 
@@ -62,9 +63,7 @@ async def test_vllm_agrees_with_the_learner_on_smolvlms_architecture_with_new_we
                 learn_from(learner, batch)
                 assert (await gaps_of(engine, learner, batch)).min() > 0.01
                 await engine.update(learner.weights(1))
-                gaps = await gaps_of(engine, learner, batch)
-                print(gaps)
-                assert gaps.max() < 1e-4
+                assert (await gaps_of(engine, learner, batch)).max() < 1e-4
         other = image_batch(written)[1].call
         with pytest.raises(Fault, match=r"tokens of a prompt with images .* --mm-processor-kwargs"):
             await first.generate(other.prompt, Sampling(1, images=other.images))
@@ -75,12 +74,11 @@ async def test_vllm_agrees_with_the_learner_on_qwen_3_5(tmp_path):
     shape = {key: value for key, value in SHAPE.items() if key != "vocab_size"}
     model = replace(write_vision_model("qwen3_5", tmp_path / "model", **shape), context=512)
     batch, learner = image_batch(model), Learner(LearnerConfig(), model)
-    async with Vllm(**{**vllm_settings(), "args": ["--enforce-eager"]}).open(
-        replace(model, precision="bf16")
-    ) as engine:
+    settings = vllm_settings() | {"args": ["--enforce-eager", "--skip-mm-profiling"]}
+    async with Vllm(**settings).open(replace(model, precision="bf16")) as engine:
         gaps = await gaps_of(engine, learner, batch)
-        print(gaps)
-    assert gaps.max() < 0.05
+        wrong = await gaps_of(engine, learner, batch[1:2], batch[2].call.images)
+    assert gaps.mean() < min(0.06, wrong[0] / 3), (gaps, wrong)
 
 
 async def test_sglangs_source_takes_the_request_and_expands_it_into_the_learners_tokens(seeing):

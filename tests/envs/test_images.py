@@ -23,7 +23,7 @@ from longrein.envs.gym import Gym
 from longrein.envs.terminal.mcp_client import result_text
 from longrein.jobs.train.demonstrations import read_demonstrations
 from longrein.rollout.mix import TaskRef
-from tests.episodes import ending, native, play_once
+from tests.episodes import branching, ending, native, play_once
 from tests.scripted import scripted_gateway
 from tests.vision import image, picture, template_of
 
@@ -205,5 +205,22 @@ def test_demonstrations_have_their_images_and_a_held_out_task_is_known_by_its_im
     assert parts_of(kept.dialogues[0].request.messages[0]["content"]) == (ONE, "A")
     (folder / "shots/1.png").unlink()
     assert len(read_demonstrations([data])) == 2
+    with pytest.raises(InputError, match="all its 2 records show held-out tasks"):
+        read_demonstrations([data], val=[TaskRef("x", "", 1, held_out)])
     with pytest.raises(InputError, match=r"data\.jsonl, line 1: .*shots/1\.png"):
         read_demonstrations([data], sees_images=True)
+
+
+async def test_a_branch_replays_its_parents_images_and_shows_them_to_the_calls_that_it_samples(seeing):
+    async with (
+        scripted_gateway(template_of(seeing("qwen3_5")), ["ok"]) as (gateway, engine),
+        branching(gateway, Galleries(), Basic()) as group,
+    ):
+        [parent] = await group()
+        [child] = await group(parent, 1)
+    assert ([call.replayed for call in child.calls], child.departure) == ([True, False, False], None)
+    assert [call.images for call in child.calls] == [call.images for call in parent.calls]
+    assert (list(map(seeds_in, child.calls)), engine.requests[3][1].images) == (
+        [[1], [1, 3], [4]],
+        child.calls[1].images,
+    )

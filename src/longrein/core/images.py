@@ -9,7 +9,7 @@ import hashlib
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -199,14 +199,16 @@ def concatenated(pieces: Iterable[Part]) -> str:
     return Content(parts) if any(isinstance(part, Image) for part in parts) else "".join(map(str, parts))
 
 
-def as_lines(pieces: Iterable[Part]) -> str:
+def as_lines(pieces: Sequence[Part]) -> str:
     """Join a message's parts. Two texts in a row get a line each, and nothing is put beside an image."""
+    if all(type(piece) is str for piece in pieces):
+        return "\n".join(map(str, pieces))
     spaced: list[Part] = []
     for piece in pieces:
         if spaced and isinstance(piece, str) and isinstance(spaced[-1], str):
             spaced.append("\n")
         spaced.append(piece)
-    return concatenated(spaced) if images_in(*spaced) or Image in map(type, spaced) else "".join(map(str, spaced))
+    return concatenated(spaced)
 
 
 def rewritten(text: str, change: Callable[[str], str]) -> str:
@@ -223,7 +225,9 @@ def restored(text: str, images: Mapping[str, Image]) -> str:
 
 def with_notes(text: str) -> str:
     """Give what a reader gets that takes no images."""
-    return "\n".join(part if isinstance(part, str) else NOTE for part in parts_of(text))
+    if not isinstance(text, Content):
+        return text
+    return "\n".join(part if isinstance(part, str) else NOTE for part in text.parts)
 
 
 def with_parts(text: str, write: Callable[[Image], Any]) -> Any:
@@ -250,7 +254,7 @@ def as_content(value: Any) -> Any:
     if not (pillow and any(isinstance(item, pillow.Image) for item in items)):
         return value
     kept = (item if isinstance(item, str | pillow.Image) else str(item) for item in items)
-    return as_lines(item if isinstance(item, str) else Image.of_pixels(item) for item in kept)
+    return as_lines([item if isinstance(item, str) else Image.of_pixels(item) for item in kept])
 
 
 @dataclass(frozen=True)

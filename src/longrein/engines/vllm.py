@@ -62,7 +62,8 @@ class Vllm(Servers):
         if vision := load_vision(model.folder, model.processor_args):
             # It then resizes as the learner does. Qwen's processor also reads videos, which only torchvision does.
             backend = {"backend": "pil"} if vision.config["model_type"] == "idefics3" else {}
-            arguments += ["--enable-scale-out", "--mm-processor-kwargs", json.dumps({**backend, **model.processor_args})]
+            settings = json.dumps({**backend, **model.processor_args})
+            arguments += ["--enable-scale-out", "--mm-processor-kwargs", settings]
         if model.colocation:
             arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{model.colocation.spare:.2f}"]
         return arguments, variables

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ class ImageRenderer:
         assert self._vision
         return self._vision.expansion(image, placeholder)
 
-    @property
+    @cached_property
     def _placeholder(self) -> str:
         if not self._vision:
             raise Refused(f"The request has an image, and {why_no_images(self._kind)}.")

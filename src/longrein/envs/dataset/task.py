@@ -7,7 +7,7 @@ from typing import Any
 from longrein.core.agent import ModelReply
 from longrein.core.episode import Message
 from longrein.core.transcript import Transcript
-from longrein.core.world import Task
+from longrein.core.world import Task, as_text
 from longrein.envs.rows import column_name
 
 
@@ -22,7 +22,7 @@ class PromptTask(Task):
 
     @property
     def statement(self) -> str:
-        return str(self.messages[-1]["content"])
+        return as_text(self.messages[-1]["content"])
 
     def column(self, name: str, default: Any = None) -> Any:
         """A heading such as "Right Answer" also stands for right_answer."""

@@ -64,7 +64,7 @@ class Gym(Forking[Seed]):
 
 
 def _message(parts: Sequence[str | dict[str, str]]) -> str:
-    return as_lines(part if isinstance(part, str) else Image.of_base64(part["png"]) for part in parts)
+    return as_lines([part if isinstance(part, str) else Image.of_base64(part["png"]) for part in parts])
 
 
 class Game(World):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from longrein.core.agent import Endpoint
 from longrein.core.chat import Request, Response, dump_json
 from longrein.core.errors import describe_invalid
-from longrein.core.images import PART_TYPES, BadImage, Image, Part, as_lines, with_notes
+from longrein.core.images import PART_TYPES, BadImage, Image, Part, as_lines
 from longrein.core.session import BAD_IMAGE, Refused, derive_seed
 from longrein.core.settings import as_list
 from longrein.gateway.limits import UNENFORCED, warn_ignored
@@ -100,9 +100,10 @@ def _as_text(content: Any, with_images: bool = False) -> Any:
 
 
 def _as_shown(content: Any, info: ValidationInfo) -> str:
-    if not isinstance(text := _as_text(content, shows_images(info)), str):
+    text = content if isinstance(content, str) else _as_text(content, shows_images(info))
+    if not isinstance(text, str):
         raise ValueError(f"should be a valid string or a list of parts, got {content!r:.80}")
-    return text if shows_images(info) else with_notes(text)
+    return text
 
 
 Text = Annotated[str, BeforeValidator(lambda content: _as_text(content))]

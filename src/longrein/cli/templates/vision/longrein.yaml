@@ -21,3 +21,4 @@ rollout:
 learner:
   steps: 20
   lr: 2.0e-5
+  token_budget: 512 # It saves memory.

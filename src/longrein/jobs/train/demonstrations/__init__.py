@@ -9,6 +9,7 @@ from typing import Any
 from longrein.core.chat import Request
 from longrein.core.episode import UNPARSED
 from longrein.core.errors import InputError
+from longrein.core.images import parts_of
 from longrein.core.session import Refused
 from longrein.envs.files import validate
 from longrein.envs.loading import first_few
@@ -55,7 +56,7 @@ def read_demonstrations(
         found = [demonstration for source in sources for demonstration in _read(source, sees_images)]
     except InputError as error:
         raise InputError(f"{_KEY}: {error}") from None
-    held_out = _HeldOut(train, val)
+    held_out = _HeldOut(train, val, sees_images)
     for reason, is_out in (
         ("are marked as not to be trained on", lambda each: not any(part.replies for part in each.dialogues)),
         ("show held-out tasks of env.val", held_out.has),
@@ -72,12 +73,12 @@ def read_demonstrations(
 class _HeldOut:
     """Knows a held-out task by its hash, its id or its statement. What a training task has too is no sign."""
 
-    def __init__(self, train: Sequence[TaskRef], val: Sequence[TaskRef]) -> None:
+    def __init__(self, train: Sequence[TaskRef], val: Sequence[TaskRef], sees_images: bool) -> None:
         hasher = Hasher()
         self._hashes = {hasher.of(ref.task) for ref in val} - {hasher.of(ref.task) for ref in train}
         self._ids = _ids(val) - _ids(train)
-        self._trained = _statements(train)
-        self._statements = _statements(val) - self._trained
+        self._trained = _statements(train, sees_images)
+        self._statements = _statements(val, sees_images) - self._trained
         self._distinctive = [statement for statement in self._statements if len(statement) >= _DISTINCTIVE]
 
     def has(self, demonstration: Demonstration) -> bool:
@@ -97,9 +98,12 @@ def _ids(tasks: Sequence[TaskRef]) -> set[str]:
     return {str(id) for ref in tasks for id in (ref.id, ref.task.id)}
 
 
-def _statements(tasks: Sequence[TaskRef]) -> set[str]:
+def _statements(tasks: Sequence[TaskRef], sees_images: bool) -> set[str]:
     """The tasks of the built-in environments have the text that the agent is given."""
-    return {text.strip() for ref in tasks if isinstance(text := getattr(ref.task, "statement", None), str)} - {""}
+    texts = [text for ref in tasks if isinstance(text := getattr(ref.task, "statement", None), str)]
+    if not sees_images:
+        texts = ["".join(part for part in parts_of(text) if isinstance(part, str)) for text in texts]
+    return {text.strip() for text in texts} - {""}
 
 
 def _read(source: Path, sees_images: bool) -> list[Demonstration]:
