@@ -28,7 +28,7 @@ def test_init_refuses_an_unknown_kind(tmp_path):
     done = longrein(tmp_path, "init", "chess")
     assert (done.returncode, done.stderr) == (
         2,
-        "error: there is no template for 'chess'; take agent, custom, dataset, gym, swe, tau2, terminal\n",
+        "error: there is no template for 'chess'; take agent, custom, dataset, gym, swe, tau2, terminal, vision\n",
     )
 
 

@@ -1,5 +1,6 @@
 """Prompts with images on a real vLLM, and as SGLang's own source takes them."""
 
+import asyncio
 import json
 import subprocess
 from dataclasses import replace
@@ -64,6 +65,13 @@ async def test_vllm_agrees_with_the_learner_on_smolvlms_architecture_with_new_we
                 assert (await gaps_of(engine, learner, batch)).min() > 0.01
                 await engine.update(learner.weights(1))
                 assert (await gaps_of(engine, learner, batch)).max() < 1e-4
+        async with Vllm(urls=first.replicas[0].url).open(model) as engine:
+            call, long = batch[3].call, Sampling(200, stop_texts=("never said",), images=batch[3].call.images)
+            replies = asyncio.gather(*(engine.generate(call.prompt, long) for _ in range(8)))
+            await engine.generate(call.prompt, replace(long, max_tokens=2))
+            await engine.update(learner.weights(1))
+            assert {(len(each.ids), *set(each.versions)) for each in await replies} <= {(200, 0, 1), (200, 1)}
+            assert not engine.replicas[0].cause
         other = image_batch(written)[1].call
         with pytest.raises(Fault, match=r"tokens of a prompt with images .* --mm-processor-kwargs"):
             await first.generate(other.prompt, Sampling(1, images=other.images))

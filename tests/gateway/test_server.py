@@ -255,5 +255,5 @@ async def test_a_port_in_use_is_named(serve):
     async with serve("a") as it:
         port = it.client.base_url.port
         with pytest.raises(JobError, match=f"cannot listen on 127.0.0.1:{port}"):
-            async with Gateway(None).listening(GatewayConfig(port=port)):
+            async with Gateway(it.gateway.responder).listening(GatewayConfig(port=port)):
                 pass

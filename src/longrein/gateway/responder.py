@@ -122,9 +122,7 @@ class DemonstrationResponder(_Rendering):
         prompt, images = self._template.prompt(request, self.context)
         self._room(prompt)
         if images and not self._teacher.sees_images:
-            raise Fault(
-                "learner.warm_start.engine: a prompt has an image, so take the kind openai, with `vision: true`"
-            )
+            raise Fault("learner.warm_start.engine: a prompt has an image, so take openai, with `vision: true`")
         response = await self._teacher.respond(request, rules, seed)
         try:
             _, reply = self._template.write_whole(request, response.message)

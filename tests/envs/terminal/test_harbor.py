@@ -230,7 +230,11 @@ def resource(**contents):
         ([resource(blob="Y29kZQ==")], {}, "[file:///a]\ncode"),
         ([resource(blob="/w==")], {}, "[file:///a, which cannot be shown]"),
         ([{"type": "resource_link", "name": "a", "uri": "file:///a", "description": "B."}], {}, "[a](file:///a) B."),
-        ([{"type": "image", "data": "", "mimeType": "image/png"}], {}, "[image, which cannot be shown]"),
+        (
+            [{"type": "image", "data": "", "mimeType": "image/png"}],
+            {},
+            "[image, which cannot be shown: the image is no PNG, JPEG, GIF or WebP file]",
+        ),
         ([{"type": "audio", "data": "", "mimeType": "audio/wav"}], {}, "[audio, which cannot be shown]"),
         ([said("No such row.")], {"isError": True}, "Error: No such row."),
         ([said("Error executing tool")], {"isError": True}, "Error executing tool"),

@@ -19,6 +19,9 @@ rollout:
   max_reply_tokens: 6
 
 learner:
-  steps: 20
+  steps: 12
   lr: 2.0e-5
   token_budget: 512 # It saves memory.
+
+validation:
+  every: 12
