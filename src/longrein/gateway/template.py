@@ -73,9 +73,9 @@ class ChatTemplate:
             self._generation = _generation_config(folder)
             listed = as_list(self._generation.get("eos_token_id"))
             self._configured_stops = {*listed, self.tokenizer.eos_token_id} - {None}
-            if not self._shows_plain_text():
+            if self._needs_parts():
                 self.tokenizer.chat_template = probe.prelude("parts") + self.tokenizer.get_chat_template()
-            if not self._shows_plain_text():
+            if probe.QUESTION["content"] not in self._text([probe.QUESTION, probe.ANSWER]):
                 raise ValueError("its chat template leaves out a message whose content is a plain text")
             self._study_template()
         except (Refused, ValueError) as error:
@@ -86,8 +86,12 @@ class ChatTemplate:
         """The name of the format in which replies are read."""
         self._response_template = self._template_to_save(tool_format)
 
-    def _shows_plain_text(self) -> bool:
-        return probe.QUESTION["content"] in self._text([probe.QUESTION, probe.ANSWER])
+    def _needs_parts(self) -> bool:
+        """The templates of some vision-language models drop or refuse a content that is a plain text."""
+        try:
+            return probe.QUESTION["content"] not in self._text([probe.QUESTION, probe.ANSWER])
+        except Refused:
+            return True
 
     def save(self, folder: Path) -> None:
         """Save the tokenizer, with what a server needs to prompt, end and parse replies as they were in training."""
