@@ -7,6 +7,7 @@ from importlib.metadata import distribution
 import pytest
 
 from longrein.core.chat import Request, tool_call
+from longrein.core.errors import InputError
 from longrein.core.session import Refused
 from longrein.gateway.template import ChatTemplate
 from tests.gateway.chats import ARGUMENTS, FAMILIES, HELLO, TOOLS, arguments_of, calling, written
@@ -114,6 +115,10 @@ def test_every_template_that_trl_ships(tmp_path, caplog):
     counts, failures = Counter(), {}
     for name in sorted(file.stem for file in files if not file.stem.endswith("_training")):
         tokenizer = write_tokenizer(tmp_path / name, name)
+        if name == "llava_next":  # It raises an error for a content that is a plain text.
+            with pytest.raises(InputError, match="chat template"):
+                ChatTemplate(tmp_path / name)
+            continue
         caplog.clear()
         with caplog.at_level("INFO", "longrein"):
             template = ChatTemplate(tmp_path / name)

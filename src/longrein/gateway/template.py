@@ -73,9 +73,9 @@ class ChatTemplate:
             self._generation = _generation_config(folder)
             listed = as_list(self._generation.get("eos_token_id"))
             self._configured_stops = {*listed, self.tokenizer.eos_token_id} - {None}
-            if self._needs_parts():
+            if not self._shows_plain_text():
                 self.tokenizer.chat_template = probe.prelude("parts") + self.tokenizer.get_chat_template()
-            if probe.QUESTION["content"] not in self._text([probe.QUESTION, probe.ANSWER]):
+            if not self._shows_plain_text():
                 raise ValueError("its chat template leaves out a message whose content is a plain text")
             self._study_template()
         except (Refused, ValueError) as error:
@@ -86,12 +86,8 @@ class ChatTemplate:
         """The name of the format in which replies are read."""
         self._response_template = self._template_to_save(tool_format)
 
-    def _needs_parts(self) -> bool:
-        """The templates of some vision-language models drop or refuse a content that is a plain text."""
-        try:
-            return probe.QUESTION["content"] not in self._text([probe.QUESTION, probe.ANSWER])
-        except Refused:
-            return True
+    def _shows_plain_text(self) -> bool:
+        return probe.QUESTION["content"] in self._text([probe.QUESTION, probe.ANSWER])
 
     def save(self, folder: Path) -> None:
         """Save the tokenizer, with what a server needs to prompt, end and parse replies as they were in training."""
