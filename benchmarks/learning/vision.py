@@ -26,7 +26,7 @@ class Blank(MiniWob):
 
 
 def on_screenshots(folder, seeds):
-    """Each run takes one core. Its times are those of the whole command, with the browser and every validation."""
+    """Each run takes one core. Its times are those of the whole command, with its validations."""
     report = {"vision": {}}
     for name, changes in (("vision", []), ("vision_blank", [f"env.kind={__name__}:Blank"])):
         runs = [_timed(folder / f"{name}-{seed}.json", *changes, f"seed={seed}") for seed in range(seeds)]

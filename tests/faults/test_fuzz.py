@@ -22,6 +22,7 @@ from longrein.envs.swe.patches import changed_files
 from longrein.envs.terminal import Terminal
 from longrein.envs.terminal.results import PARSERS, parse_reward
 from longrein.runs.calls import encode_calls
+from longrein.runs.images import ImageFolder
 from tests.envs.folders import CLIENT, harbor, tbench
 from tests.envs.swe.samples import ROW
 from tests.faults.scale import SEED, sized
@@ -160,7 +161,7 @@ async def test_dialects(templates, route, name):
                 async with http.post(f"{session.endpoint.base_url}/{route}", data=data) as answer:
                     assert answer.status in (200, 400), await answer.text()
                 statuses.add(answer.status)
-                assert len(list(encode_calls(session.calls))) == (answer.status == 200)
+                assert len(list(encode_calls(session.calls, ImageFolder(Path("unused"))))) == (answer.status == 200)
     assert statuses == {200, 400}
 
 

@@ -6,6 +6,7 @@ import json
 import re
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 
 from longrein.gateway.limits import MAX_BYTES
 from longrein.runs.calls import encode_calls
+from longrein.runs.images import ImageFolder
 from tests.gateway.chats import HELLO, RULES
 from tests.scripted import scripted_gateway
 
@@ -103,7 +105,7 @@ async def test_whatever_is_answered_can_be_stored(templates, depth):
     async with scripted_gateway(templates("qwen3"), [reply], 10**5) as (gateway, _):
         with gateway.open(replace(RULES, max_reply_tokens=5000)) as session:
             assert await status(session, post({**tool({}), **called(json.dumps(nested(depth)))})) == 200
-    assert len(list(encode_calls(session.calls))) == 1
+    assert len(list(encode_calls(session.calls, ImageFolder(Path("unused"))))) == 1
 
 
 async def test_references_cannot_make_a_request_huge(templates):
