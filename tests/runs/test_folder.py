@@ -58,6 +58,7 @@ def test_export_gives_ids_or_messages_and_null_for_a_void(tmp_path):
     assert (graded["verdict"], graded["passed"], graded["reward"]) == ("graded", True, 1)
     assert graded["calls"] == [
         {"prompt_ids": [1], "reply_ids": [2], "logprobs": [-1], "versions": [0], "temperature": 1, "trained": True}
+        | {"images": [], "replayed": False}
     ]
     assert (void["outcome"], void["reward"]) == ("void", None)
     assert next(export(tmp_path, messages=True))["calls"][0]["messages"] == said("a")
