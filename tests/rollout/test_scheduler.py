@@ -14,7 +14,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.mix import tasks_of_step
 from longrein.rollout.play import Result
 from longrein.rollout.scheduler import Round, Scheduler
-from longrein.rollout.scores import sampling_metrics, score
+from longrein.rollout.scores import reward_metrics, score
 from longrein.system.running import Progress
 from tests.records import empty_session, episode, task_ref
 
@@ -116,7 +116,7 @@ def test_scores_keep_voids_apart():
 
 
 def test_success_counts_passes_and_not_partial_rewards():
-    assert sampling_metrics([[episode(1), episode(0.9), episode(0.9), episode(0), episode(None)]])["success"] == 1 / 4
+    assert reward_metrics([[episode(1), episode(0.9), episode(0.9), episode(0), episode(None)]])["success"] == 1 / 4
 
 
 def test_pass_hat_k_is_the_chance_that_k_episodes_all_pass():

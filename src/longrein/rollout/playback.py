@@ -31,11 +31,11 @@ class Playback:
         """`rules` has the seed of the run that played the record."""
         own_seed = episode_seed(rules.seed, record.split, record.step, record.task, record.group, record.sample)
         seed = record.parent.seed if record.parent else own_seed
-        place = (record.step, record.group, record.sample) if is_stored else (None, None, None)
+        step, group, sample = (record.step, record.group, record.sample) if is_stored else (None, None, None)
         replies = record.user_replies
         if calls < len(record.calls):
             replies = [reply for reply in replies if reply.get(AFTER_CALLS, math.inf) <= calls]
-        return cls(record, Parent(*place, calls, seed), replace(rules, seed=seed, user_replies=replies))
+        return cls(record, Parent(step, group, sample, calls, seed), replace(rules, seed=seed, user_replies=replies))
 
 
 def episode_seed(seed: int, split: str, step: int, task: str, group: int, sample: int) -> int:

@@ -93,7 +93,8 @@ class Scheduler:
 
         async def play_group(task: TaskRef | None, number: int) -> None:
             while task is not None:
-                playbacks = (round.playbacks and await round.playbacks(task)) or [None] * round.group_size
+                playbacks: Sequence[Playback | None] = await round.playbacks(task) if round.playbacks else ()
+                playbacks = playbacks or [None] * round.group_size
                 self._count(round.split, 0, size := len(playbacks))
                 async with asyncio.TaskGroup() as members:
                     for sample, playback in enumerate(playbacks):
