@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from longrein.core.engine import Sample
+from longrein.core.images import PromptImage
 from longrein.core.task import Grade, Split
 from longrein.core.timeline import Phase
 from longrein.core.tokens import Tokens
@@ -38,6 +39,8 @@ class Call:
     """Whether its reply ran out of tokens."""
     replayed: bool = False
     """Whether its reply is that of the episode's parent. It is then only context, with no loss and no staleness."""
+    images: Sequence[PromptImage] = ()
+    """The images among its prompt's tokens, in their order."""
 
     @property
     def tokens(self) -> Tokens:

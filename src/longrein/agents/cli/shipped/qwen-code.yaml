@@ -14,7 +14,10 @@ command:
 
 config:
   model:
-    generationConfig: {contextWindowSize: "{{ context }}", timeout: 86400000}
+    generationConfig:
+      contextWindowSize: "{{ context }}"
+      timeout: 86400000
+      modalities: {if: sees_images, then: {image: true}}
   tools:
     core: "{{ tools }}"
     exclude: [{if: not subagents, then: agent}]
