@@ -31,11 +31,11 @@ class Playback:
         """`rules` has the seed of the run that played the record."""
         own_seed = episode_seed(rules.seed, record.split, record.step, record.task, record.group, record.sample)
         seed = record.parent.seed if record.parent else own_seed
-        place = (record.step, record.group, record.sample) if is_stored else (None, None, None)
+        step, group, sample = (record.step, record.group, record.sample) if is_stored else (None, None, None)
         replies = record.user_replies
         if calls < len(record.calls):
             replies = [reply for reply in replies if reply.get(AFTER_CALLS, math.inf) <= calls]
-        return cls(record, Parent(*place, calls, seed), replace(rules, seed=seed, user_replies=replies))
+        return cls(record, Parent(step, group, sample, calls, seed), replace(rules, seed=seed, user_replies=replies))
 
 
 def episode_seed(seed: int, split: str, step: int, task: str, group: int, sample: int) -> int:
@@ -57,6 +57,7 @@ class PlaybackResponder(Responder):
         self._difference: tuple[int, str, str, str] | None = None
         self.native_tools, self.context, self.needs_reference = live.native_tools, live.context, live.needs_reference
         self.decode, self.has_response_template = live.decode, live.has_response_template
+        self.sees_images = live.sees_images
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         number = None if self._is_past_fork else self._matching(request)
@@ -81,6 +82,9 @@ class PlaybackResponder(Responder):
                 self._others.remove(call)
                 return call.messages[-1]
         return None
+
+    async def check_images(self, request: Request) -> None:
+        await self._live.check_images(request)
 
     def count_tokens(self, request: Request) -> int:
         return self._live.count_tokens(request)

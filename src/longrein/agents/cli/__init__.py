@@ -144,6 +144,7 @@ class CommandLine(Inside):
             "api_key": endpoint.api_key,
             "model": endpoint.model,
             "context": context,
+            "sees_images": endpoint.sees_images,
             # Agents compact when less than this is left, so it must be a small part of the context.
             "max_reply_tokens": min(endpoint.max_reply_tokens or context, context // 4),
             "command_timeout": self.command_timeout,
