@@ -63,27 +63,20 @@ def _mastered(history: TaskHistory) -> list[int]:
 
 
 def _is_of_success(group: Sequence[PlayedEpisode], history: TaskHistory) -> bool:
-    parent = _parent_of(group, history)
+    parent = history.parent_of(group)
     return parent is None or parent.passed
 
 
 def _latest(history: TaskHistory, *, passed: bool) -> PlayedEpisode | None:
     """The latest success or failure that has a middle, and still leads where it did. The reference comes last."""
-    dropped = {_parent_of(group, history) for group in history.groups if _leads_elsewhere(group, history)}
+    dropped = {history.parent_of(group) for group in history.groups if _leads_elsewhere(group, history)}
     candidates = chain(*reversed(history.groups), filter(None, [history.reference]))
     return next((each for each in candidates if each.passed == passed and each.calls > 1 and each not in dropped), None)
 
 
 def _leads_elsewhere(group: Sequence[PlayedEpisode], history: TaskHistory) -> bool:
     """Whether most missed the fork, or all departed and ended otherwise though only the parent's last call was left."""
-    if not (fork := group[0].parent) or not (parent := _parent_of(group, history)):
+    if not (fork := group[0].parent) or not (parent := history.parent_of(group)):
         return False
     ended_otherwise = all(episode.departed and episode.passed != parent.passed for episode in group)
     return fmean(episode.missed_fork for episode in group) > 0.5 or (ended_otherwise and fork.calls == parent.calls - 1)
-
-
-def _parent_of(group: Sequence[PlayedEpisode], history: TaskHistory) -> PlayedEpisode | None:
-    fork = group[0].parent
-    assert fork
-    place = (fork.step, fork.group, fork.sample)
-    return next((e for e in chain(*history.groups) if (e.step, e.group, e.sample) == place), history.reference)

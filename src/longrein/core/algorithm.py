@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pydantic import NonNegativeInt
@@ -87,6 +88,15 @@ class TaskHistory:
     """The task's groups, the oldest first, up to step - rollout.max_staleness - 1."""
     reference: PlayedEpisode | None = None
     """The reference solution as the agent plays it, if the rule needs it, the task has one, and it passes."""
+
+    def parent_of(self, group: Sequence[PlayedEpisode]) -> PlayedEpisode | None:
+        """It is None if the group started from the beginning, or from a reference solution that is not at hand."""
+        fork = group[0].parent
+        return self._by_place.get((fork.step, fork.group, fork.sample), self.reference) if fork else None
+
+    @cached_property
+    def _by_place(self) -> Mapping[tuple[int | None, ...], PlayedEpisode]:
+        return {(each.step, each.group, each.sample): each for group in self.groups for each in group}
 
 
 class Prefix(NamedTuple):
