@@ -26,7 +26,7 @@ def passes(share, budget):
     """Whether each pass has a gradient, and its FLOPs."""
     found = []
 
-    def forward_tree(tokens, positions, attend, mix):
+    def forward_tree(tokens, positions, *_):
         flops = WEIGHTS * len(tokens) + ATTENTION * float(positions.sum())
         found.append((torch.is_grad_enabled(), flops * (3 if torch.is_grad_enabled() else 1)))
         return tokens

@@ -171,10 +171,11 @@ def test_a_branch_shows_its_parent_its_fork_and_its_departure(tmp_path):
         assert page.texts(".descent summary") == ["It departed at call 2, in message 3 (user)"]
         assert len(page.all(".tag.replayed")) == calls
         assert page.all(".fork + .message.assistant") and not page.all(".fork ~ .message .replayed, .descent b")
-        replayed = page.texts(".message.assistant .sampled")[:calls]
+        replies = "return [...document.querySelectorAll('.assistant .parsed')].map((each) => each.textContent)"
+        replayed = page.js(replies)[:calls]
         page.all(".descent a")[0].click()
         page.says("h1 .quiet", f"step {step}")
-        assert page.texts(".message.assistant .sampled")[:calls] == replayed
+        assert page.js(replies)[:calls] == replayed
         page.go("summary")
         assert "departed from their parent" in page.texts("main")[0]
         page.assert_clean()
