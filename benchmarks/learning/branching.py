@@ -9,7 +9,7 @@ _COLD = ["env.train=8", "env.val=200", "validation.every=15"]
 WARM = {"grpo": _OWN, "backplay": [*_OWN, _BACKPLAY, "algorithm.branch.reference=false"]}
 """These start from the lake's warm start, and backplay has only the run's own successes."""
 COLD = {"cold grpo": _COLD, "cold backplay": [*_COLD, _BACKPLAY]}
-"""These start from the published model, which never wins, and backplay has the reference solutions."""
+"""These start from the published model, which hardly ever wins, and backplay has the reference solutions."""
 
 
 def report(curves):

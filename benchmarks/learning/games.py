@@ -51,7 +51,7 @@ def config(name, python):
 
 
 def warm_start(demonstrations):
-    """The overrides that make the model from which every run on the lake starts. Without it, none would ever win."""
+    """The overrides that make the model from which every run on the lake starts. Without it, wins are very rare."""
     section = {"data": str(demonstrations), "steps": _WARM_STEPS, "lr": 5e-5}
     return [f"learner.warm_start={json.dumps(section)}", f"learner.steps={_WARM_STEPS}", "validation.limit=1"]
 
