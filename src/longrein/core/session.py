@@ -28,12 +28,14 @@ class GatewaySession(Protocol):
     """The requests that were refused. Only the gateway's own machine has them."""
     was_called: bool
     """Whether the model has begun a reply, even one on which the agent hung up."""
-    answered: int
-    """How many calls have been answered. Another machine learns that with each of these methods."""
     refusal: "Refused | None"
     """Why the latest request was refused, if it was."""
     cut: bool
     """Whether a reply ran out of tokens."""
+
+    @property
+    def answered(self) -> int:
+        """How many calls have been answered. Another machine learns that with each of these methods."""
 
     async def update_rules(self, rules: Rules) -> None:
         """Replace the rules, before the agent starts."""

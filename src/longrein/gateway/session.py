@@ -51,7 +51,6 @@ class RecordingSession:
         self.refused: list[RefusedRequest] = []
         self.refusal: Refused | None = None
         self.was_called = False
-        self.answered = 0
         self.cut = False
         self.pace = 1.0
         self._clock: Clock | None = None
@@ -67,6 +66,10 @@ class RecordingSession:
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None
         self._changed = asyncio.Event()
+
+    @property
+    def answered(self) -> int:
+        return len(self.calls)
 
     async def update_rules(self, rules: Rules) -> None:
         self.rules = rules
@@ -256,7 +259,6 @@ class RecordingSession:
             tools = last.tools if last.tools == call.tools else call.tools
             call = replace(call, messages=[*messages, *call.messages[len(messages) :]], tools=tools)
         self.calls.append(replace(call, prompt=self._prompts.hold(call.prompt)))
-        self.answered += 1
         self.refusal = None
         self._refusals = 0
         self.unanswered = ()
