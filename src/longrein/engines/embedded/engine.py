@@ -17,7 +17,7 @@ from longrein.core.errors import Fault
 from longrein.core.tokens import Tokens
 from longrein.engines.embedded.caches import Budget
 from longrein.engines.embedded.executors import Executor, PlainExecutor, TreeExecutor
-from longrein.engines.embedded.layers import attach_adapter, fuse_norms, pack_linears
+from longrein.engines.embedded.layers import attach_adapter, fuse_norms, pack_weights
 from longrein.engines.embedded.reply import Reply, sample_tokens
 from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
@@ -37,7 +37,7 @@ class EmbeddedEngine:
         device, dtype = choose(model.device, model.precision)
         tune(device)
         self._network = Network(model, device, dtype)
-        pack_linears(self._network.module.requires_grad_(False))
+        pack_weights(self._network.module.requires_grad_(False), whole_layers=not self._network.why_no_tree)
         self._adapter: list[RemovableHandle] = []
         if self._network.why_no_tree:
             log.info("Sampling each reply alone, with no shared prefixes: %s.", self._network.why_no_tree)
@@ -151,18 +151,18 @@ class EmbeddedEngine:
         self._detach_adapter()
         if weights.unmerged and self._network.module.dtype != torch.float32:
             if not has_base:
-                self._copy(weights.unmerged.base)
+                self._copy(weights.unmerged.base, whole_layers=False)
             self._adapter = attach_adapter(self._network.module, weights.unmerged.adapter)
         else:  # In fp32 a merged adapter loses nothing, and costs nothing.
-            self._copy(weights.tensors)
+            self._copy(weights.tensors, whole_layers=not self._network.why_no_tree)
         self._version = weights.version
 
-    def _copy(self, tensors: Mapping[str, Tensor]) -> None:
+    def _copy(self, tensors: Mapping[str, Tensor], *, whole_layers: bool) -> None:
         for name, parameter in self._network.module.named_parameters():
             if self._is_asleep:
                 parameter.data = parameter.new_empty(tensors[name].shape)
             parameter.copy_(tensors[name])
-        pack_linears(self._network.module)
+        pack_weights(self._network.module, whole_layers=whole_layers)
 
     def _detach_adapter(self) -> None:
         while self._adapter:

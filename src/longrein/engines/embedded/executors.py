@@ -9,10 +9,10 @@ from torch import Tensor
 
 from longrein.core.image_keys import ImageKeys
 from longrein.core.tokens import Indices, Tokens, as_tokens
+from longrein.engines.embedded.cached_attention import CachedAttention
 from longrein.engines.embedded.caches import Budget, PrefixCache, StateCache
 from longrein.engines.embedded.reply import Reply
 from longrein.models.architecture import attention_heads
-from longrein.models.attention import AttentionScoring, Paths
 from longrein.models.attention.blocks import Span
 from longrein.models.device import upload
 from longrein.models.network import Network
@@ -107,15 +107,14 @@ class TreeExecutor:
         paths = {reply: self._slots[reply][: len(reply)] for reply in replies}
         distinct = sorted(firsts.values(), key=lambda reply: paths[reply].tobytes())
         row = {reply: number for number, reply in enumerate(distinct)}
-        rows = upload(np.array([row[self._twin[reply]] for reply in replies]), self._network.device)
+        sources = np.array([row[self._twin[reply]] for reply in replies])
+        rows = upload(sources, self._network.device)
 
         spans = [Span(paths[reply], 1) for reply in distinct]
         tokens = np.array([reply.last for reply in distinct])
-        mix = self._decoding(replies, distinct, rows)
-        if len(distinct) == len(replies):
-            hidden = self._forward(spans, tokens, np.array([span.path[-1] for span in spans]), mix)
-        else:
-            hidden = self._forward(spans, tokens, np.array([path[-1] for path in paths.values()]), mix, rows)
+        order = np.argsort(sources)
+        stores = sources[order], np.array([path[-1] for path in paths.values()])[order]
+        hidden = self._forward(spans, tokens, stores, self._decoding(replies, distinct, rows))
         self._filled |= {reply: len(reply) for reply in replies}
         return self._logits(hidden).index_select(0, rows)
 
@@ -156,7 +155,8 @@ class TreeExecutor:
 
     def _prefill_chunk(self, spans: Sequence[Span]) -> None:
         slots = np.concatenate([span.path[-span.new :] for span in spans])
-        self._forward(spans, self._tokens[slots], slots, self._states.prefilling(spans) if self._states else None)
+        mix = self._states.prefilling(spans) if self._states else None
+        self._forward(spans, self._tokens[slots], (np.arange(len(slots)), slots), mix)
         self.prefilled += len(slots)
 
     def _decoding(self, replies: Sequence[Reply], distinct: Sequence[Reply], rows: Tensor) -> Mix | None:
@@ -172,22 +172,12 @@ class TreeExecutor:
         return lambda mixer, hidden: states.decode(mixer, hidden[0, rows, None])[None, places, 0]
 
     def _forward(
-        self, spans: Sequence[Span], tokens: Indices, slots: Indices, mix: Mix | None, rows: Tensor | None = None
+        self, spans: Sequence[Span], tokens: Indices, stores: tuple[Indices, Indices], mix: Mix | None
     ) -> Tensor:
-        """Return the hidden states of the spans' new tokens.
-
-        Their keys go to `slots`, and `rows` says whose go to each.
-        """
+        """Return the hidden states of the spans' new tokens. `stores` are rows, and the slots for their keys."""
         device = self._network.device
-        paths = Paths(spans, device)
-        targets = upload(slots, device)
-
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: AttentionScoring) -> Tensor:
-            for stored, new in zip(self._kv_cache[layer], (keys, values), strict=True):
-                stored.index_copy_(1, targets, new if rows is None else new.index_select(1, rows))
-            return paths.forward([queries, *self._kv_cache[layer]], scoring)[0]
-
-        positions = paths.positions
+        attend = CachedAttention(self._kv_cache, spans, stores, device)
+        positions = attend.paths.positions
         if self._positions is not None:
             positions = upload(self._positions[np.concatenate([span.path[-span.new :] for span in spans])], device)
         features = self._network.tower.embeddings(self._keys, tokens) if self._keys else None

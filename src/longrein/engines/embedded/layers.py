@@ -9,37 +9,43 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from longrein.engines.embedded.compiled_layer import CompiledLayer, can_compile, side_by_side
 from longrein.models import kernels
-from longrein.models.kernels import Linear
+from longrein.models.kernels.layer import Linear, takes
 
 _USUAL_ROWS = 64
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Layers that models call on the same input."""
 
 
-def pack_linears(module: nn.Module) -> None:
-    """Lay out a CPU model's linear weights for their kernel once, in copies. Call it again when the weights change."""
-    for parent in module.modules():
-        layers = {name: layer for name, layer in parent.named_children() if _can_pack(layer)}
-        groups = [[layers.pop(name) for name in names] for names in _SIBLINGS if layers.keys() >= set(names)]
-        for group in [*groups, *([layer] for layer in layers.values())]:
-            packed = _PackedLinears(group)
-            for place, layer in enumerate(group):
-                layer.forward = partial(packed.output, place)
+def pack_weights(module: nn.Module, *, whole_layers: bool) -> None:
+    """Lay out a CPU model's weights for their kernels once, in copies. Call it again when the weights change.
+
+    With `whole_layers`, a decoder layer may be compiled as a whole. It then needs the tree, and runs no hooks.
+    """
+    if whole_layers and can_compile(module):
+        module.forward = CompiledLayer(module)
+        return
+    if isinstance(module.forward, CompiledLayer):
+        del module.forward
+    layers = {name: layer for name, layer in module.named_children() if _can_pack(layer)}
+    groups = [[layers.pop(name) for name in names] for names in _SIBLINGS if layers.keys() >= set(names)]
+    for group in [*groups, *([layer] for layer in layers.values())]:
+        packed = _PackedLinears(group)
+        for place, layer in enumerate(group):
+            layer.forward = partial(packed.output, place)
+    for child in module.children():
+        pack_weights(child, whole_layers=whole_layers)
 
 
 def _can_pack(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear or layer.weight.device.type != "cpu":
         return False
-    if _is_compiled(layer.weight):
+    if takes(layer.weight):
         return True
     if not torch.backends.mkldnn.is_available() or not kernels.has_avx2():
         return False
     return layer.weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def _is_compiled(weight: Tensor) -> bool:
-    return weight.dtype == torch.float32 and kernels.runs_on(weight.device)
 
 
 def _one_dnn(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -52,10 +58,8 @@ class _PackedLinears:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._sizes = [layer.out_features for layer in layers]
-        weight = torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight
-        biases = [weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
-        bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
-        self._multiply = (Linear if _is_compiled(weight) else _one_dnn)(weight, bias)
+        weight, bias = side_by_side(layers)
+        self._multiply = (Linear if takes(weight) else _one_dnn)(weight, bias)
         self._inputs: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 

@@ -13,7 +13,7 @@ from longrein.models import kernels
 from longrein.models.attention.blocks import Span, blocks_of, positions
 from longrein.models.attention.plain import plain
 from longrein.models.attention.varlen import Varlen
-from longrein.models.kernels import Flash
+from longrein.models.kernels.flash import Flash
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ KernelType = Callable[[Sequence[Span], int | None, torch.device], Kernel]
 """Takes the spans of a pass, the sliding window and the device."""
 
 
-def compiled(spans: Sequence[Span], window: int | None, device: torch.device) -> Kernel:
+def compiled(spans: Sequence[Span], window: int | None, device: torch.device) -> Flash:
     """Return the C kernel. It masks each key by its position, so it shares keys under a window too."""
     return Flash(blocks_of(spans, None).all(), positions(spans), window)
 
