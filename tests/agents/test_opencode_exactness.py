@@ -56,12 +56,13 @@ class Steered:
 
     async def generate(self, prompt, sampling):
         text = next_reply(self.tokenizer.decode(prompt)) + "<|im_end|>"
-        self.scripts[sampling.seed] = iter(self.tokenizer.encode(text, add_special_tokens=False))
+        self.scripts[sampling.seed] = self.tokenizer.encode(text, add_special_tokens=False)
+        self.drawn += len(self.scripts[sampling.seed])
         return await self.engine.generate(prompt, sampling)
 
-    def draw(self, logits, settings, rngs):
-        tokens = [next(self.scripts[sampling.seed]) for sampling in settings]
-        self.drawn += len(tokens)
+    def draw(self, logits, places):
+        """A draft may reach past the script's end."""
+        tokens = [self.scripts[reply.sampling.seed][: len(reply.ids) + ahead + 1][-1] for reply, ahead in places]
         return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 

@@ -10,42 +10,15 @@ from longrein.core.engine import Colocation, Sampling, Weights
 from longrein.core.errors import Fault
 from longrein.core.tokens import as_tokens
 from longrein.engines.embedded import Embedded
+from longrein.engines.embedded.drafts import Drafter
 from tests.batches import random_batch
+from tests.sampling import crowd, gap_of_plain_bf16, gaps, text
 from tests.tiny import PLAIN, TREE, VOCABULARY, reference_logprobs, reference_model, write_model
 
 
 def only_quick(quick, names):
     """The other architectures are left to the integration tests."""
     return [pytest.param(name, marks=() if name in quick else pytest.mark.integration) for name in names]
-
-
-@torch.no_grad()
-def gaps(module, prompt, sample, temperature=1.0):
-    return np.abs(reference_logprobs(module, prompt, sample.ids, temperature).numpy() - sample.logprobs)
-
-
-def text(rng, length):
-    return as_tokens(rng.integers(0, VOCABULARY, length))
-
-
-async def converse(engine, prompt, seed, turns=3, most=9):
-    """Turns of uneven length, so that replies join and leave the batch at different times."""
-    rng, calls = np.random.default_rng(seed), []
-    for turn in range(turns):
-        sampling = Sampling(int(rng.integers(1, most)), float(rng.choice([1, 0.6])), seed=seed * 10 + turn)
-        sample = await engine.generate(prompt, sampling)
-        calls.append((prompt, sample, sampling.temperature))
-        kept = sample.ids[: len(sample.ids) - rng.integers(2)]  # a harness may not send back what it got
-        prompt = np.concatenate([prompt, kept, text(rng, rng.integers(0, 7))])
-    return calls
-
-
-async def crowd(engine, preamble=18, **options):
-    rng = np.random.default_rng(0)
-    shared = text(rng, preamble)
-    prompts = [np.concatenate([shared, text(rng, 4)]) for _ in range(2)] * 2 + [text(rng, preamble)]
-    played = await asyncio.gather(*(converse(engine, prompt, seed, **options) for seed, prompt in enumerate(prompts)))
-    return [call for calls in played for call in calls]
 
 
 ONE_OF_EACH_KIND = ("llama", "gemma2", "gpt_oss", "qwen3_5_text", "nemotron_h", "lfm2", "llama-dynamic", "opt")
@@ -131,10 +104,8 @@ async def test_in_bf16_the_gap_is_at_most_twice_that_of_plain_transformers(tiny)
     model = tiny("llama")
     async with Embedded().open(replace(model, precision="bf16")) as engine:
         calls = await crowd(engine, most=30)
-    exact, rounded = reference_model(model), reference_model(model, torch.bfloat16)
-    with torch.no_grad():
-        plain = [reference_logprobs(rounded, p, s.ids, t) - reference_logprobs(exact, p, s.ids, t) for p, s, t in calls]
-    assert 0 < np.concatenate([gaps(exact, *call) for call in calls]).mean() <= 2 * torch.cat(plain).abs().mean()
+    found = np.concatenate([gaps(reference_model(model), *call) for call in calls])
+    assert 0 < found.mean() <= 2 * gap_of_plain_bf16(model, calls)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
@@ -195,6 +166,41 @@ async def test_tokens_follow_the_distribution_and_padding_ids_never_come(tiny, t
     wanted *= torch.stack([wanted[wanted > own].sum() < top_p for own in wanted])
     assert set(counts) <= set(wanted.nonzero()[:, 0].tolist())
     assert sum(abs(counts[token] / draws - share) for token, share in enumerate(wanted / wanted.sum())) < 0.15
+
+
+@pytest.mark.parametrize("name", only_quick(["qwen3", "gpt_oss"], ["qwen3", "gpt_oss", "mistral"]))
+async def test_drafts_from_finished_replies_save_passes_and_change_no_token(tiny, name, monkeypatch):
+    async def played():
+        """A cold temperature makes the replies alike, but not equal. Some end in the middle of a draft."""
+        prompt, passes = text(np.random.default_rng(0), 30), []
+        async with Embedded().open(tiny(name)) as engine:
+            first = await engine.generate(prompt, Sampling(40, 0))
+            advance = engine.executor.decode
+            engine.executor.decode = lambda replies: passes.append(1) or advance(replies)
+            stops = [frozenset(), frozenset({int(first.ids[22])})]
+            settings = [Sampling(38 + n // 4, 0.02 * (n % 3), seed=n, stop_ids=stops[n % 2]) for n in range(8)]
+            samples = await asyncio.gather(*(engine.generate(prompt, sampling) for sampling in settings))
+            alone = len(passes)
+            longer = as_tokens([*prompt, *(await engine.generate(prompt, Sampling(40, 0))).ids])
+            alone = len(passes) - alone
+            assert gaps(reference_model(tiny(name)), longer, await engine.generate(longer, Sampling(3))).max() < 1e-4
+        return samples, alone
+
+    drafted, few = await played()
+    monkeypatch.setattr("longrein.engines.embedded.executors._LONGEST_DRAFT", 0)
+    plain, many = await played()
+    assert [sample.ids.tolist() for sample in drafted] == [sample.ids.tolist() for sample in plain]
+    assert len({sample.ids.tobytes() for sample in plain}) > 3
+    assert max(np.abs(a.logprobs - b.logprobs).max() for a, b in zip(drafted, plain, strict=True)) < 1e-3
+    assert few < 30 < many == 40
+
+
+def test_a_draft_is_what_last_followed_the_same_three_tokens_in_a_finished_reply_or_else_in_the_context():
+    drafter, context = Drafter(), as_tokens([1, 2, 3, 4, 1, 2, 3, 5, 6, 1, 2, 3])
+    assert (drafter.draft(context, 3), drafter.draft(context[:9], 3)) == ([5, 6, 1], [])
+    drafter.remember(as_tokens([7, 7, 7, 7, 1, 2, 3, 8, 9]), sampled=2)
+    assert (drafter.draft(context, 3), drafter.draft(as_tokens([7, 7, 7]), 3)) == ([8, 9], [])
+    assert drafter.draft(as_tokens([256, 256, 256, 0, 0, 1, 1, 1]), 3) == []  # The bytes match, between the tokens.
 
 
 async def test_a_reply_ends_with_its_stop_token(tiny):

@@ -1,19 +1,26 @@
-"""The C kernels against torch in fp64, with the vectors of both AVX2 and AVX-512."""
+"""The C kernels against torch in fp64, with the vectors of both AVX2 and AVX-512. Any CPU can emulate bf16's pairs."""
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from longrein.engines.embedded import Embedded
+from longrein.engines.embedded.compiled_layer import CompiledLayer
 from longrein.models import kernels
+from longrein.models.architecture import decoder_layers
 from longrein.models.attention import AttentionScoring, fused
 from longrein.models.attention.blocks import Span
 from longrein.models.device import describe
-from longrein.models.kernels import Linear, compiled
+from longrein.models.kernels import compiled
+from longrein.models.kernels.layer import Linear
 from tests.attention import assert_exact_on_a_random_tree, exact_attention
+from tests.sampling import crowd, gap_of_plain_bf16, gaps
+from tests.tiny import reference_model
 
 FOLDER = Path(kernels.__file__).parent
 needs_gcc = pytest.mark.skipif(
@@ -26,7 +33,7 @@ needs_gcc = pytest.mark.skipif(
 def built(request):
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CC", f"cc -DLANES={request.param}")
+        patch.setenv("CC", f"cc -DLANES={request.param} -DPAIRS=1")
         library = compiled(FOLDER)
         assert library.tile_size() == 3 * request.param
         patch.setattr(kernels, "_built", lambda: library)
@@ -41,9 +48,17 @@ def test_attention_and_its_gradient_on_random_trees(built, seed, monkeypatch):
     assert_exact_on_a_random_tree(seed, [6, 16, 40, 64, 80, 128])
 
 
-@pytest.mark.parametrize("heads", [(2, 1, 16), (2, 2, 6)])
+@pytest.mark.parametrize("heads", [(2, 1, 16), (2, 2, 6), (9, 3, 64), (8, 1, 80)])
 def test_attention_passes_its_trial_in_bf16(built, heads):
-    assert fused._largest_error(fused.compiled, torch.device("cpu"), torch.bfloat16, heads) < 1e-4
+    assert fused._largest_error(fused.compiled, torch.device("cpu"), torch.bfloat16, heads) < 0.01
+
+
+@needs_gcc
+def test_without_pairs_attention_rounds_nothing_in_bf16(monkeypatch):
+    monkeypatch.setenv("CC", "cc -DPAIRS=0")
+    library = compiled(FOLDER)
+    monkeypatch.setattr(kernels, "_built", lambda: library)
+    assert fused._largest_error(fused.compiled, torch.device("cpu"), torch.bfloat16, (2, 2, 6)) < 1e-4
 
 
 def test_huge_scores_do_not_overflow_and_slots_off_the_paths_do_not_count(built):
@@ -56,11 +71,27 @@ def test_huge_scores_do_not_overflow_and_slots_off_the_paths_do_not_count(built)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 15, 200])
-@pytest.mark.parametrize(("outputs", "depth"), [(1, 5), (48, 768), (101, 1600)])
-def test_a_linear_layer_of_any_shape(built, rows, outputs, depth):
+@pytest.mark.parametrize(("outputs", "depth"), [(2, 5), (48, 768), (202, 1600)])
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0), (torch.bfloat16, 2**-8)])
+def test_a_linear_layer_of_any_shape_is_rounded_only_once(built, rows, outputs, depth, dtype, share):
     torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(depth, outputs).requires_grad_(False), torch.randn(depth, rows, 1).permute(2, 1, 0)
-    torch.testing.assert_close(Linear(layer.weight, layer.bias)(inputs), layer(inputs), atol=1e-5, rtol=0)
+    layer = torch.nn.Linear(depth, outputs, dtype=dtype).requires_grad_(False)
+    inputs = torch.randn(depth, rows, 1, dtype=dtype).permute(2, 1, 0)
+    found = [Linear(layer.weight, layer.bias, is_gated=is_gated)(inputs) for is_gated in (False, True)]
+    gate, up = (plain := layer.double()(inputs.double())).chunk(2, -1)
+    expected = [plain, torch.nn.functional.silu(gate) * up]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=share, check_dtype=False)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+async def test_a_compiled_layer_is_as_exact_as_the_stock_one(built, tiny, name, precision):
+    model = replace(tiny(name), precision=precision)
+    async with Embedded().open(model) as engine:
+        assert all(isinstance(layer.forward, CompiledLayer) for layer in decoder_layers(engine._network.module))
+        calls = await crowd(engine, preamble=300, turns=2)
+    found = np.concatenate([gaps(reference_model(model), *call) for call in calls])
+    assert found.max() < 1e-4 if precision == "fp32" else found.mean() <= 2 * gap_of_plain_bf16(model, calls)
 
 
 @needs_gcc

@@ -1,6 +1,7 @@
 """Running the model for the replies under way: on the token tree if it takes one, or else for each reply alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from longrein.core.image_keys import ImageKeys
 from longrein.core.tokens import Indices, Tokens, as_tokens
 from longrein.engines.embedded.cached_attention import CachedAttention
 from longrein.engines.embedded.caches import Budget, PrefixCache, StateCache
+from longrein.engines.embedded.drafts import Drafter
 from longrein.engines.embedded.reply import Reply
 from longrein.models.architecture import attention_heads
 from longrein.models.attention.blocks import Span
@@ -20,6 +22,9 @@ from longrein.models.recurrent import Mix
 
 _PREFILL, _CPU_PREFILL = 4096, 1024
 """A forward pass takes at most this many prompt tokens."""
+_FREE_ROWS, _CPU_FREE_ROWS = 128, 24
+"""A pass of so few tokens mostly waits for its weights, so drafts may fill it up to these."""
+_LONGEST_DRAFT = 4
 
 
 class Executor(Protocol):
@@ -29,7 +34,7 @@ class Executor(Protocol):
         """Take on as many as there is room for, the first ones first."""
 
     def decode(self, replies: Sequence[Reply]) -> Tensor:
-        """Feed each its last token. Gives the logits [replies, vocabulary] of the next."""
+        """Feed each its last token, and any draft that it sets. Gives the logits after each token fed, in order."""
 
     def release(self, reply: Reply) -> None: ...
 
@@ -42,7 +47,8 @@ class TreeExecutor:
 
     def __init__(self, network: Network, budget: Budget) -> None:
         self._network, self._budget = network, budget
-        self._chunk = _CPU_PREFILL if network.device.type == "cpu" else _PREFILL
+        is_cpu = network.device.type == "cpu"
+        self._chunk, self._free_rows = (_CPU_PREFILL, _CPU_FREE_ROWS) if is_cpu else (_PREFILL, _FREE_ROWS)
         _, heads, size = attention_heads(network.config)
         dtype = network.module.dtype
         self._kv_cache = {
@@ -64,17 +70,19 @@ class TreeExecutor:
         empty, device = self._network.empty_states, self._network.device
         self._states = StateCache(empty, self._budget.states, device) if empty else None
         self._slots: dict[Reply, Indices] = {}
-        self._filled: dict[Reply, int] = {}
+        self._drafter = Drafter()
+        self._pending: Sequence[Span] = ()
+        """The last chunk of a prefill, which shares the pass of the next decoding step."""
         self._twin: dict[Reply, Reply] = {}
-        """Replies with the same twin were alike before their last token, as a group's are at first."""
+        """Replies with the same twin were alike before the last step, as a group's are at first."""
 
     def admit(self, replies: Sequence[Reply]) -> Sequence[Reply]:
-        """Reserve slots for the replies, and prefill them.
+        """Reserve slots for the replies, and prefill them. `decode` must come next.
 
         A prompt is remembered before it is computed, so those that arrive together share it too.
         """
         prompts = dict[Reply, tuple[Indices, int]]()
-        twins = dict[bytes, Reply]()
+        twins = dict[tuple[bytes, int], Reply]()
         for reply in replies[: self._budget.states - len(self._slots)] if self._states else replies:
             tokens = self._keyed(reply)[:-1]
             reserved = self._cache.reserve(tokens, len(reply.prompt) + reply.sampling.max_tokens - 1)
@@ -82,12 +90,11 @@ class TreeExecutor:
                 break
             slots, cached = reserved
             self._slots[reply] = slots
-            self._filled[reply] = len(tokens)
             prompts[reply] = (slots[: len(tokens)], cached)
             self._tokens[slots[: len(tokens)]] = tokens
             self._place(tokens, slots)
             self._cache.remember(tokens, slots[: len(tokens)])
-            self._twin[reply] = twins.setdefault(tokens.tobytes(), reply)
+            self._twin[reply] = twins.setdefault((tokens.tobytes(), len(slots)), reply)
             if self._states:
                 self._states.forget(slots[cached:])
         if self._states:
@@ -98,34 +105,42 @@ class TreeExecutor:
         return list(prompts)
 
     def decode(self, replies: Sequence[Reply]) -> Tensor:
-        """Feed each reply its last token.
+        """Replies that are alike so far are computed once. Sorting makes neighbours of those that share keys."""
+        alike: dict[tuple[Reply, int, int], Reply] = {}
+        self._twin |= {reply: alike.setdefault((self._twin[reply], len(reply), reply.last), reply) for reply in replies}
+        distinct = sorted(alike.values(), key=lambda reply: self._slots[reply][: len(reply)].tobytes())
+        pending, self._pending = self._pending, ()
+        before = _new_slots(pending)
+        self._draft(distinct, self._free_rows - len(before))
+        for reply in replies:
+            reply.draft = self._twin[reply].draft
 
-        Replies that are alike so far are computed once. Sorting makes neighbours of those that share keys.
-        """
-        firsts: dict[tuple[Reply, int], Reply] = {}
-        self._twin |= {reply: firsts.setdefault((self._twin[reply], reply.last), reply) for reply in replies}
-        paths = {reply: self._slots[reply][: len(reply)] for reply in replies}
-        distinct = sorted(firsts.values(), key=lambda reply: paths[reply].tobytes())
-        row = {reply: number for number, reply in enumerate(distinct)}
-        sources = np.array([row[self._twin[reply]] for reply in replies])
+        spans = {r: Span(self._slots[r][: len(r) + len(r.draft)], 1 + len(r.draft)) for r in replies}
+        firsts = dict(zip(distinct, accumulate((spans[reply].new for reply in distinct), initial=0), strict=False))
+        sources = np.array([firsts[self._twin[reply]] + row for reply in replies for row in range(spans[reply].new)])
         rows = upload(sources, self._network.device)
-
-        spans = [Span(paths[reply], 1) for reply in distinct]
-        tokens = np.array([reply.last for reply in distinct])
+        tokens = np.concatenate([self._tokens[before], *([reply.last, *reply.draft] for reply in distinct)])
         order = np.argsort(sources)
-        stores = sources[order], np.array([path[-1] for path in paths.values()])[order]
-        hidden = self._forward(spans, tokens, stores, self._decoding(replies, distinct, rows))
-        self._filled |= {reply: len(reply) for reply in replies}
-        return self._logits(hidden).index_select(0, rows)
+        stores = np.r_[: len(before), len(before) + sources[order]], np.r_[before, _new_slots(spans.values())[order]]
+        mix = self._decoding(replies, distinct, rows)
+        hidden = self._forward([*pending, *(spans[reply] for reply in distinct)], tokens, stores, mix)
+        return self._logits(hidden[len(before) :]).index_select(0, rows)
 
     def release(self, reply: Reply) -> None:
-        slots = self._slots.pop(reply)
-        filled = self._filled.pop(reply)
+        slots, tokens = self._slots.pop(reply), self._keyed(reply)[:-1]
         del self._twin[reply]
         if self._states:
-            self._states.snapshot(reply, int(slots[filled - 1]))
-        self._cache.remember(self._keyed(reply)[:filled], slots[:filled])
+            self._states.snapshot(reply, int(slots[len(tokens) - 1]))
+        self._drafter.remember(reply.tokens, len(reply.ids))
+        self._cache.remember(tokens, slots[: len(tokens)])
         self._cache.release(slots)
+
+    def _draft(self, replies: Sequence[Reply], rows: int) -> None:
+        """A hybrid gets no drafts, since its recurrent states cannot be taken back."""
+        each = 0 if self._states else min(rows // len(replies) - 1, _LONGEST_DRAFT)
+        for reply in replies:
+            most = min(each, len(self._slots[reply]) - len(reply))
+            reply.draft = self._drafter.draft(reply.tokens, most) if most > 0 else []
 
     def _keyed(self, reply: Reply) -> Tokens:
         return self._keys.keyed(reply.tokens, reply.sampling.images)
@@ -150,14 +165,17 @@ class TreeExecutor:
         work = [Span(path[: start + self._chunk], min(self._chunk, len(path) - start)) for path, start in starts]
         while work:
             count = int(np.searchsorted(np.cumsum([span.new for span in work]), self._chunk, side="right"))
-            self._prefill_chunk(work[:count])
-            del work[:count]
+            chunk, work = work[:count], work[count:]
+            self.prefilled += sum(span.new for span in chunk)
+            if work or self._states:
+                self._prefill_chunk(chunk)
+            else:
+                self._pending = chunk
 
     def _prefill_chunk(self, spans: Sequence[Span]) -> None:
-        slots = np.concatenate([span.path[-span.new :] for span in spans])
+        slots = _new_slots(spans)
         mix = self._states.prefilling(spans) if self._states else None
         self._forward(spans, self._tokens[slots], (np.arange(len(slots)), slots), mix)
-        self.prefilled += len(slots)
 
     def _decoding(self, replies: Sequence[Reply], distinct: Sequence[Reply], rows: Tensor) -> Mix | None:
         """Return how the recurrent layers run in this decoding step.
@@ -179,9 +197,13 @@ class TreeExecutor:
         attend = CachedAttention(self._kv_cache, spans, stores, device)
         positions = attend.paths.positions
         if self._positions is not None:
-            positions = upload(self._positions[np.concatenate([span.path[-span.new :] for span in spans])], device)
+            positions = upload(self._positions[_new_slots(spans)], device)
         features = self._network.tower.embeddings(self._keys, tokens) if self._keys else None
         return self._network.forward_tree(upload(tokens, device), positions, attend, mix, features)
+
+
+def _new_slots(spans: Iterable[Span]) -> Indices:
+    return np.concatenate([np.arange(0), *(span.path[-span.new :] for span in spans)])
 
 
 class PlainExecutor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from longrein.config.schema import Config
+from longrein.engines.embedded import Embedded
 from longrein.engines.policy import Policy
 from longrein.jobs.rounds import validation_round
 from longrein.jobs.train.bookmarks import Bookmarks
@@ -67,6 +68,9 @@ class Loop:
             raise
 
     async def _step(self, step: int) -> None:
+        if self.config.rollout.is_reproducible and isinstance(self.config.engine, Embedded):
+            # What a validation has left in its caches changes the rounding, and a resumed run would not have that.
+            await self.policy.engine.update(self.learner.weights(step - 1))
         started = time.monotonic()
         batch = await (self.sft if self.sft and step <= self.config.learner.warm_steps else self.rl).batch(step)
         collected = time.monotonic()
