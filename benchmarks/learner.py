@@ -21,7 +21,7 @@ from longrein.core.episode import Call
 from longrein.gateway.template import ChatTemplate
 from longrein.learner.config import LearnerConfig
 from longrein.learner.learner import Learner
-from longrein.models.device import keep_freed_memory
+from longrein.system.heap import keep_freed_memory
 from tests.batches import set_gradient
 
 TAU2 = "recorded tau2 conversations"

@@ -36,7 +36,7 @@ def embedded(turns):
 def vllm(turns):
     from vllm import LLM, SamplingParams
 
-    from longrein.models.device import keep_freed_memory
+    from longrein.system.heap import keep_freed_memory
 
     keep_freed_memory()
     options = {"enable_prefix_caching": True, "skip_tokenizer_init": True, "distributed_executor_backend": "uni"}

@@ -57,7 +57,7 @@ def trl(turns):
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from longrein.models.device import keep_freed_memory
+    from longrein.system.heap import keep_freed_memory
 
     keep_freed_memory()
     stepped, lengths, (device, dtype) = _pacer(turns), [], precision()

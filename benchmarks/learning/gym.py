@@ -76,7 +76,8 @@ def trl(out, folder, changes):
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from longrein.models.device import choose, keep_freed_memory
+    from longrein.models.device import choose
+    from longrein.system.heap import keep_freed_memory
 
     keep_freed_memory()
     (device, dtype), curve, times = choose("auto", "auto"), [], []

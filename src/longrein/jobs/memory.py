@@ -13,7 +13,7 @@ from longrein.core.engine import Colocation
 from longrein.core.errors import InputError
 from longrein.core.settings import sections_in
 from longrein.engines.embedded import Embedded
-from longrein.engines.embedded.caches import HOST_CACHE
+from longrein.engines.embedded.caches import host_cache
 from longrein.engines.policy import fetch_auxiliary
 from longrein.learner import sizing
 from longrein.learner.planner import Planner
@@ -91,7 +91,7 @@ class MemoryEstimate:
             return {}
         rollout, size = self._config.rollout, self._dtype.itemsize
         path = context * self._shape.attention_layers * 2 * self._shape.keys * size
-        cache = min(rollout.tasks_per_step * rollout.group_size * path, max(engine.cache or HOST_CACHE, path))
+        cache = min(rollout.tasks_per_step * rollout.group_size * path, max(engine.cache or host_cache(), path))
         return {"sampler": 2 * size * self._shape.weights, "KV cache": cache}
 
     def _overflows(self, context: int) -> bool:

@@ -31,6 +31,7 @@ from longrein.models.adapters import rounded_stochastically
 from longrein.models.device import choose, release_memory, tune
 from longrein.models.network import Network
 from longrein.models.published import Published
+from longrein.system.heap import Trimmer
 
 if TYPE_CHECKING:
     from longrein.learner.lora import Adapter
@@ -49,7 +50,7 @@ class Learner:
         self._config = config
         self._busy = threading.Lock()
         """An engine may ask for the weights' files while the learner works."""
-        self._updates = 0
+        self._updates, self._trimmer = 0, Trimmer()
         device, self._dtype = choose(model.device, model.precision)
         tune(device)
         self.planner = Planner(config, model, device, self._dtype, has_reference=reference is not None)
@@ -107,6 +108,7 @@ class Learner:
                     self._optimizer.step()
             self._optimizer.zero_grad()
         release_memory(self.network.device)
+        self._trimmer.after_step()
         return norm
 
     def reset_optimizer(self) -> None:

@@ -23,8 +23,8 @@ T = TypeVar("T")
 
 USABLE = 0.85
 """The share of the free memory that a plan may fill. The rest is for fragmentation, and for the estimate's error."""
-CPU_BUDGET, LOGITS = 1536, 2**24
-"""The tokens, and the logits that exist at once, where memory is the host's."""
+_CPU_LEAST, CPU_BUDGET, LOGITS = 1024, 1536, 2**24
+"""Where memory is the host's: the bounds of a budget that follows the longest path, and the logits at one time."""
 _LEAST, _EFFICIENT, _MOST = 256, 8192, 2**17
 """Budgets. From the middle one on, a GPU is kept busy."""
 _MOST_ROWS, _LOGITS_SHARE = 4096, 8
@@ -56,7 +56,8 @@ class Planner:
         config = self._config
         if room is None:
             rows = max(1, LOGITS // self._model.vocabulary)
-            return Plan(config.token_budget or CPU_BUDGET, rows, bool(config.gradient_checkpointing))
+            budget = config.token_budget or min(max(longest, _CPU_LEAST), CPU_BUDGET)
+            return Plan(budget, rows, bool(config.gradient_checkpointing))
         most = config.token_budget or min(tokens, _MOST)
         least = most if config.token_budget and self._ceiling is None else min(most, _LEAST)
         rows = min(max(room // (_LOGITS_SHARE * sizing.LOGIT_BYTES * self.shape.vocabulary), 16), _MOST_ROWS)

@@ -18,10 +18,8 @@ from longrein.core.engine import Device, Precision
 from longrein.core.errors import InputError
 from longrein.models import kernels
 from longrein.system.cpu import CpuTimes, usable_cores
+from longrein.system.heap import keep_freed_memory
 
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
-_M_ARENA_MAX = -8
 _CPU_INFO = Path("/proc/cpuinfo")
 _CUDA_DRIVER = "libcuda.so.1"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
@@ -126,14 +124,6 @@ def tune(device: torch.device) -> None:
         if not any(map(os.environ.get, ALLOCATOR_VARIABLES)):
             # Tensors of ever new sizes would fragment fixed segments. A variable would reach the servers too.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors. It would unmap each, and a CPU step would fault all their pages in again."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        libc = ctypes.CDLL(None)
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            libc.mallopt(option, value)
 
 
 class Threads:

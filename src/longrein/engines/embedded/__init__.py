@@ -16,8 +16,8 @@ class Embedded(EngineConfig):
     max_batch: MayChange[PositiveInt] = 64
     """Replies that are sampled together."""
     cache: MayChange[ByteSize | None] = None
-    """Memory for the KV cache. By default three quarters of the accelerator's free memory, and 4GiB on a CPU. It is
-    raised to hold one whole context."""
+    """Memory for the KV cache. By default three quarters of the accelerator's free memory, and on a CPU an eighth
+    of the machine's, up to 4GiB. It is raised to hold one whole context."""
 
     takes_images: ClassVar[bool] = True
 

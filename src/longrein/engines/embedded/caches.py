@@ -20,7 +20,7 @@ from longrein.models.device import free_memory, memory_of, upload
 from longrein.models.network import Network
 from longrein.models.recurrent import ROOT, Mix, Mixer, Scan, Segment, State
 
-HOST_CACHE = 4 * 1024**3
+_MOST_ON_HOST, _HOST_SHARE = 4 * 1024**3, 1 / 8
 _SHARE = 0.75
 """The cache takes this share of an accelerator's free memory. The rest is for a pass's activations and logits."""
 _MOST_STATES = 1024
@@ -47,9 +47,14 @@ class Budget:
         return cls(max(model.context, min(slots, 64 * model.context)), states)
 
 
+def host_cache() -> int:
+    """The default cache where memory is the host's. Finished episodes fill it, so it must leave a laptop room."""
+    return min(_MOST_ON_HOST, int(_HOST_SHARE * memory_of(torch.device("cpu"))))
+
+
 def _default_cache(network: Network, colocation: Colocation | None) -> int:
     if (free := free_memory(network.device)) is None:
-        return HOST_CACHE
+        return host_cache()
     if colocation and 0 in colocation.devices:  # A judge on this device may not have made its own cache yet.
         weights = sum(weight.nbytes for weight in network.module.parameters())
         free = min(free, int(colocation.spare * memory_of(network.device)) - weights)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longrein.engines.embedded.cached_attention import CachedAttention
 from longrein.models.architecture import attention_heads
@@ -35,7 +35,7 @@ def side_by_side(layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
 
 
 class CompiledLayer:
-    """Stands in for the `forward` of a stock layer. It keeps a copy of the weights."""
+    """Stands in for the `forward` of a stock layer. It takes the linear layers' weights, and leaves them empty."""
 
     def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
@@ -49,6 +49,9 @@ class CompiledLayer:
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
         self._kernel = DecoderLayer(linears, [norm.weight for norm in norms], mlp.config.rms_norm_eps)
+        for part in layer.modules():
+            if isinstance(part, nn.Linear):
+                part.weight.data = part.weight.new_empty(0)
 
     def __call__(
         self,
@@ -65,6 +68,8 @@ class CompiledLayer:
         if attention_mask not in attend.compiled:
             flash = compiled(attend.spans, attention_mask, hidden.device)
             layout = flash.layout(self._heads, stored[0].shape, self._scale)
-            attend.compiled[attention_mask] = Pass(flash, layout, self._kernel.widest, position_embeddings, attend.stores)
+            attend.compiled[attention_mask] = Pass(
+                flash, layout, self._kernel.widest, position_embeddings, attend.stores
+            )
         self._kernel(hidden, attend.compiled[attention_mask], stored)
         return hidden

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
+from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -105,7 +106,7 @@ class EmbeddedEngine:
             await self._in(thread, self._drop_all)
 
     def _step(self, arrived: Sequence[Reply]) -> list[Reply]:
-        """Sample one more token for each running reply. Return those that have ended or were cancelled."""
+        """Sample at least one more token for each running reply. Return those that have ended or were cancelled."""
         self._waiting += arrived
         ended = [reply for reply in self._waiting if reply.future.cancelled()]
         self._waiting = [reply for reply in self._waiting if reply not in ended]
@@ -118,17 +119,27 @@ class EmbeddedEngine:
 
         replies, self._running = self._running, []
         logits = self.executor.decode(replies)
-        sampled = sample_tokens(logits, [reply.sampling for reply in replies], [reply.rng for reply in replies])
-        for reply, token, logprob in zip(replies, *sampled, strict=True):
-            reply.ids.append(token)
-            reply.logprobs.append(logprob)
-            reply.versions.append(self._version)
-            if self._has_ended(reply):
+        places = [(reply, ahead) for reply in replies for ahead in range(1 + len(reply.draft))]
+        drawn = zip(*sample_tokens(logits, places), strict=True)
+        for reply in replies:
+            if self._extend(reply, list(islice(drawn, 1 + len(reply.draft)))):
                 self.executor.release(reply)
                 ended.append(reply)
             else:
                 self._running.append(reply)
         return ended
+
+    def _extend(self, reply: Reply, drawn: Sequence[tuple[int, float]]) -> bool:
+        """Add the tokens that were drawn, up to the first that is not the draft's. Return whether the reply ends."""
+        for (token, logprob), guess in zip_longest(drawn, reply.draft):
+            reply.ids.append(token)
+            reply.logprobs.append(logprob)
+            reply.versions.append(self._version)
+            if self._has_ended(reply):
+                return True
+            if token != guess:
+                break
+        return False
 
     def _has_ended(self, reply: Reply) -> bool:
         sampling = reply.sampling
@@ -159,7 +170,7 @@ class EmbeddedEngine:
 
     def _copy(self, tensors: Mapping[str, Tensor], *, whole_layers: bool) -> None:
         for name, parameter in self._network.module.named_parameters():
-            if self._is_asleep:
+            if not parameter.numel():  # Sleep or a compiled layer has taken it.
                 parameter.data = parameter.new_empty(tensors[name].shape)
             parameter.copy_(tensors[name])
         pack_weights(self._network.module, whole_layers=whole_layers)

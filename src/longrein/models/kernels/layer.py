@@ -58,8 +58,14 @@ class Linear:
     def __call__(self, inputs: Tensor) -> Tensor:
         *leading, size = inputs.shape
         assert size == self._inputs and inputs.dtype == self._dtype
-        rows, inputs, outputs = inputs.numel() // size, self._padded(inputs), inputs.new_empty((*leading, self._outputs))
-        self._library.linear(byref(self.struct), _address(inputs), None, _address(outputs), rows, torch.get_num_threads())
+        rows, inputs, outputs = (
+            inputs.numel() // size,
+            self._padded(inputs),
+            inputs.new_empty((*leading, self._outputs)),
+        )
+        self._library.linear(
+            byref(self.struct), _address(inputs), None, _address(outputs), rows, torch.get_num_threads()
+        )
         return outputs
 
     def _padded(self, rows: Tensor) -> Tensor:
