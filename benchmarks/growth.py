@@ -71,7 +71,8 @@ class _Watch(Progress):
 def _run(model, sizes):
     with tempfile.TemporaryDirectory() as out:
         settings = [f"model={model}", f"out={out}", *_FIXED, *(f"{key}={value}" for key, value in sizes.items())]
-        run_job(train(load_config(None, settings), watch := _Watch()))
+        (config := load_config(None, settings)).tune_process()
+        run_job(train(config, watch := _Watch()))
     return time.perf_counter() - watch.began, (peak_memory() - watch.level) / 1e6, watch.resident
 
 

@@ -1,17 +1,20 @@
-"""One gateway under 2,048 episodes at once, on two Ray nodes of this machine:  .ci/offline python -m benchmarks.load
+"""One job's gateway under 2,048 episodes at once, on two Ray nodes of this machine.
 
-The engine is a stand-in for vLLM that answers at once. The CPU time is that of the trainer's whole process, from the
-moment at which all episodes are open to the last call, so it includes their control requests.
+The engine is a stand-in for vLLM that answers at once. Times run from the moment at which all episodes are open to the
+last call, so they include the episodes' control requests. The agents and the stand-in share the trainer's cores.
 """
 
 import asyncio
+import multiprocessing
 import os
 import random
 import secrets
 import tempfile
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,7 +23,6 @@ from benchmarks import gateway
 from benchmarks.workload import model
 from longrein.core.world import Environment, Grade, Task, World
 from longrein.runs.export import export
-from tests.runners.test_ray import HEAD, OTHER, node
 
 EPISODES, TURNS, WORDS = 2048, 4, 1000
 
@@ -42,7 +44,7 @@ class Talk(World):
     async def begin(self, seed):
         self.count("open")
         while (self.folder / "open").stat().st_size < EPISODES:
-            await asyncio.sleep(2)
+            await asyncio.sleep(0.5)
 
     async def respond(self, text):
         self.turns += 1
@@ -64,13 +66,21 @@ class Talks(Environment):
         yield Talk(task, self.folder)
 
 
-def clocks_when_all(file):
+def clocks_when_all(file, loop):
     while not file.exists() or file.stat().st_size < EPISODES:
         time.sleep(0.1)
-    return time.process_time(), time.monotonic()
+    return time.process_time(), time.clock_gettime(loop), time.monotonic()
 
 
-def main():
+def measure():
+    """Gives the calls a second. The job runs in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_run).result()
+
+
+def _run():
+    from tests.runners.test_ray import HEAD, OTHER, node
+
     os.environ |= {"RAY_ADDRESS": f"{HEAD}:6379", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(Path(__file__).parents[1])}
     with (
@@ -88,13 +98,12 @@ def main():
             rollout: {{runner: {{kind: ray}}, concurrency: {EPISODES}, retries: 0, max_reply_tokens: {gateway.REPLY}}}
             validation: {{group_size: 1}}
         """)
-        moments = ThreadPoolExecutor(1).map(clocks_when_all, [Path(folder, "open"), Path(folder, "done")])
-        result = longrein.evaluate(job)
+        watch = partial(clocks_when_all, loop=time.pthread_getcpuclockid(threading.get_ident()))
+        moments = ThreadPoolExecutor(1).map(watch, [Path(folder, "open"), Path(folder, "done")])
+        result = longrein.evaluate(job, progress=False)
         calls = sum(len(episode["calls"]) for episode in export(Path(result["out"])))
-        print(f"{result['outcomes']}, {result['refused_requests']} refused, {calls} of {EPISODES * TURNS} calls stored")
-        cpu, wall = (end - start for start, end in zip(*moments, strict=True))
-        print(f"{1000 * cpu / calls:.2f} ms of CPU time for each call, and {calls / wall:.0f} calls a second")
-
-
-if __name__ == "__main__":
-    main()
+        assert (calls, result["refused_requests"]) == (EPISODES * TURNS, 0), f"only {calls} calls are stored: {result}"
+        cpu, loop, wall = (1000 * (end - start) / calls for start, end in zip(*moments, strict=True))
+        print(f"    {1000 / wall:.0f} calls a second, and all {calls} are stored")
+        print(f"    a call takes {cpu:.2f} ms of the trainer's CPU time, and {loop:.2f} ms of that on its event loop")
+        return 1000 / wall

@@ -83,8 +83,9 @@ def _report(case, results):
 def _started(contestant):
     python = RIG / contestant.peer / "bin/python" if contestant.peer else sys.executable
     argv = [python, "-m", __name__, contestant.function.__module__, contestant.function.__name__]
+    peers = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "1024"} if contestant.peer else {}  # oneDNN's own default
     env, pipe = (
-        {**os.environ, **_QUIET, "PYTHONPATH": str(Path(longrein.__file__).parents[1]), **contestant.env},
+        {**os.environ, **_QUIET, "PYTHONPATH": str(Path(longrein.__file__).parents[1]), **peers, **contestant.env},
         subprocess.PIPE,
     )
     with subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=env, text=True, start_new_session=True) as process:

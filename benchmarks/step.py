@@ -48,7 +48,8 @@ def longrein(turns):
             stepped({"tokens": metrics["trained_tokens"], **{a: metrics[f"{a}_seconds"] for a in ACTIVITIES}})
 
     with tempfile.TemporaryDirectory() as out, suppress(_Enough):
-        run_job(train(load_config(None, [*overrides(), *_SETTINGS, f"out={out}"]), Pacing()))
+        (config := load_config(None, [*overrides(), *_SETTINGS, f"out={out}"])).tune_process()
+        run_job(train(config, Pacing()))
 
 
 def trl(turns):

@@ -39,6 +39,7 @@ def _longrein(out, path, *overrides):
             if "val_reward" in metrics:
                 points.append({"episodes": step * episodes, **spent, "reward": metrics["val_reward"]})
 
+    config.tune_process()
     run_job(train(config, Curve()))
     return points
 

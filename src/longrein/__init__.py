@@ -55,5 +55,6 @@ def _run(
 
     forget_files()
     config = load_config(source, overrides)
+    config.tune_process()
     with display() if is_shown else nullcontext(Progress()) as progress:
         return asdict(run_job(job(config, progress, **options)))

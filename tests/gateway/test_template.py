@@ -1,3 +1,6 @@
+import asyncio
+import copy
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +69,7 @@ def test_only_new_text_is_tokenised(templates):
     tokenizer, seen = templates("qwen3").tokenizer, []
 
     class Watched:
-        added_tokens_decoder = tokenizer.added_tokens_decoder
+        added_tokens_decoder, is_fast = tokenizer.added_tokens_decoder, False
 
         def encode(self, text, **options):
             seen.append(text)
@@ -77,6 +80,20 @@ def test_only_new_text_is_tokenised(templates):
     seen.clear()
     encoder.encode(f"{history}<|im_start|>user\nnew<|im_end|>\n")
     assert seen == ["<|im_start|>user\nnew"]
+
+
+async def test_long_text_is_tokenised_once_in_a_thread_whoever_hangs_up_and_whatever_the_files_truncate(templates):
+    tokenizer, threads = copy.deepcopy(templates("qwen3").tokenizer), []
+    text = f"<|im_start|>user\n{'many words ' * 500}<|im_end|>\n<|im_start|>assistant\n"
+    expected = tokenizer.encode(text, add_special_tokens=False)
+    tokenizer.backend_tokenizer.enable_truncation(7)
+    tokenise = (encoder := Encoder(tokenizer))._tokenised
+    encoder._tokenised = lambda piece: threads.append(threading.current_thread()) or tokenise(piece)
+    first, *others = (asyncio.create_task(encoder.encode_off_the_loop(text)) for _ in range(4))
+    await asyncio.sleep(0)
+    first.cancel()
+    assert [ids.tolist() for ids in await asyncio.gather(*others)] == [expected] * 3
+    assert sum(thread is not threading.main_thread() for thread in threads) == 1
 
 
 def test_the_saved_tokenizer_carries_the_tools_that_the_model_trained_with(templates, tmp_path):

@@ -22,7 +22,8 @@ from tests.episodes import Counting, ending
 async def sessions():
     async with Reference().open() as responder, Gateway(responder).listening(GatewayConfig()) as gateway:
         with gateway.open(Rules(2**62, 1.0, 500)) as own:
-            yield own, RemoteSession(own.endpoint, own.rules, own.needs_reference, own.control_url)
+            async with aiohttp.ClientSession() as http:
+                yield own, RemoteSession(own.endpoint, own.rules, own.needs_reference, own.control_url, http=http)
 
 
 @pytest.mark.parametrize(("max_calls", "wanted"), [(4, ("done", 1)), (3, ("max_calls", 0))])

@@ -30,6 +30,7 @@ Host = Annotated[str, Option(help="The address to listen on. Anyone who can reac
 def train(arguments: Arguments = None, as_json: Json = False, dry_run: DryRun = False) -> None:
     """Train the model behind the agent, by default with GRPO. Running it again with the same `out` resumes the run."""
     config = read_config(arguments, dry_run, as_json)
+    config.tune_process()
     from longrein.jobs.train import train
 
     result = _run(lambda progress: train(config, progress), lambda: reports.stopped_training(config.out))

@@ -31,6 +31,7 @@ from longrein.runs.checkpoints import CheckpointConfig
 from longrein.runs.folder import RunFolder
 from longrein.runs.migrations import MOVED_KEYS
 from longrein.runs.trackers import TrackingConfig
+from longrein.system.heap import use_one_arena
 
 STARTER = Path(__file__).with_name("starter.yaml")
 
@@ -81,6 +82,11 @@ class Config(Settings):
         if mix and not any(part.weight for part in mix):
             raise ValueError("some entry needs a weight above 0")
         return mix
+
+    def tune_process(self) -> None:
+        """Call it before a job starts any thread, so that an embedded engine and a learner share one heap."""
+        if self.engine.kind == "embedded":
+            use_one_arena()
 
     @property
     def parts(self) -> Sequence[Part]:

@@ -35,7 +35,10 @@ class GatewaySession(Protocol):
 
     @property
     def answered(self) -> int:
-        """How many calls have been answered. Another machine learns that with each of these methods."""
+        """How many calls have been answered. Another machine learns that with `refresh` and `close`."""
+
+    async def refresh(self) -> None:
+        """Bring `answered` up to date."""
 
     async def update_rules(self, rules: Rules) -> None:
         """Replace the rules, before the agent starts."""

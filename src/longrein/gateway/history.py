@@ -1,7 +1,7 @@
 """Rearranging the messages that a chat template would refuse or drop, so that the model sees all of them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 from longrein.core.chat import tool_call
@@ -118,7 +118,8 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
     for place, message in enumerate(messages):
         if not (ids := [call.get("id") for call in message.get("tool_calls") or ()]):
             continue
-        later = list(takewhile(lambda each: each["role"] != "assistant", islice(messages, place + 1, None)))
+        following = (messages[at] for at in range(place + 1, len(messages)))
+        later = list(takewhile(lambda each: each["role"] != "assistant", following))
         results = [each for each in later if each["role"] == "tool"]
         if all(result.get("tool_call_id") in ids for result in results):
             results.sort(key=lambda result: ids.index(result.get("tool_call_id")))

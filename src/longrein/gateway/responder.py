@@ -61,7 +61,7 @@ class SamplingResponder(_Rendering):
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         await self.check_images(request)
-        prompt, images = self._template.prompt(request, self.context)
+        prompt, images = await self._template.prompt_off_the_loop(request, self.context)
         room = self._room(prompt)
         budget = min(room, rules.max_reply_tokens, request.max_tokens or room)
         stops = self._template.stop_ids, request.stop
@@ -119,7 +119,7 @@ class DemonstrationResponder(_Rendering):
 
     async def respond(self, request: Request, rules: Rules, seed: int) -> Response:
         await self.check_images(request)
-        prompt, images = self._template.prompt(request, self.context)
+        prompt, images = await self._template.prompt_off_the_loop(request, self.context)
         self._room(prompt)
         if images and not self._teacher.sees_images:
             raise Fault("learner.warm_start.engine: a prompt has an image, so take openai, with `vision: true`")

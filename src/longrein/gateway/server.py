@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import gc
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -23,7 +22,7 @@ from longrein.gateway.dialects import chat_completions, messages, responses, wir
 from longrein.gateway.limits import MAX_BYTES, MAX_BYTES_WITH_IMAGES, Deadline, parse_json, read_body
 from longrein.gateway.other_models import AgentModels, OtherModel, Relay
 from longrein.gateway.session import RecordingSession
-from longrein.system.background import in_background
+from longrein.system.heap import fewer_collections
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +42,11 @@ _ROUTES: dict[str, Dialect] = {
 _EMBEDDINGS = "embeddings"
 _CONTROLS = {
     name: validate_call(getattr(RecordingSession, name))
-    for name in ("update_rules", "set_paused", "set_pace", "wait_for_limit", "transcript", "close")
+    for name in ("refresh", "update_rules", "set_paused", "set_pace", "wait_for_limit", "transcript", "close")
 }
-_LONG_POLL_SECONDS = 20
-_KEEP_ALIVE_SECONDS = 50
+_LONG_POLL_SECONDS, _KEEP_ALIVE_SECONDS = 40, 50
 """Proxies often give up after a minute of silence, Node's fetch after five, and OpenAI's clients after ten."""
 _EVENTS = "text/event-stream"
-_YOUNG_OBJECTS = 50_000
-"""At Python's default threshold, the garbage collector takes a fifth of the time under thousands of episodes."""
 
 
 class Gateway:
@@ -75,17 +71,14 @@ class Gateway:
         app.router.add_post(f"/{{secret}}/control/{{method:{'|'.join(_CONTROLS)}}}", self._control)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=_HTTP_LOG, shutdown_timeout=1)
         await runner.setup()
-        thresholds = gc.get_threshold()
-        gc.set_threshold(_YOUNG_OBJECTS, *thresholds[1:])
         try:
             assert runner.server
-            with closing(await _listen(runner.server, config)) as server:
+            with closing(await _listen(runner.server, config)) as server, fewer_collections():
                 host, port = server.sockets[0].getsockname()[:2]
                 host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
                 self._url = (config.public_url or f"http://{host}:{port}").rstrip("/")
                 yield self
         finally:
-            gc.set_threshold(*thresholds)
             await runner.cleanup()
 
     def answered_by(self, responder: Responder) -> "Gateway":
@@ -185,7 +178,6 @@ async def _kept_alive(request: web.Request, handler: Handler) -> web.StreamRespo
     late = web.StreamResponse(headers={"Content-Type": "application/json"})
 
     async def pad() -> None:
-        await asyncio.sleep(_KEEP_ALIVE_SECONDS)
         if not request.content.at_eof():
             return
         with suppress(ConnectionError, Refused):
@@ -197,8 +189,17 @@ async def _kept_alive(request: web.Request, handler: Handler) -> web.StreamRespo
                 await late.write(b":\n\n" if late.content_type == _EVENTS else b"\n")
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
 
-    async with in_background(pad()):
+    padding: list[asyncio.Task[None]] = []  # A task for each request would double the cost of a small one.
+    timer = asyncio.get_running_loop().call_later(
+        _KEEP_ALIVE_SECONDS, lambda: padding.append(asyncio.create_task(pad()))
+    )
+    try:
         response = await handler(request)
+    finally:
+        timer.cancel()
+        for task in padding:
+            task.cancel()
+            await asyncio.wait([task])
     if not late.prepared:
         return response
     if late.content_type == _EVENTS and response.status != 200:

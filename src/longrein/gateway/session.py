@@ -65,11 +65,14 @@ class RecordingSession:
         self._prompts = Prefixes()
         self._answered: set[int] = set()
         self._end: Outcome | Fault | None = None
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Future[None] | None = None
 
     @property
     def answered(self) -> int:
         return len(self.calls)
+
+    async def refresh(self) -> None:
+        pass
 
     async def update_rules(self, rules: Rules) -> None:
         self.rules = rules
@@ -94,7 +97,7 @@ class RecordingSession:
         if not self._in_flight:
             self._waiting_since = asked
         self._in_flight[number] = asyncio.create_task(self.responder.respond(request, self.rules, seed))
-        self._changed.set()
+        self._note_change()
         try:
             response = await self._in_flight[number]
         except Refused as refusal:
@@ -112,7 +115,7 @@ class RecordingSession:
             raise fault from None
         finally:
             del self._in_flight[number]
-            self._changed.set()
+            self._note_change()
         self._answered.add(number)
         self._waiting_since = time.monotonic()
         call = replace(response.call, times=(asked, time.monotonic()), cut=response.cut)
@@ -130,7 +133,7 @@ class RecordingSession:
         if self._end:
             raise Refused("The episode has ended.", _ENDED)
         self._passed_on.add(asking := asyncio.create_task(ask()))
-        self._changed.set()
+        self._note_change()
         try:
             return await asking
         except Fault as fault:
@@ -138,7 +141,7 @@ class RecordingSession:
             raise
         finally:
             self._passed_on.remove(asking)
-            self._changed.set()
+            self._note_change()
 
     def end_job(self, mistake: InputError) -> None:
         self.mistake = mistake
@@ -165,7 +168,7 @@ class RecordingSession:
 
     async def set_paused(self, paused: bool) -> None:
         self._paused = paused
-        self._changed.set()
+        self._note_change()
 
     async def set_pace(self, pace: float) -> None:
         self.pace = pace
@@ -174,15 +177,11 @@ class RecordingSession:
         """Wait until the episode reaches a limit. If this is cancelled, the next wait goes on with the same clock."""
         clock = self._clock = self._clock or Clock(self, seconds)
         while not self._end:
-            self._changed.clear()
-            changed = asyncio.create_task(self._changed.wait())
-            try:
-                if self._in_flight or self._passed_on or self._paused or seconds is None:
-                    await changed
-                elif not await clock.wait([changed]):
-                    return "timeout"
-            finally:
-                changed.cancel()
+            changed = self._changed = asyncio.get_running_loop().create_future()
+            if self._in_flight or self._passed_on or self._paused or seconds is None:
+                await changed
+            elif not await clock.wait([changed]):
+                return "timeout"
         if isinstance(self._end, Fault):
             raise self._end
         return self._end
@@ -247,9 +246,13 @@ class RecordingSession:
                 self.refusal = Refused(cause, HUNG_UP)
             self._finish("agent_error")
 
+    def _note_change(self) -> None:
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)
+
     def _finish(self, end: Outcome | Fault) -> None:
         self._end = self._end or end
-        self._changed.set()
+        self._note_change()
 
     def _record(self, call: Call) -> None:
         """Each request repeats the history, so hold what it repeats once."""

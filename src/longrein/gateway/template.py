@@ -116,18 +116,34 @@ class ChatTemplate:
 
         Raises Overlong, without tokenising all of it, if it is far past the context.
         """
+        text, with_images = self._prompt_text(request, context)
+        return self._expanded(self._encoder.encode(text), with_images, context)
+
+    async def prompt_off_the_loop(self, request: Request, context: int) -> tuple[Tokens, Sequence[PromptImage]]:
+        """The same as `prompt`, with long new text tokenised off the event loop."""
+        text, with_images = self._prompt_text(request, context)
+        return self._expanded(await self._encoder.encode_off_the_loop(text), with_images, context)
+
+    def _prompt_text(self, request: Request, context: int | None) -> tuple[str, Sequence[Message]]:
+        """Also return the messages as they are arranged, if the model sees images in them."""
         messages = [
             {**message, "content": self._shown(message["content"])} if message["role"] in ("user", "tool") else message
             for message in request.messages
         ]
         prefill = messages.pop()["content"] if request.continue_final_message else ""
-        arranged, tools = self._arranger.arrange(messages), self._tools(request)
-        arguments = self._arguments_for(request)
-        if not (self.sees_images and request.images):
-            return self._encode(self._text(arranged, tools, arguments, ask=True) + prefill, context), ()
-        tools, prefill = self._images.defused([tools, prefill])
-        text = self._text(self._images.for_template(arranged), tools, arguments, ask=True) + prefill
-        return self._images.expanded(self._encode(text, context), arranged, context)
+        shown, tools = self._arranger.arrange(messages), self._tools(request)
+        if with_images := shown if self.sees_images and request.images else []:
+            tools, prefill = self._images.defused([tools, prefill])
+            shown = self._images.for_template(shown)
+        text = self._text(shown, tools, self._arguments_for(request), ask=True) + prefill
+        if context and (tokens := self._encoder.excess(text, context)):
+            raise Overlong(tokens, context)
+        return text, with_images
+
+    def _expanded(
+        self, ids: Tokens, with_images: Sequence[Message], context: int | None
+    ) -> tuple[Tokens, Sequence[PromptImage]]:
+        return self._images.expanded(ids, with_images, context) if with_images else (ids, ())
 
     def check_images(self, request: Request, context: int) -> None:
         """Raise Refused for an image that cannot be shown. It is slow for a new one, and any thread may call it."""
@@ -136,11 +152,6 @@ class ChatTemplate:
 
     def _shown(self, content: str) -> str:
         return rewritten(content if self.sees_images else with_notes(content), self._encoder.defuse)
-
-    def _encode(self, text: str, context: int | None) -> Tokens:
-        if context and (tokens := self._encoder.excess(text, context)):
-            raise Overlong(tokens, context)
-        return self._encoder.encode(text)
 
     def write(self, request: Request, reply: Message) -> Tokens:
         """Write a reply as the tokens that the model would sample, with the one that ends its turn."""

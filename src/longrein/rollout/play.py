@@ -221,7 +221,9 @@ async def _converse(
                     raise
                 except ERRORS as error:
                     return Result("done", grader_error(error))
-                _note_user_replies(user_replies, world, session)
+                if len(world.user_replies) > len(user_replies):
+                    await session.refresh()
+                    _note_user_replies(user_replies, world, session)
                 if response is None:
                     return Result("max_turns" if world.out_of_turns else "done", None)
                 await session.set_paused(False)

@@ -1,9 +1,7 @@
-"""Settings that torch or glibc reads only once, so that importing longrein must make them."""
+"""Environment variables that torch reads only once, so that importing longrein must set them."""
 
 import os
 from pathlib import Path
-
-from longrein.system.heap import use_one_arena
 
 
 def set_torch_defaults() -> None:
@@ -18,4 +16,3 @@ def set_torch_defaults() -> None:
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    use_one_arena()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, get_args
 from weakref import WeakSet
 
+import aiohttp
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -17,6 +18,7 @@ from longrein.rollout.mix import TaskRef, load_mix
 from longrein.rollout.play import Result
 from longrein.rollout.remote_session import RemoteSession
 from longrein.rollout.runner import Local, RolloutSetup
+from longrein.system.heap import fewer_collections
 from longrein.system.ray import unwrap
 from longrein.system.running import Progress
 
@@ -36,9 +38,11 @@ class NodeActor:
         opened = asyncio.get_running_loop().create_future()
 
         async def hold() -> None:
-            async with Local().open(setup) as self._runner:
+            http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+            async with http as self._http, Local().open(setup) as self._runner:
                 opened.set_result(None)
-                await asyncio.Event().wait()
+                with fewer_collections():
+                    await asyncio.Event().wait()
 
         self._holder = asyncio.create_task(hold())
         done, _ = await asyncio.wait([opened, self._holder], return_when=asyncio.FIRST_COMPLETED)
@@ -54,6 +58,7 @@ class NodeActor:
 
     async def play(self, split: Split, id: str, session: RemoteSession) -> tuple[Result, str]:
         """Play one episode. Return its result and the agent's stderr."""
+        session.http = self._http
         self._episodes.add(episode := asyncio.create_task(self._runner.play(self._tasks[split, id], split, session)))
         return await episode, session.endpoint.stderr.text()
 
