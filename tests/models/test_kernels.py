@@ -17,7 +17,7 @@ from longrein.models.attention import AttentionScoring, fused
 from longrein.models.attention.blocks import Span
 from longrein.models.device import describe
 from longrein.models.kernels import compiled
-from longrein.models.kernels.layer import Linear
+from longrein.models.kernels.linear import Linear
 from tests.attention import assert_exact_on_a_random_tree, exact_attention
 from tests.sampling import crowd, gap_of_plain_bf16, gaps
 from tests.tiny import reference_model

@@ -20,6 +20,7 @@ from longrein.core.errors import JobError
 from longrein.core.loss import Loss
 from longrein.core.tokens import Logprobs
 from longrein.learner import DIVERGED, Scorer, saving
+from longrein.learner.compiled_parts import compile_parts
 from longrein.learner.config import LearnerConfig
 from longrein.learner.objective import MinibatchLoss, Objective
 from longrein.learner.passes import run_pass
@@ -72,7 +73,7 @@ class Learner:
             if teacher:
                 self._networks["teacher"] = self._load(replace(model, folder=teacher), device, self._dtype)
             for network in self._networks.values():
-                network.settle()
+                self._settle(network)
         self._parameters = {name: w for name, w in self.network.module.named_parameters() if w.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._parameters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
@@ -156,6 +157,10 @@ class Learner:
 
     def _load(self, model: Model, device: torch.device, dtype: torch.dtype) -> Network:
         return Network(model, device, dtype)
+
+    def _settle(self, network: Network) -> None:
+        """The network has all its weights now, an adapter's too."""
+        compile_parts(network, self._dtype)
 
     def _pass(
         self, network: Network, batch: Sequence[Example], objective: Objective | None = None, entropy: bool = False

@@ -23,8 +23,8 @@ T = TypeVar("T")
 
 USABLE = 0.85
 """The share of the free memory that a plan may fill. The rest is for fragmentation, and for the estimate's error."""
-_CPU_LEAST, CPU_BUDGET, LOGITS = 1024, 1536, 2**24
-"""Where memory is the host's: the bounds of a budget that follows the longest path, and the logits at one time."""
+_CPU_LEAST, CPU_BUDGET, LOGITS = 512, 1536, 2**23
+"""Where memory is the host's: the bounds of a budget of twice the longest path, and the logits at one time."""
 _LEAST, _EFFICIENT, _MOST = 256, 8192, 2**17
 """Budgets. From the middle one on, a GPU is kept busy."""
 _MOST_ROWS, _LOGITS_SHARE = 4096, 8
@@ -56,7 +56,7 @@ class Planner:
         config = self._config
         if room is None:
             rows = max(1, LOGITS // self._model.vocabulary)
-            budget = config.token_budget or min(max(longest, _CPU_LEAST), CPU_BUDGET)
+            budget = config.token_budget or min(max(2 * longest, _CPU_LEAST), CPU_BUDGET)
             return Plan(budget, rows, bool(config.gradient_checkpointing))
         most = config.token_budget or min(tokens, _MOST)
         least = most if config.token_budget and self._ceiling is None else min(most, _LEAST)

@@ -73,9 +73,6 @@ class Network:
         cause = on_tree if self._tower else why_no_images(multimodal_type(self._folder))
         return InputError(f"model: {self._folder} is given an image, but {cause}")
 
-    def settle(self) -> None:
-        """The module has all its weights now, an adapter's too."""
-
     def forward_tree(
         self, tokens: Tensor, positions: Tensor, attend: Attend, mix: Mix | None = None, features: Tensor | None = None
     ) -> Tensor:
@@ -118,7 +115,8 @@ class Network:
     def with_output_layer(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
         """Return the model or its head, with an output layer that multiplies in `dtype`, and heeds `fp32_lm_head`."""
         layer = self.module.get_output_embeddings()
-        if type(layer) is not nn.Linear or (layer.weight.dtype == dtype and not self._fp32_lm_head):
+        casts_itself = "forward" in vars(layer)  # as a compiled one does
+        if type(layer) is not nn.Linear or ((casts_itself or layer.weight.dtype == dtype) and not self._fp32_lm_head):
             return module
         return _with_part(module, layer, OutputLayer(layer, dtype, fp32=self._fp32_lm_head))
 

@@ -66,6 +66,7 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self._references = np.zeros(capacity, np.int32)
+        self._used = 0  # No slot from here on has been taken, and there may be millions of them.
         self._paths: OrderedDict[bytes, Indices] = OrderedDict()  # by their tokens' bytes, the oldest first
         self._sorted: list[bytes] = []  # the longest match of any sequence is one of its two neighbours here
 
@@ -76,13 +77,15 @@ class PrefixCache:
         """
         found = self._match(tokens)
         self._references[found] += 1
-        while len(free := np.flatnonzero(self._references == 0)) < length - len(found):
+        searched = self._references[: self._used + length - len(found)]
+        while len(free := np.flatnonzero(searched == 0)) < length - len(found):
             if not self._paths:
                 self._references[found] -= 1
                 return None
             self._forget(next(iter(self._paths)))
         fresh = _in_few_runs(free, length - len(found))
         self._references[fresh] += 1
+        self._used = max(self._used, int(fresh.max(initial=0)) + 1)
         return np.concatenate([found, fresh]), len(found)
 
     def release(self, slots: Indices) -> None:

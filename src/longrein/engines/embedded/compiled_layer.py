@@ -13,7 +13,9 @@ from longrein.engines.embedded.cached_attention import CachedAttention
 from longrein.models.architecture import attention_heads
 from longrein.models.attention.fused import compiled, trusted_kernel
 from longrein.models.device import fit_threads
-from longrein.models.kernels.layer import DecoderLayer, Linear, Pass, takes
+from longrein.models.kernels.layer import DecoderLayer, Pass
+from longrein.models.kernels.linear import Linear, takes
+from longrein.models.kernels.norm import RmsNorm
 
 _CLASSES = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 
@@ -22,7 +24,7 @@ def can_compile(layer: Any) -> bool:
     if type(layer).__name__ not in _CLASSES:
         return False
     config, weight = layer.mlp.config, layer.mlp.up_proj.weight
-    if config.hidden_act != "silu" or any(size % 2 for size in weight.shape) or not takes(weight):
+    if config.hidden_act != "silu" or any(size % 2 for size in weight.shape) or not takes(weight.device, weight.dtype):
         return False
     return trusted_kernel(weight.device, weight.dtype, attention_heads(config)) is compiled
 
@@ -48,7 +50,8 @@ class CompiledLayer:
         ]
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-        self._kernel = DecoderLayer(linears, [norm.weight for norm in norms], mlp.config.rms_norm_eps)
+        dtypes = [mlp.up_proj.weight.dtype] * 2
+        self._kernel = DecoderLayer(linears, [RmsNorm(norm.weight, norm.variance_epsilon, *dtypes) for norm in norms])
         for part in layer.modules():
             if isinstance(part, nn.Linear):
                 part.weight.data = part.weight.new_empty(0)

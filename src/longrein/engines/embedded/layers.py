@@ -1,6 +1,5 @@
 """What the sampler changes in a stock model's layers: packed weights, fused norms, and a LoRA adapter."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from longrein.engines.embedded.compiled_layer import CompiledLayer, can_compile, side_by_side
 from longrein.models import kernels
-from longrein.models.kernels.layer import Linear, takes
+from longrein.models.kernels.linear import Linear, takes
+from longrein.models.norms import fused_norm, usual_norms
 
 _USUAL_ROWS = 64
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -41,7 +41,7 @@ def pack_weights(module: nn.Module, *, whole_layers: bool) -> None:
 def _can_pack(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear or layer.weight.device.type != "cpu":
         return False
-    if takes(layer.weight):
+    if takes(layer.weight.device, layer.weight.dtype):
         return True
     if not torch.backends.mkldnn.is_available() or not kernels.has_avx2():
         return False
@@ -59,7 +59,7 @@ class _PackedLinears:
     def __init__(self, layers: Sequence[Any]) -> None:
         self._sizes = [layer.out_features for layer in layers]
         weight, bias = side_by_side(layers)
-        self._multiply = (Linear if takes(weight) else _one_dnn)(weight, bias)
+        self._multiply = (Linear if takes(weight.device, weight.dtype) else _one_dnn)(weight, bias)
         self._inputs: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
@@ -76,27 +76,10 @@ class _PackedLinears:
 def fuse_norms(module: nn.Module) -> None:
     """Make each RMS norm one operation. transformers' own take eight, which are half of a decoding step's kernels.
 
-    The architecture must take the tree. A class of norm that computes something else stays as it is.
+    The architecture must take the tree.
     """
-    is_usual: dict[type, bool] = {}
-    for norm in module.modules():
-        if type(norm).__name__.endswith("RMSNorm") and hasattr(norm, "variance_epsilon"):
-            if type(norm) not in is_usual:
-                is_usual[type(norm)] = _is_usual(norm)
-            if is_usual[type(norm)]:
-                norm.forward = partial(_fused, norm)
-
-
-def _fused(norm: Any, hidden: Tensor) -> Tensor:
-    return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight.to(hidden.dtype), norm.variance_epsilon)
-
-
-def _is_usual(norm: nn.Module) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    weight, hidden = torch.randn(2, *norm.get_parameter("weight").shape, generator=generator, device="cpu")
-    trial = copy.copy(norm)
-    trial._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
-    return torch.allclose(trial.forward(hidden), _fused(trial, hidden), atol=1e-5)
+    for norm in usual_norms(module):
+        norm.forward = partial(fused_norm, norm)
 
 
 def attach_adapter(module: nn.Module, adapter: Mapping[str, Tensor]) -> list[RemovableHandle]:

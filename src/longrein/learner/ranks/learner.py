@@ -59,6 +59,10 @@ class ShardedLearner(Learner):
     def _load(self, model: Model, device: torch.device, dtype: torch.dtype) -> Network:
         return ShardedNetwork(model, device, dtype, self._dtype)
 
+    def _settle(self, network: Network) -> None:
+        assert isinstance(network, ShardedNetwork)
+        network.shard()
+
     def _pass(
         self, network: Network, batch: Sequence[Example], objective: Objective | None = None, entropy: bool = False
     ) -> Scores:

@@ -38,14 +38,14 @@ class _Pass(IntEnum):
 
 class ShardedNetwork(Network):
     def __init__(self, model: Model, device: torch.device, frozen: torch.dtype, precision: torch.dtype) -> None:
-        """Until `settle`, the weights are the mapped files."""
+        """Until `shard`, the weights are the mapped files."""
         self._root: Any = None
         self._target, self._frozen, self._precision = device, frozen, precision
         self._experts, self._in_lockstep = ExpertShards(device), True
         with self._experts.taking():
             super().__init__(model, torch.device("cpu"), None)
 
-    def settle(self) -> None:
+    def shard(self) -> None:
         """A layer at a time is read, and cut down to this rank's part."""
         self.device, root = self._target, _Root(self.module)
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))

@@ -33,6 +33,10 @@ def library() -> ctypes.CDLL:
     return built
 
 
+def address(tensor: torch.Tensor | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+
+
 @cache
 def _built() -> ctypes.CDLL | None:
     return compiled(Path(__file__).parent) if has_avx2() else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from longrein.core.tokens import Indices
-from longrein.models.kernels import library
+from longrein.models.kernels import address, library
 
 _NO_WINDOW = 2**31 - 1
 _TILES_A_THREAD = 4
@@ -94,7 +94,7 @@ class Flash:
         heads, new, size = inputs[0].shape
         assert new == self._new and inputs[1].shape == inputs[2].shape and inputs[1].shape[2] == size
         layout = self.layout(heads, inputs[1].shape, scale)
-        return [byref(layout), as_heads(inputs), *(c_void_p(part.data_ptr()) for part in dense)]
+        return [byref(layout), as_heads(inputs), *map(address, dense)]
 
 
 def _readable(heads: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 // A product's factors are made of words of 4 bytes. A word is one number in fp32. In a paired product, it is two in
 // bf16 that are neighbours in the sum, and one instruction multiplies both. The sums are always in fp32.
 
+#pragma once
+
 #include <immintrin.h>
 #include <math.h>
 #include <stdbool.h>
@@ -46,6 +48,18 @@ typedef uint32_t Word __attribute__((may_alias));
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+
+INLINE uint32_t bits_of(float number) { return ((union { float number; uint32_t bits; }){number}).bits; }
+
+INLINE float get(const void *numbers, int64_t at, bool is_half) {
+    if (!is_half) return ((const float *)numbers)[at];
+    return ((union { uint32_t bits; float number; }){(uint32_t)((const uint16_t *)numbers)[at] << 16}).number;
+}
+
+INLINE void put(void *numbers, int64_t at, float number, bool is_half) {
+    if (is_half) ((uint16_t *)numbers)[at] = (bits_of(number) + 0x8000) >> 16;
+    else ((float *)numbers)[at] = number;
+}
 
 INLINE Floats where(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
 
