@@ -24,11 +24,11 @@ rollout:
   group_size: 8
   max_reply_tokens: 20
 learner:
-  steps: 30
+  steps: 20
   lr: 2.0e-5
 validation:
-  every: 15
+  every: 20
   group_size: 2
 checkpoint:
-  every: 15
+  every: 20
   keep: 1

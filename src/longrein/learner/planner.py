@@ -23,8 +23,10 @@ T = TypeVar("T")
 
 USABLE = 0.85
 """The share of the free memory that a plan may fill. The rest is for fragmentation, and for the estimate's error."""
-_CPU_LEAST, CPU_BUDGET, LOGITS = 512, 1536, 2**23
-"""Where memory is the host's: the bounds of a budget of twice the longest path, and the logits at one time."""
+CPU_BUDGET, LOGITS = 1536, 2**24
+"""The most tokens, and the most logits that exist at once, where memory is the host's."""
+_CPU_LEAST = {torch.bfloat16: 512, torch.float32: 256}
+"""Short paths are cut no more often by a smaller budget. Below these, reading the weights for each pass costs much."""
 _LEAST, _EFFICIENT, _MOST = 256, 8192, 2**17
 """Budgets. From the middle one on, a GPU is kept busy."""
 _MOST_ROWS, _LOGITS_SHARE = 4096, 8
@@ -55,8 +57,8 @@ class Planner:
         """
         config = self._config
         if room is None:
-            rows = max(1, LOGITS // self._model.vocabulary)
-            budget = config.token_budget or min(max(2 * longest, _CPU_LEAST), CPU_BUDGET)
+            budget = config.token_budget or min(max(2 * longest, _CPU_LEAST[self._dtype]), CPU_BUDGET)
+            rows = max(1, min(LOGITS // self._model.vocabulary, budget // 2))
             return Plan(budget, rows, bool(config.gradient_checkpointing))
         most = config.token_budget or min(tokens, _MOST)
         least = most if config.token_budget and self._ceiling is None else min(most, _LEAST)

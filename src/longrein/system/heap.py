@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_SLACK = 1.05
+_SLACK, _FRESH_STEPS, _LEAST_STEPS = 1.05, 2, 10
+"""The process may hold this much more than in the first steps after a trim. The last is the fewest between two."""
 _YOUNG_OBJECTS = 50_000
 
 
@@ -44,22 +45,23 @@ def keep_freed_memory() -> None:
 class Trimmer:
     """Keeps resident memory flat. Small blocks split the freed tensors, so each step may touch some new pages.
 
-    Handing all freed pages back is slow, since the next step faults them in again. But that step then shows what one
-    needs, and so they go back only when the process holds more than that.
+    Handing all freed pages back is slow, since the next step faults them in again. But the next steps then show what
+    one needs, and so they go back only when the process holds more than that.
     """
 
     def __init__(self) -> None:
-        self._needed, self._is_fresh = 0, True
+        self._needed = self._steps = 0
 
     def after_step(self) -> None:
         if not (libc := _glibc()):
             return
         pages = int(Path("/proc/self/statm").read_text().split()[1])
-        if self._is_fresh:
+        self._steps += 1
+        if self._steps <= _FRESH_STEPS:
             self._needed = max(self._needed, pages)
-        self._is_fresh = pages > _SLACK * self._needed
-        if self._is_fresh:
+        elif self._steps >= _LEAST_STEPS and pages > _SLACK * self._needed:
             libc.malloc_trim(0)
+            self._steps = 0
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -16,7 +16,7 @@ from longrein.core.tokens import Indices, Tokens, common_prefix
 from longrein.engines.embedded.reply import Reply
 from longrein.models.architecture import attention_heads
 from longrein.models.attention.blocks import Span
-from longrein.models.device import free_memory, memory_of, upload
+from longrein.models.device import free_memory, memory_of, upload, uses_host_memory
 from longrein.models.network import Network
 from longrein.models.recurrent import ROOT, Mix, Mixer, Scan, Segment, State
 
@@ -24,6 +24,7 @@ _MOST_ON_HOST, _HOST_SHARE = 4 * 1024**3, 1 / 8
 _SHARE = 0.75
 """The cache takes this share of an accelerator's free memory. The rest is for a pass's activations and logits."""
 _MOST_STATES = 1024
+_GROWTH = 1.5
 
 States = Mapping[Mixer, State]
 
@@ -61,12 +62,43 @@ def _default_cache(network: Network, colocation: Colocation | None) -> int:
     return int(_SHARE * free)
 
 
+class KvCache:
+    """For each attention layer, the keys and the values [K, slots, D].
+
+    In the host's memory it grows as slots are taken, so that it shares the learner's freed memory.
+    """
+
+    def __init__(self, network: Network, capacity: int) -> None:
+        _, heads, size = attention_heads(network.config)
+        self._capacity, self._grows = capacity, uses_host_memory(network.device)
+        self._empty = torch.empty(2, heads, 0, size, dtype=network.module.dtype, device=network.device)
+        self.layers = {layer: self._empty.unbind() for layer in network.attention_layers}
+        self._slots = 0
+        self.hold(0 if self._grows else capacity)
+
+    def hold(self, slots: int) -> None:
+        """Make room for this many slots, and keep what it has."""
+        if slots > self._slots:
+            self._resize(min(int(_GROWTH * slots), self._capacity))
+
+    def clear(self) -> None:
+        if self._grows:
+            self._resize(0)
+
+    def _resize(self, slots: int) -> None:
+        kept, self._slots = min(slots, self._slots), slots
+        for layer, old in self.layers.items():
+            self.layers[layer] = self._empty.new_empty(2, len(old[0]), slots, old[0].shape[2]).unbind()
+            for new, part in zip(self.layers[layer], old, strict=True):
+                new[:, :kept] = part[:, :kept]
+
+
 class PrefixCache:
     """Knows which slots hold which prefixes. A slot is free when neither a sequence nor this cache refers to it."""
 
     def __init__(self, capacity: int) -> None:
         self._references = np.zeros(capacity, np.int32)
-        self._used = 0  # No slot from here on has been taken, and there may be millions of them.
+        self.used = 0  # No slot from here on has been taken, and there may be millions of them.
         self._paths: OrderedDict[bytes, Indices] = OrderedDict()  # by their tokens' bytes, the oldest first
         self._sorted: list[bytes] = []  # the longest match of any sequence is one of its two neighbours here
 
@@ -77,7 +109,7 @@ class PrefixCache:
         """
         found = self._match(tokens)
         self._references[found] += 1
-        searched = self._references[: self._used + length - len(found)]
+        searched = self._references[: self.used + length - len(found)]
         while len(free := np.flatnonzero(searched == 0)) < length - len(found):
             if not self._paths:
                 self._references[found] -= 1
@@ -85,7 +117,7 @@ class PrefixCache:
             self._forget(next(iter(self._paths)))
         fresh = _in_few_runs(free, length - len(found))
         self._references[fresh] += 1
-        self._used = max(self._used, int(fresh.max(initial=0)) + 1)
+        self.used = max(self.used, int(fresh.max(initial=0)) + 1)
         return np.concatenate([found, fresh]), len(found)
 
     def release(self, slots: Indices) -> None:

@@ -11,10 +11,9 @@ from torch import Tensor
 from longrein.core.image_keys import ImageKeys
 from longrein.core.tokens import Indices, Tokens, as_tokens
 from longrein.engines.embedded.cached_attention import CachedAttention
-from longrein.engines.embedded.caches import Budget, PrefixCache, StateCache
+from longrein.engines.embedded.caches import Budget, KvCache, PrefixCache, StateCache
 from longrein.engines.embedded.drafts import Drafter
 from longrein.engines.embedded.reply import Reply
-from longrein.models.architecture import attention_heads
 from longrein.models.attention.blocks import Span
 from longrein.models.device import upload
 from longrein.models.network import Network
@@ -49,13 +48,8 @@ class TreeExecutor:
         self._network, self._budget = network, budget
         is_cpu = network.device.type == "cpu"
         self._chunk, self._free_rows = (_CPU_PREFILL, _CPU_FREE_ROWS) if is_cpu else (_PREFILL, _FREE_ROWS)
-        _, heads, size = attention_heads(network.config)
-        dtype = network.module.dtype
-        self._kv_cache = {
-            layer: torch.empty(2, heads, budget.store, size, dtype=dtype, device=network.device).unbind()
-            for layer in network.attention_layers
-        }
-        self._logits = network.head(dtype)
+        self._kv_cache = KvCache(network, budget.store)
+        self._logits = network.head(network.module.dtype)
         self._tokens = np.zeros(budget.store, np.int64)
         """The prompt token in each slot."""
         self.prefilled = 0
@@ -64,6 +58,7 @@ class TreeExecutor:
 
     def clear(self) -> None:
         self._cache = PrefixCache(self._budget.store)
+        self._kv_cache.clear()
         self._keys = ImageKeys()
         self._positions: Indices | None = None
         """M-RoPE's positions [slots, 3], once an image has made them differ from the depths."""
@@ -97,6 +92,7 @@ class TreeExecutor:
             self._twin[reply] = twins.setdefault((tokens.tobytes(), len(slots)), reply)
             if self._states:
                 self._states.forget(slots[cached:])
+        self._kv_cache.hold(self._cache.used)
         if self._states:
             self._prefill(self._states.plan(list(prompts.values())))
             self._states.finish_prefill({reply: path for reply, (path, _) in prompts.items()})
@@ -194,7 +190,7 @@ class TreeExecutor:
     ) -> Tensor:
         """Return the hidden states of the spans' new tokens. `stores` are rows, and the slots for their keys."""
         device = self._network.device
-        attend = CachedAttention(self._kv_cache, spans, stores, device)
+        attend = CachedAttention(self._kv_cache.layers, spans, stores, device)
         positions = attend.paths.positions
         if self._positions is not None:
             positions = upload(self._positions[_new_slots(spans)], device)

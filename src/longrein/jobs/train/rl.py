@@ -110,7 +110,10 @@ class RlStage:
         final = {group[0].group: group for group in self._finished.pop(step)}
         groups = [final.get(group[0].group) or marked(group, ()) for group in played]
         if not (batch := self._examples(groups)):
-            log.warning("Step %d has nothing to train on: %s.", step, why_no_signal(groups, rollout.max_staleness))
+            if all(episode.grade and episode.grade.passed for group in groups for episode in group):
+                log.info("Step %d has nothing to train on: all its episodes passed.", step)
+            else:
+                log.warning("Step %d has nothing to train on: %s.", step, why_no_signal(groups, rollout.max_staleness))
         if self.teacher_servers:
             batch = await self.teacher_servers.scored(batch)
         update = Update(step, self.algorithm.loss, learner.lr_of(step), learner.minibatches, learner.max_gap)
