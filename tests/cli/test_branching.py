@@ -31,10 +31,33 @@ class Whole(TwoCalls):
     def prefix(self, history):
         return Prefix(history.reference, history.reference.calls)
 
+class IfAny(TwoCalls):
+    def prefix(self, history):
+        return history.reference and super().prefix(history)
+
 class Longest(Branch):
     def prefix(self, history):
         parent = max((each for group in history.groups for each in group), key=lambda each: each.calls, default=None)
         return parent and Prefix(parent, parent.calls - 1)
+"""
+OUTAGE = """
+from contextlib import asynccontextmanager
+from longrein.core.errors import Fault
+from stairs import Climb, Stairs
+
+asked = []
+
+class Flaky(Climb):
+    async def reference(self):
+        asked.append(self)
+        if len(asked) == 1:
+            raise Fault("the store of solutions is down")
+        return await super().reference()
+
+class Outage(Stairs):
+    @asynccontextmanager
+    async def open(self, task, runtime):
+        yield Flaky(task.id, self.height)
 """
 
 
@@ -140,3 +163,10 @@ def test_without_a_reference_or_a_success_backplay_changes_nothing(project):
     result_of(project, "train", *job, "algorithm.branch.kind=backplay")
     result_of(project, "train", *job, "out=plain")
     assert exported(project, "run") == exported(project, "plain")
+
+
+def test_a_reference_that_an_outage_made_void_is_played_again(project):
+    (project / "outage.py").write_text(OUTAGE)
+    settings = ["env.kind=outage.py:Outage", "env.limit=1", "rollout.tasks_per_step=1", "rollout.retries=0"]
+    result_of(project, "train", *STAIRS, *settings, "algorithm.branch.kind=rules.py:IfAny", "learner.steps=2")
+    assert [bool(group[0]["parent"]) for group in groups_of(exported(project, "run"))] == [False, True]

@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
+from longrein.sandboxes.scratch import open_scratch
 from longrein.system.background import in_own_thread
 from tests.faults.scale import SEED, sized
 from tests.forked import forked
@@ -61,6 +62,11 @@ def kill(process, run):
     return None
 
 
+async def open_and_close(scratch):
+    async with open_scratch(scratch, "bubblewrap"):
+        pass
+
+
 def is_running(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -90,6 +96,8 @@ def test_killed_at_random_moments_every_run_ends_as_an_unbroken_one(job, assert_
             assert status in (0, -signal.SIGKILL), (folder / "said").read_text()
             assert before <= seen, "a stored episode is lost"
         assert_as_unbroken(run)
+        if "has taken its" in (folder / "said").read_text():  # Killed as it cleaned up, it waits for the next job.
+            asyncio.run(open_and_close(folder / "scratch"))
         assert [path for path in (folder / "scratch").glob("*") if (path / "taken").exists()] == []
     with capsys.disabled():
         print(f"{kills.total()} kills in {number + 1} runs: {dict(kills)}")

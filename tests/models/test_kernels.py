@@ -1,5 +1,6 @@
 """The C kernels against torch in fp64, with the vectors of both AVX2 and AVX-512. Any CPU can emulate bf16's pairs."""
 
+import itertools
 import os
 import shutil
 from dataclasses import replace
@@ -17,7 +18,8 @@ from longrein.models.attention import AttentionScoring, fused
 from longrein.models.attention.blocks import Span
 from longrein.models.device import describe
 from longrein.models.kernels import compiled
-from longrein.models.kernels.linear import Linear
+from longrein.models.kernels.linear import Linear, add_gradient
+from longrein.models.kernels.norm import RmsNorm
 from tests.attention import assert_exact_on_a_random_tree, exact_attention
 from tests.sampling import crowd, gap_of_plain_bf16, gaps
 from tests.tiny import reference_model
@@ -81,6 +83,28 @@ def test_a_linear_layer_of_any_shape_is_rounded_only_once(built, rows, outputs, 
     gate, up = (plain := layer.double()(inputs.double())).chunk(2, -1)
     expected = [plain, torch.nn.functional.silu(gate) * up]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=share, check_dtype=False)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (97, 50, 5), (1700, 7, 49)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weights_gradient_is_added_in_fp32(built, shape, dtype):
+    torch.manual_seed(0)
+    (rows, outputs, depth), gradient = shape, torch.ones(shape[1:])
+    at_outputs, inputs = torch.randn(rows, outputs).to(dtype), torch.randn(depth, rows).to(dtype).T
+    add_gradient(gradient, at_outputs, inputs)
+    torch.testing.assert_close(gradient, (1 + at_outputs.double().T @ inputs.double()).float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("reads", "writes"), itertools.product([torch.float32, torch.bfloat16], repeat=2))
+def test_a_norm_and_its_gradient_are_rounded_only_once(built, reads, writes):
+    torch.manual_seed(0)
+    weight, inputs, at_outputs = torch.randn(70), torch.randn(3, 301, 70).to(reads), torch.randn(3, 301, 70).to(writes)
+    leaves = [part.double().requires_grad_() for part in (inputs, weight)]
+    (expected := torch.nn.functional.rms_norm(leaves[0], [70], leaves[1], 0.1)).backward(at_outputs.double())
+    norm = RmsNorm(weight, 0.1, reads, writes)
+    found = [norm(inputs), *norm.backward(inputs, at_outputs)]
+    for own, wanted in zip(found, [expected, *(leaf.grad for leaf in leaves)], strict=True):
+        torch.testing.assert_close(own.double(), wanted, atol=1e-4, rtol=2**-8 * (own.dtype == torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])

@@ -43,13 +43,26 @@ async def test_the_clock_pauses_and_goes_on_over_several_polls(monkeypatch):
         assert await asyncio.wait_for(limit, 30) == "timeout"
 
 
+async def test_a_brief_pause_makes_no_request_and_a_refresh_brings_the_count_of_calls():
+    async with sessions() as (own, remote):
+        own.calls.append(None)
+        await remote.set_paused(True)
+        await remote.set_paused(False)
+        await asyncio.sleep(0.1)
+        assert remote.answered == 0
+        await remote.refresh()
+        assert remote.answered == 1
+        assert await asyncio.wait_for(remote.wait_for_limit(0.01), 30) == "timeout"
+
+
 async def test_the_agents_secret_controls_nothing_and_an_ended_session_is_a_fault():
     async with sessions() as (own, remote):
         url = own.endpoint.base_url.removesuffix("/v1")
         async with aiohttp.request("POST", f"{url}/control/set_paused", json=[True]) as response:
             assert response.status == 404
-    with pytest.raises(Fault, match="cannot be reached"):
-        await remote.close()
+    async with aiohttp.ClientSession() as remote.http:
+        with pytest.raises(Fault, match="cannot be reached"):
+            await remote.close()
 
 
 async def test_a_grader_gets_the_transcript_from_the_gateway(monkeypatch):

@@ -2,30 +2,43 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import torch
+from transformers import AutoTokenizer
 
+from longrein.agents.basic import Basic
 from longrein.algorithms.config import Algorithm
 from longrein.config.schema import Config
 from longrein.core.auxiliary import AuxiliaryModel
 from longrein.core.engine import Colocation
 from longrein.core.errors import InputError
+from longrein.core.images import images_in
 from longrein.core.settings import sections_in
+from longrein.core.task import Split
 from longrein.engines.embedded import Embedded
 from longrein.engines.embedded.caches import host_cache
+from longrein.engines.embedded.compiled_layer import can_compile
 from longrein.engines.policy import fetch_auxiliary
+from longrein.envs.dataset.task import PromptTask
+from longrein.envs.terminal.task import TerminalTask
 from longrein.learner import sizing
 from longrein.learner.planner import Planner
 from longrein.learner.saving import PART_BYTES
+from longrein.models.architecture import decoder_layers, meta_model
 from longrein.models.device import choose, memory_of, uses_host_memory
+from longrein.rollout.mix import load_mix
 
-_PROCESS = 600 * 10**6
+_PROCESS = 750 * 10**6
 """A Python process that has loaded torch, transformers and a tokenizer."""
 _KEPT = 0.5
 """What glibc keeps of freed tensors and cannot reuse, as a share of the learner's working memory."""
 _ON_DEVICE = 3 * 1024**3 // 2
 """What a process holds on a device beside its tensors: its CUDA context, its kernels, and buffers such as NCCL's."""
+_ROLES, _OWN_PROMPT = 16, 1024
+"""The tokens that a chat template adds to a prompt, and those with an agent's own system prompt and tools."""
 _WORKING = 0.25
 """What an embedded engine needs for attention and for a prefill, as a share of its KV cache."""
 
@@ -38,6 +51,11 @@ class MemoryEstimate:
         self._device, self._dtype = choose(config.device, config.precision)
         self._planner = Planner(config.learner, model, self._device, self._dtype, _has_reference(config))
         self.context = model.context
+        with suppress(InputError, OSError, ValueError):  # Other checks report tasks or a tokenizer that cannot be read.
+            self.context = min(model.context, _longest_episode(config, folder) or model.context)
+        is_unmerged = config.learner.lora and self._dtype == torch.bfloat16
+        layers = [] if is_unmerged else decoder_layers(meta_model(folder))
+        self._is_compiled = any(can_compile(layer, self._device, self._dtype) for layer in layers[:1])
         self._shape, self._ranks = self._planner.shape, len(config.learner.device_ids)
         self._memory, self._host_memory = memory_of(self._device), memory_of(torch.device("cpu"))
 
@@ -86,17 +104,41 @@ class MemoryEstimate:
         return max(shape.layer_weights, shape.weights - shape.layers * shape.layer_weights)
 
     def _embedded_engine(self, context: int) -> dict[str, int]:
-        """The engine has a packed copy of its weights. Only the pages of its cache that are written take memory."""
+        """The engine has a packed copy of its weights, and a compiled layer has only that."""
         if not isinstance(engine := self._config.engine, Embedded):
             return {}
         rollout, size = self._config.rollout, self._dtype.itemsize
         path = context * self._shape.attention_layers * 2 * self._shape.keys * size
         cache = min(rollout.tasks_per_step * rollout.group_size * path, max(engine.cache or host_cache(), path))
-        return {"sampler": 2 * size * self._shape.weights, "KV cache": cache}
+        held_once = self._shape.layers * self._shape.layer_weights if self._is_compiled else 0
+        return {"sampler": size * (2 * self._shape.weights - held_once), "KV cache": cache}
 
     def _overflows(self, context: int) -> bool:
         rank = self._planner.plan_in(self._memory, context)[1]
         return sum(rank.values()) > self._memory or sum(self.on_host(context).values()) > self._host_memory
+
+
+def _longest_episode(config: Config, folder: Path) -> int | None:
+    """The most tokens in an episode, if each is one call of `basic` on a text that its task holds."""
+    longest, tokenizer = 0, AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    for part in config.parts:
+        if not isinstance(part.agent, Basic) or part.agent.max_calls > 1:
+            return None
+        texts = [_text_of(ref.task) for split in get_args(Split) for ref in load_mix([part], split)]
+        if None in texts:
+            return None
+        for prompt in part.agent.prompts:
+            text = f"{prompt.system or ''}{prompt.user}{max(map(str, texts), key=len, default='')}"
+            is_bare = prompt.system is not None and part.agent.tool_style == "fenced"
+            longest = max(longest, len(tokenizer.encode(text, verbose=False)) + (_ROLES if is_bare else _OWN_PROMPT))
+    return longest + config.rollout.max_reply_tokens
+
+
+def _text_of(task: object) -> str | None:
+    if isinstance(task, PromptTask):
+        contents = [message["content"] for message in task.messages]
+        return None if images_in(*contents) else "".join(contents)
+    return task.instruction if isinstance(task, TerminalTask) else None
 
 
 def _has_reference(config: Config) -> bool:

@@ -22,7 +22,7 @@ def compile_parts(network: Network, dtype: torch.dtype) -> None:
         return
     for layer in network.module.modules():
         if type(layer) is nn.Linear:
-            layer.forward = partial(_linear, layer)
+            layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
         elif type(layer) is nn.Embedding and layer.weight.requires_grad:
             layer.sparse = True  # A dense gradient for each pass would be as large as the weight.
             layer.register_forward_pre_hook(_with_dense_gradient)

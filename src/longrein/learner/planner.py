@@ -17,6 +17,7 @@ from longrein.learner.config import LearnerConfig
 from longrein.learner.sizing import Plan
 from longrein.models.architecture import check_context_parallel
 from longrein.models.device import free_memory, release_memory, uses_host_memory
+from longrein.models.kernels.linear import takes
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -80,10 +81,10 @@ class Planner:
         room = None if uses_host_memory(self._device) else int(USABLE * (memory - self._state))
         whole = 0 if self.reshards(longest, _MOST, room) else sizing.unsharded(self.shape, self._config, self._dtype)
         plan = self.plan(longest, _MOST, room and room - whole)
-        return plan, {
-            "state": self._state + whole,
-            **sizing.working(self.shape, self._config, plan, longest, self._dtype),
-        }
+        working = sizing.working(self.shape, self._config, plan, longest, self._dtype)
+        if len(self._config.device_ids) == 1 and takes(self._device, self._dtype):  # It copies one weight at a time.
+            working["weight copies"] = self._dtype.itemsize * self.shape.vocabulary * self.shape.hidden
+        return plan, {"state": self._state + whole, **working}
 
     def reshards(self, longest: int, tokens: int, room: int | None) -> bool:
         """Whether FSDP must free each layer after use. It need not if that leaves room for a plan that is as fast."""

@@ -31,6 +31,7 @@ from longrein.system.clock import pace_of, tick_for
 
 log = logging.getLogger(__name__)
 
+NO_REFERENCE = "it has no reference solution"
 DEFAULT_TIMEOUT = 1800.0
 LONGEST_ATTEMPT = 86_400.0
 """The last resort, for an environment's own code that never returns. It is at least ten times `agent.timeout`."""
@@ -135,7 +136,7 @@ async def configure_session(session: GatewaySession, agent: Agent, world: World 
     """Tell the session the agent's limit, its tools' names, and the reference solution if it needs that."""
     reference = checked_reference(await world.reference()) if world and session.needs_reference else ()
     if reference is None:
-        raise Fault("it has no reference solution")
+        raise Fault(NO_REFERENCE)
     actions = agent.translate_all(reference)
     await session.update_rules(
         replace(session.rules, max_calls=agent.max_calls, tool_names=agent.tool_names, reference=actions)

@@ -20,13 +20,13 @@ from longrein.models.kernels.norm import RmsNorm
 _CLASSES = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 
 
-def can_compile(layer: Any) -> bool:
-    if type(layer).__name__ not in _CLASSES:
+def can_compile(layer: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    if type(layer).__name__ not in _CLASSES or not takes(device, dtype):
         return False
-    config, weight = layer.mlp.config, layer.mlp.up_proj.weight
-    if config.hidden_act != "silu" or any(size % 2 for size in weight.shape) or not takes(weight.device, weight.dtype):
+    config = layer.mlp.config
+    if config.hidden_act != "silu" or config.hidden_size % 2 or config.intermediate_size % 2:
         return False
-    return trusted_kernel(weight.device, weight.dtype, attention_heads(config)) is compiled
+    return trusted_kernel(device, dtype, attention_heads(config)) is compiled
 
 
 def side_by_side(layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:

@@ -23,7 +23,8 @@ def pack_weights(module: nn.Module, *, whole_layers: bool) -> None:
 
     With `whole_layers`, a decoder layer may be compiled as a whole. It then needs the tree, and runs no hooks.
     """
-    if whole_layers and can_compile(module):
+    weight = next(module.parameters(), None)
+    if whole_layers and weight is not None and can_compile(module, weight.device, weight.dtype):
         module.forward = CompiledLayer(module)
         return
     if isinstance(module.forward, CompiledLayer):

@@ -13,6 +13,7 @@ from longrein.core.errors import JobError
 from longrein.core.session import SessionFactory
 from longrein.jobs.train.records import last_sft_step
 from longrein.rollout.mix import TaskRef
+from longrein.rollout.play import NO_REFERENCE
 from longrein.rollout.playback import Playback
 from longrein.rollout.scheduler import Round, Scheduler
 from longrein.runs.database import Database
@@ -60,7 +61,8 @@ class Branching:
         """
         if (episode := self._played.get(task.id)) is None:
             episode = await self.scheduler.play_alone(replace(round, step=0), task, self.references)
-            self._played[task.id] = episode
+            if episode.outcome != "void" or episode.detail == NO_REFERENCE:  # An outage may pass.
+                self._played[task.id] = episode
         return episode
 
     def _checked(self, prefix: Prefix | None, history: TaskHistory) -> Prefix | None:

@@ -52,6 +52,7 @@ class Loop:
         If it is cancelled, it first saves the last finished step.
         """
         try:
+            await self._empty_caches(start)
             await self._validate(start)
             for step in range(start + 1, self.config.learner.steps + 1):
                 await self._step(step)
@@ -68,9 +69,6 @@ class Loop:
             raise
 
     async def _step(self, step: int) -> None:
-        if self.config.rollout.is_reproducible and isinstance(self.config.engine, Embedded):
-            # What a validation has left in its caches changes the rounding, and a resumed run would not have that.
-            await self.policy.engine.update(self.learner.weights(step - 1))
         started = time.monotonic()
         batch = await (self.sft if self.sft and step <= self.config.learner.warm_steps else self.rl).batch(step)
         collected = time.monotonic()
@@ -96,6 +94,12 @@ class Loop:
             groups = await self.scheduler.play(validation_round(self.config, step, self.val_tasks))
             self.scheduler.check_voids(groups)
             self.records.add(step, groups, {}, "val_")
+            await self._empty_caches(step)
+
+    async def _empty_caches(self, step: int) -> None:
+        """What the engine has cached changes its rounding, and a resumed run must round as an unbroken one does."""
+        if self.config.rollout.is_reproducible and isinstance(self.config.engine, Embedded):
+            await self.policy.engine.update(self.learner.weights(step))
 
     def _is_due(self, step: int, every: int) -> bool:
         """The end of the warm start and the end of the run always count."""

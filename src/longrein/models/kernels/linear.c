@@ -74,7 +74,8 @@ static void multiply(const Linear *layer, const float *inputs, int rows, int64_t
     const float *weights = layer->tiles + tile * layer->depth * TILE;
     if (layer->is_half) panels(inputs, rows, layer->depth, weights, sums, true);
     else panels(inputs, rows, layer->depth, weights, sums, false);
-    for (int at = 0; layer->bias && at < rows * TILE; at += LANES) AT(sums + at) += AT(layer->bias + tile * TILE + at % TILE);
+    for (int at = 0; layer->bias && at < rows * TILE; at += LANES)
+        AT(sums + at) += AT(layer->bias + tile * TILE + at % TILE);
 }
 
 INLINE Floats silu(Floats x) {
@@ -125,8 +126,9 @@ void add_gradient(const Linear *left, const Linear *right, float *gradient, int 
             int height = least(TILE, rows - row), width = least(TILE, columns - column);
             for (int r = 0; r < height; r++)
                 for (int c = 0; c < width; c += 16) __builtin_prefetch(corner + r * columns + c, 1, 2);
-            if (left->is_half) multiply_tiles(left->tiles + row * depth, right->tiles + column * depth, depth, sums, true);
-            else multiply_tiles(left->tiles + row * depth, right->tiles + column * depth, depth, sums, false);
+            const float *tiles[] = {left->tiles + row * depth, right->tiles + column * depth};
+            if (left->is_half) multiply_tiles(tiles[0], tiles[1], depth, sums, true);
+            else multiply_tiles(tiles[0], tiles[1], depth, sums, false);
             for (int r = 0; r < height; r++)
                 for (int c = 0; c < width; c++) corner[r * columns + c] += sums[r * TILE + c];
         }

@@ -33,7 +33,8 @@ void rms_norm_backward(const Norm *norm, const void *inputs, const void *at_outp
     const Norm own = *norm;
 #pragma omp parallel for num_threads(threads)
     for (int64_t part = 0; part < threads; part++)
-        for (int64_t r = rows * part / threads, at = r * own.size; r < rows * (part + 1) / threads; r++, at += own.size) {
+        for (int64_t r = rows * part / threads; r < rows * (part + 1) / threads; r++) {
+            int64_t at = r * own.size;
             float row[own.size], slopes[own.size], scale = read_row(norm, inputs, at, row), along = 0;
             for (int d = 0; d < own.size; d++) slopes[d] = get(at_outputs, at + d, own.writes_half);
 #pragma omp simd reduction(+ : along)
@@ -42,6 +43,7 @@ void rms_norm_backward(const Norm *norm, const void *inputs, const void *at_outp
                 along += (slopes[d] *= own.gains[d]) * row[d];
             }
             along /= own.size;
-            for (int d = 0; d < own.size; d++) put(at_inputs, at + d, (slopes[d] - row[d] * along) * scale, own.reads_half);
+            for (int d = 0; d < own.size; d++)
+                put(at_inputs, at + d, (slopes[d] - row[d] * along) * scale, own.reads_half);
         }
 }

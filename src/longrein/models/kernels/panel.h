@@ -63,8 +63,11 @@ INLINE void put(void *numbers, int64_t at, float number, bool is_half) {
 
 INLINE Floats where(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
 
+// GCC would compare and blend, which takes three times as long.
 INLINE Floats larger(Floats a, Floats b) {
-#if LANES == 16 && NATIVE_LANES == 16  // GCC would compare and blend, which takes three times as long
+#if LANES == 8
+    return _mm256_max_ps(a, b);
+#elif NATIVE_LANES == 16
     return _mm512_max_ps(a, b);
 #else
     return where(a > b, a, b);
