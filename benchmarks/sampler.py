@@ -29,6 +29,7 @@ def embedded(turns):
         async with Embedded().open(model()) as engine:
             for workload in map(Workload, turns):
                 await asyncio.gather(*(episode(engine, workload, *each) for each in enumerate(workload.openings)))
+                engine.executor.clear()  # as each step's new weights do
 
     asyncio.run(main())
 
