@@ -8,7 +8,21 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import busy, gateway, growth, hybrid, learner, load, matmul, sampler, sandbox, staleness, step, turns
+from benchmarks import (
+    busy,
+    drafts,
+    gateway,
+    growth,
+    hybrid,
+    learner,
+    load,
+    matmul,
+    sampler,
+    sandbox,
+    staleness,
+    step,
+    turns,
+)
 from benchmarks.workload import AGENT, LONG, OVERRIDES, UNSHARED, model
 from longrein.models.device import describe
 from longrein.system.cpu import usable_cores
@@ -36,6 +50,7 @@ def matmul_share(repeats):
 
 BENCHMARKS = {
     "sampler": sampler_ratios,
+    "drafts": lambda repeats: ratios(drafts.measure(repeats), ["drafts"]),
     "learner": learner_ratios,
     "matmul": matmul_share,
     "hybrid": hybrid.measure,

@@ -168,8 +168,13 @@ async def test_tokens_follow_the_distribution_and_padding_ids_never_come(tiny, t
     assert sum(abs(counts[token] / draws - share) for token, share in enumerate(wanted / wanted.sum())) < 0.15
 
 
-@pytest.mark.parametrize("name", only_quick(["qwen3", "gpt_oss"], ["qwen3", "gpt_oss", "mistral"]))
-async def test_drafts_from_finished_replies_save_passes_and_change_no_token(tiny, name, monkeypatch):
+@pytest.mark.parametrize(("name", "as_on_a_gpu"), [("qwen3", False), ("gpt_oss", False), ("gpt_oss", True)])
+async def test_drafts_from_finished_replies_save_passes_and_change_no_token(
+    tiny, name, as_on_a_gpu, monkeypatch, request
+):
+    if as_on_a_gpu:
+        request.getfixturevalue("gpu_path")
+
     async def played():
         """A cold temperature makes the replies alike, but not equal. Some end in the middle of a draft."""
         prompt, passes = text(np.random.default_rng(0), 30), []

@@ -67,7 +67,7 @@ class TreeExecutor:
         self._slots: dict[Reply, Indices] = {}
         self._drafter = Drafter()
         self._pending: Sequence[Span] = ()
-        """The last chunk of a prefill, which shares the pass of the next decoding step."""
+        """On a CPU, the last chunk of a prefill shares the next decoding step's pass. A GPU would copy all its keys."""
         self._twin: dict[Reply, Reply] = {}
         """Replies with the same twin were alike before the last step, as a group's are at first."""
 
@@ -163,7 +163,7 @@ class TreeExecutor:
             count = int(np.searchsorted(np.cumsum([span.new for span in work]), self._chunk, side="right"))
             chunk, work = work[:count], work[count:]
             self.prefilled += sum(span.new for span in chunk)
-            if work or self._states:
+            if work or self._states or self._network.device.type != "cpu":
                 self._prefill_chunk(chunk)
             else:
                 self._pending = chunk

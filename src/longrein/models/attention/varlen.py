@@ -23,6 +23,8 @@ _LEAST_KEYS = 2**15
 """However short the pass is, a call may pack this many keys."""
 _TILE = 128
 """The backward kernel pads each sequence's working memory by this many rows."""
+_MOST_NEW = 5
+"""A decoding step's span has its last token and a draft. Each of them then counts as a path of its own."""
 _PAGE = 1024
 """The most keys in a page. Each page has GPU threads of its own, so one long context keeps many busy."""
 _MOST_PAGES = 2**13
@@ -33,13 +35,14 @@ class Varlen:
     """The Kernel of a GPU. It reads pages for a decoding step, and packs keys for any other pass."""
 
     def __init__(self, spans: Sequence[Span], window: int | None, device: torch.device) -> None:
-        self._blocks = blocks_of(spans, window)
+        self._spans = spans
         self._window = window
         self._device = device
         self._tokens = sum(span.new for span in spans)
         self._paged = None
-        if self._tokens == len(spans):
-            pages = [page for block in self._blocks.all() for page in _pages(block)]
+        if all(span.new <= _MOST_NEW for span in spans):
+            singles = [Span(span.path[: last + 1], 1) for span in spans for last in range(span.start, len(span.path))]
+            pages = [page for block in blocks_of(singles, window).all() for page in _pages(block)]
             self._paged = _Paged.of(pages, self._tokens, device)
 
     def forward(self, inputs: Sequence[Tensor], scale: float) -> tuple[Tensor, Tensor]:
@@ -52,9 +55,9 @@ class Varlen:
 
     @cached_property
     def _packed(self) -> Cascade:
-        most = max(_KEYS_PER_TOKEN * self._tokens, _LEAST_KEYS)
-        own = [_PackedCall(batch, True, self._window, self._device) for batch in _batches(self._blocks.own, most)]
-        batches = [batch for level in self._blocks.shared for batch in _batches(level, most)]
+        most, blocks = max(_KEYS_PER_TOKEN * self._tokens, _LEAST_KEYS), blocks_of(self._spans, self._window)
+        own = [_PackedCall(batch, True, self._window, self._device) for batch in _batches(blocks.own, most)]
+        batches = [batch for level in blocks.shared for batch in _batches(level, most)]
         return Cascade(own, [_PackedCall(batch, False, None, self._device) for batch in batches])
 
 
