@@ -113,7 +113,7 @@ class Contract:
         async with self.opened(settings, model, lora) as engine:
             engine.replicas[0].colocated = True
             long = asyncio.create_task(engine.generate(PROMPT, Sampling(self.long)))
-            for _ in range(2):  # The first may overtake it on its way to the server.
+            for _ in range(5):  # The first ones may overtake it on its way to the server.
                 await engine.generate(PROMPT, Sampling(3))
             await engine.sleep()
             late = asyncio.create_task(engine.generate(PROMPT, Sampling(3)))

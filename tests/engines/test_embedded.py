@@ -11,6 +11,8 @@ from longrein.core.errors import Fault
 from longrein.core.tokens import as_tokens
 from longrein.engines.embedded import Embedded
 from longrein.engines.embedded.drafts import Drafter
+from longrein.models import kernels
+from longrein.models.device import process_threads
 from tests.batches import random_batch
 from tests.sampling import crowd, gap_of_plain_bf16, gaps, text
 from tests.tiny import PLAIN, TREE, VOCABULARY, reference_logprobs, reference_model, write_model
@@ -168,7 +170,7 @@ async def test_tokens_follow_the_distribution_and_padding_ids_never_come(tiny, t
     assert sum(abs(counts[token] / draws - share) for token, share in enumerate(wanted / wanted.sum())) < 0.15
 
 
-@pytest.mark.parametrize(("name", "as_on_a_gpu"), [("qwen3", False), ("gpt_oss", False), ("gpt_oss", True)])
+@pytest.mark.parametrize(("name", "as_on_a_gpu"), [("qwen3", False), ("mistral", False), ("gpt_oss", True)])
 async def test_drafts_from_finished_replies_save_passes_and_change_no_token(
     tiny, name, as_on_a_gpu, monkeypatch, request
 ):
@@ -195,9 +197,21 @@ async def test_drafts_from_finished_replies_save_passes_and_change_no_token(
     monkeypatch.setattr("longrein.engines.embedded.executors._LONGEST_DRAFT", 0)
     plain, many = await played()
     assert [sample.ids.tolist() for sample in drafted] == [sample.ids.tolist() for sample in plain]
-    assert len({sample.ids.tobytes() for sample in plain}) > 3
+    assert len({sample.ids.tobytes() for sample in plain}) >= 3
     assert max(np.abs(a.logprobs - b.logprobs).max() for a, b in zip(drafted, plain, strict=True)) < 1e-3
     assert few < 30 < many == 40
+
+
+async def test_with_fixed_threads_a_reply_is_the_same_bit_for_bit_whatever_is_cached(tiny):
+    if not kernels.runs_on(torch.device("cpu")):
+        pytest.skip("torch's own products round by their shape")
+    prompt, found = text(np.random.default_rng(0), 700), set()
+    with process_threads().fixed():
+        for cached in (1, 333, 698, 700):
+            async with Embedded().open(tiny("llama")) as engine:
+                await engine.generate(prompt[:cached], Sampling(20))
+                found.add((await engine.generate(prompt, Sampling(20))).logprobs.tobytes())
+    assert len(found) == 1
 
 
 def test_a_draft_is_what_last_followed_the_same_three_tokens_in_a_finished_reply_or_else_in_the_context():

@@ -2,7 +2,13 @@
 
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+)
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -59,11 +65,21 @@ def open_graders(config: Config) -> AbstractAsyncContextManager[GroupGraders]:
 @asynccontextmanager
 async def open_gateway(config: Config, folder: Path | None, out: Path) -> AsyncIterator[Gateway]:
     """Start a gateway for a model that is not trained. `out` is the job's own folder."""
-    async with (
-        open_responder(replace(config.policy, out=out), folder) as responder,
-        listening(config, responder) as gateway,
-    ):
-        yield gateway
+    with reproducibly(config) if folder else nullcontext():
+        async with (
+            open_responder(replace(config.policy, out=out), folder) as responder,
+            listening(config, responder) as gateway,
+        ):
+            yield gateway
+
+
+def reproducibly(config: Config) -> AbstractContextManager[None]:
+    """If episodes are played one at a time, keep the load and the caches from changing how models round."""
+    if not config.rollout.is_reproducible:
+        return nullcontext()
+    from longrein.models.device import process_threads  # imports torch
+
+    return process_threads().fixed()
 
 
 def training_round(config: Config, step: int, tasks: Sequence[TaskRef], group_size: int) -> Round:

@@ -135,7 +135,9 @@ class Threads:
 
     def __init__(self, most: int) -> None:
         self._most = self._free = most
-        self._reading, self._least = CpuTimes.now(), 1
+        self._reading = CpuTimes.now()
+        self.is_fixed = False
+        """Whether results must not depend on timing. The sampler then also rounds alike whatever it has cached."""
 
     def fit(self) -> None:
         if time.monotonic() - self._reading.wall >= _WINDOW:
@@ -143,18 +145,18 @@ class Threads:
             self._reading = CpuTimes.now()
             free = sum(self._reading.cores_since(earlier))
             self._free = int(free + _TOLERATED)
-        wanted = min(max(self._free, self._least), self._most)
+        wanted = self._most if self.is_fixed else min(max(self._free, 1), self._most)
         if torch.get_num_threads() != wanted:  # each calling thread has a number of its own
             torch.set_num_threads(wanted)
 
     @contextmanager
     def fixed(self) -> Iterator[None]:
         """Use them all whatever the load, since their number changes how sums are rounded."""
-        self._least = self._most
+        self.is_fixed = True
         try:
             yield
         finally:
-            self._least = 1
+            self.is_fixed = False
 
 
 def fit_threads(device: torch.device) -> None:

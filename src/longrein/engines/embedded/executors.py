@@ -15,7 +15,7 @@ from longrein.engines.embedded.caches import Budget, KvCache, PrefixCache, State
 from longrein.engines.embedded.drafts import Drafter
 from longrein.engines.embedded.reply import Reply
 from longrein.models.attention.blocks import Span
-from longrein.models.device import upload
+from longrein.models.device import process_threads, upload
 from longrein.models.network import Network
 from longrein.models.recurrent import Mix
 
@@ -46,8 +46,12 @@ class TreeExecutor:
 
     def __init__(self, network: Network, budget: Budget) -> None:
         self._network, self._budget = network, budget
-        is_cpu = network.device.type == "cpu"
-        self._chunk, self._free_rows = (_CPU_PREFILL, _CPU_FREE_ROWS) if is_cpu else (_PREFILL, _FREE_ROWS)
+        is_cpu, is_fixed = network.device.type == "cpu", process_threads().is_fixed
+        self._chunk = _CPU_PREFILL if is_cpu else _PREFILL
+        # A hybrid's recurrent states can neither be taken back after a draft, nor be made and used in one pass.
+        mixes_passes = not (network.empty_states or is_fixed)
+        self._free_rows = (_CPU_FREE_ROWS if is_cpu else _FREE_ROWS) if mixes_passes else 0
+        self._defers_prefill = mixes_passes and is_cpu  # A GPU would copy all the keys of such a pass.
         self._kv_cache = KvCache(network, budget.store)
         self._logits = network.head(network.module.dtype)
         self._tokens = np.zeros(budget.store, np.int64)
@@ -67,7 +71,7 @@ class TreeExecutor:
         self._slots: dict[Reply, Indices] = {}
         self._drafter = Drafter()
         self._pending: Sequence[Span] = ()
-        """On a CPU, the last chunk of a prefill shares the next decoding step's pass. A GPU would copy all its keys."""
+        """The last chunk of a prefill, if it is deferred to share the pass of the next decoding step."""
         self._twin: dict[Reply, Reply] = {}
         """Replies with the same twin were alike before the last step, as a group's are at first."""
 
@@ -132,8 +136,7 @@ class TreeExecutor:
         self._cache.release(slots)
 
     def _draft(self, replies: Sequence[Reply], rows: int) -> None:
-        """A hybrid gets no drafts, since its recurrent states cannot be taken back."""
-        each = 0 if self._states else min(rows // len(replies) - 1, _LONGEST_DRAFT)
+        each = min(rows // len(replies) - 1, _LONGEST_DRAFT)
         for reply in replies:
             most = min(each, len(self._slots[reply]) - len(reply))
             reply.draft = self._drafter.draft(reply.tokens, most) if most > 0 else []
@@ -163,7 +166,7 @@ class TreeExecutor:
             count = int(np.searchsorted(np.cumsum([span.new for span in work]), self._chunk, side="right"))
             chunk, work = work[:count], work[count:]
             self.prefilled += sum(span.new for span in chunk)
-            if work or self._states or self._network.device.type != "cpu":
+            if work or not self._defers_prefill:
                 self._prefill_chunk(chunk)
             else:
                 self._pending = chunk

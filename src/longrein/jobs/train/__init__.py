@@ -16,7 +16,7 @@ from longrein.engines.policy import open_policy
 from longrein.engines.reference import Reference
 from longrein.envs.loading import matches, runnable
 from longrein.jobs.inputs import describe_inputs
-from longrein.jobs.rounds import listening, open_graders, rollout_setup
+from longrein.jobs.rounds import listening, open_graders, reproducibly, rollout_setup
 from longrein.jobs.train.bookmarks import read_bookmarks
 from longrein.jobs.train.branching import Branching
 from longrein.jobs.train.demonstrations import read_demonstrations
@@ -155,11 +155,10 @@ async def _set_up_and_run(
         from longrein.jobs.train.sft import SftFromFiles, SftFromTeacher
         from longrein.jobs.train.teacher import check_embedded, fetch_teacher, open_servers
         from longrein.learner.starting import open_learner
-        from longrein.models.device import describe, process_threads
+        from longrein.models.device import describe
 
         log.info("The device is %s.", await in_own_thread(describe, config.device, config.precision))
-        if config.rollout.is_reproducible:
-            stack.enter_context(process_threads().fixed())
+        stack.enter_context(reproducibly(config))
         teacher = teacher_of(algorithm.loss)
         teacher_folder = await in_own_thread(fetch_teacher, config.policy, teacher)
         shared = await in_own_thread(colocation, config, folder, teacher_folder)

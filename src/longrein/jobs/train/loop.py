@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from longrein.config.schema import Config
-from longrein.engines.embedded import Embedded
 from longrein.engines.policy import Policy
 from longrein.jobs.rounds import validation_round
 from longrein.jobs.train.bookmarks import Bookmarks
@@ -52,7 +51,6 @@ class Loop:
         If it is cancelled, it first saves the last finished step.
         """
         try:
-            await self._empty_caches(start)
             await self._validate(start)
             for step in range(start + 1, self.config.learner.steps + 1):
                 await self._step(step)
@@ -94,12 +92,6 @@ class Loop:
             groups = await self.scheduler.play(validation_round(self.config, step, self.val_tasks))
             self.scheduler.check_voids(groups)
             self.records.add(step, groups, {}, "val_")
-            await self._empty_caches(step)
-
-    async def _empty_caches(self, step: int) -> None:
-        """What the engine has cached changes its rounding, and a resumed run must round as an unbroken one does."""
-        if self.config.rollout.is_reproducible and isinstance(self.config.engine, Embedded):
-            await self.policy.engine.update(self.learner.weights(step))
 
     def _is_due(self, step: int, every: int) -> bool:
         """The end of the warm start and the end of the run always count."""

@@ -13,6 +13,7 @@ from longrein.models import kernels
 from longrein.models.attention.blocks import Span, blocks_of, positions
 from longrein.models.attention.plain import plain
 from longrein.models.attention.varlen import Varlen
+from longrein.models.device import process_threads
 from longrein.models.kernels.flash import Flash
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ KernelType = Callable[[Sequence[Span], int | None, torch.device], Kernel]
 
 def compiled(spans: Sequence[Span], window: int | None, device: torch.device) -> Flash:
     """Return the C kernel. It masks each key by its position, so it shares keys under a window too."""
-    return Flash(blocks_of(spans, None).all(), positions(spans), window)
+    return Flash(blocks_of(spans, None).all(), positions(spans), window, process_threads().is_fixed)
 
 
 def fused_kernel(device: torch.device, dtype: torch.dtype) -> KernelType | None:

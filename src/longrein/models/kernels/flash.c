@@ -282,7 +282,7 @@ static void forward_tile(const Tile *tile, const Heads *inputs, int part, int pa
 
     for (Chunk chunk = {}; next_chunk(tile, &chunk);) {
         if (number++ / DEALT % parts != part) continue;
-        if (chunk.rows > FEW) attend(tile, &chunk, &inputs[1], &inputs[2], &softmax);
+        if (chunk.rows > FEW || !tile->layout->takes_few) attend(tile, &chunk, &inputs[1], &inputs[2], &softmax);
         else if (tile->is_paired) attend_few(tile, &chunk, &inputs[1], &inputs[2], &softmax, true);
         else attend_few(tile, &chunk, &inputs[1], &inputs[2], &softmax, false);
     }

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     const Segment *segments;
     const int64_t *slots, *positions;
-    int64_t segment_count, queries, key_heads, group, size, window;
+    int64_t segment_count, queries, key_heads, group, size, window, takes_few;
     double scale;
 } Layout;
 

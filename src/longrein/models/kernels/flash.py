@@ -29,7 +29,10 @@ def as_heads(tensors: Sequence[Tensor]) -> object:
 class Layout(ctypes.Structure):
     _fields_ = [
         *((name, c_void_p) for name in ("segments", "slots", "positions")),
-        *((name, c_int64) for name in ("segment_count", "queries", "key_heads", "group", "size", "window")),
+        *(
+            (name, c_int64)
+            for name in ("segment_count", "queries", "key_heads", "group", "size", "window", "takes_few")
+        ),
         ("scale", c_double),
     ]
 
@@ -37,8 +40,18 @@ class Layout(ctypes.Structure):
 class Flash:
     """FlashAttention for blocks of queries and keys, in one call that reads each key where it is stored."""
 
-    def __init__(self, blocks: Sequence[tuple[int, int, int, Indices]], positions: Indices, window: int | None) -> None:
-        """A block has its first query, the one after its last, its first key's position, and its keys' slots."""
+    def __init__(
+        self,
+        blocks: Sequence[tuple[int, int, int, Indices]],
+        positions: Indices,
+        window: int | None,
+        is_invariant: bool,
+    ) -> None:
+        """A block has its first query, the one after its last, its first key's position, and its keys' slots.
+
+        If it is invariant, a query is rounded alike however many others its block has, and decoding is slower.
+        """
+        self._is_invariant = is_invariant
         offsets = np.cumsum([0, *(len(slots) for *_, slots in blocks)])
         segments = [(*bounds, len(slots), offsets[number]) for number, (*bounds, slots) in enumerate(blocks)]
         slots = np.concatenate([slots for *_, slots in blocks])
@@ -83,12 +96,12 @@ class Flash:
         """`stored` is the shape of the stored keys."""
         key_heads, slots, size = stored
         assert slots > self._last_slot
-        return Layout(*self._fixed, key_heads, heads // key_heads, size, self._window, scale)
+        return Layout(*self._fixed, key_heads, heads // key_heads, size, self._window, not self._is_invariant, scale)
 
     def parts(self, heads: int, key_heads: int, threads: int) -> int:
         """Return among how many threads each tile's keys are dealt out."""
         tiles = key_heads * -(-self._new * heads // key_heads // self._tile)
-        return 1 if tiles >= _TILES_A_THREAD * threads else threads // math.gcd(threads, tiles)
+        return 1 if self._is_invariant or tiles >= _TILES_A_THREAD * threads else threads // math.gcd(threads, tiles)
 
     def _arguments(self, inputs: Sequence[Tensor], scale: float, dense: Sequence[Tensor]) -> list[object]:
         heads, new, size = inputs[0].shape
