@@ -83,6 +83,7 @@ def own(episode):
 @pytest.mark.parametrize(("rule", "step"), [("TwoCalls", 1), ("Longest", 2)])
 def test_the_gradient_is_that_of_plain_transformers_on_the_sampled_calls_alone(project, rule, step):
     settings = ["learner.lr=1e-12", "learner.betas=[0, 0.9]", "learner.max_grad_norm=1e6", "env.height=3"]
+    settings += ["rollout.group_size=24"]  # Some of each group then reach the last stair.
     result = result_of(
         project, "train", *STAIRS, f"algorithm.branch.kind=rules.py:{rule}", f"learner.steps={step}", *settings
     )

@@ -28,6 +28,8 @@ CPU_BUDGET, LOGITS = 1536, 2**24
 """The most tokens, and the most logits that exist at once, where memory is the host's."""
 _CPU_LEAST = {torch.bfloat16: 512, torch.float32: 256}
 """Short paths are cut no more often by a smaller budget. Below these, reading the weights for each pass costs much."""
+_SMALL_STATES = 2**24
+"""A small model's passes may have this many bytes of hidden states in all layers, however short its paths are."""
 _LEAST, _EFFICIENT, _MOST = 256, 8192, 2**17
 """Budgets. From the middle one on, a GPU is kept busy."""
 _MOST_ROWS, _LOGITS_SHARE = 4096, 8
@@ -58,7 +60,8 @@ class Planner:
         """
         config = self._config
         if room is None:
-            budget = config.token_budget or min(max(2 * longest, _CPU_LEAST[self._dtype]), CPU_BUDGET)
+            small = _SMALL_STATES // (self.shape.layers * self.shape.hidden * self._dtype.itemsize)
+            budget = config.token_budget or min(max(2 * longest, _CPU_LEAST[self._dtype], small), CPU_BUDGET)
             rows = max(1, min(LOGITS // self._model.vocabulary, budget // 2))
             return Plan(budget, rows, bool(config.gradient_checkpointing))
         most = config.token_budget or min(tokens, _MOST)
