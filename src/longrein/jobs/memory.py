@@ -109,7 +109,9 @@ class MemoryEstimate:
             return {}
         rollout, size = self._config.rollout, self._dtype.itemsize
         path = context * self._shape.attention_layers * 2 * self._shape.keys * size
-        cache = min(rollout.tasks_per_step * rollout.group_size * path, max(engine.cache or host_cache(), path))
+        is_one_call = all(part.agent.max_calls == 1 for part in self._config.parts)  # A group then has one prompt.
+        each = context + rollout.group_size * rollout.max_reply_tokens if is_one_call else rollout.group_size * context
+        cache = min(rollout.tasks_per_step * each * path // context, max(engine.cache or host_cache(), path))
         held_once = self._shape.layers * self._shape.layer_weights if self._is_compiled else 0
         return {"sampler": size * (2 * self._shape.weights - held_once), "KV cache": cache}
 
